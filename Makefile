@@ -1,0 +1,47 @@
+# `make demo` and `make test` set up everything they need, in .venv.
+
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(wildcard common/draftwire_engine/cpu/csrc/* hip_ext/draftwire_accept/csrc/*)
+
+.PHONY: demo test lint hip stubs bench clean
+
+demo: .venv/installed
+	$(BIN)/draftwire demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint protos
+	$(BIN)/buf format --diff --exit-code protos
+
+hip: .venv/installed
+	PYTHON=$(BIN)/python hip_ext/build.sh build/hip
+
+stubs: .venv/installed-dev
+	$(BIN)/python scripts/generate_stubs.py common
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv build dist *.egg-info common/draftwire_engine/cpu/*.so hip_ext/draftwire_accept/*.so
+
+.venv/torch: scripts/install_torch.sh
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Draftwire needs Python 3.11 or newer: set PYTHON")'
+	$(PYTHON) -m venv .venv
+	scripts/install_torch.sh $(BIN)/python
+	touch $@
+
+.venv/installed: .venv/torch pyproject.toml setup.py constraints.txt $(NATIVE)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/installed-dev: .venv/torch pyproject.toml setup.py constraints.txt $(NATIVE)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch .venv/installed $@
