@@ -1,0 +1,118 @@
+"""Selection and acceptance in plain torch. This defines what the native backends must return."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from draftwire_accept.batch import Candidate, Failure, Outcome, Request, Settings, check_rows
+from draftwire_accept.noise import gumbel
+
+
+def adjust(raw: torch.Tensor, request: Request, node: int) -> torch.Tensor:
+    """Masks, bias and penalties for the row that follows guess `node` (-1 for the root)."""
+    settings = request.settings
+    logits = raw.to(torch.float32, copy=True)
+    guessed = [request.guesses[index] for index in request.path_to(node)]
+    history = [*request.token_ids, *guessed]
+
+    if settings.logit_bias:
+        logits[list(settings.logit_bias)] += logits.new_tensor(list(settings.logit_bias.values()))
+    if settings.penalised:
+        ids = torch.tensor(history, device=logits.device)
+        seen = torch.bincount(ids, minlength=len(logits))[: len(logits)] > 0
+        counts = torch.bincount(ids[request.prompt_length :], minlength=len(logits))[: len(logits)]
+        penalty = logits.new_tensor(settings.repetition_penalty)
+        logits = logits.where(~seen, torch.where(logits > 0, logits / penalty, logits * penalty))
+        logits -= settings.frequency_penalty * counts + settings.presence_penalty * (counts > 0)
+
+    too_early = len(history) - request.prompt_length < settings.min_tokens
+    masked = settings.banned_ids | settings.stop_ids if too_early else settings.banned_ids
+    logits[[token for token in masked if token < len(logits)]] = -math.inf
+    return logits
+
+
+def survivors(logits: torch.Tensor, scaled: torch.Tensor, settings: Settings) -> torch.Tensor:
+    """Which tokens pass top-k, top-p and min-p. Tokens tied at a threshold all pass."""
+    keep = scaled.exp() >= settings.min_p
+    if not settings.top_k and settings.top_p == 1:
+        return keep
+    descending, order = logits.sort(descending=True)
+    larger = torch.searchsorted(-descending, -logits)  # how many logits are strictly larger
+    if settings.top_k:
+        in_top_k = larger < settings.top_k
+        keep &= in_top_k
+        scaled = scaled.where(in_top_k, -math.inf)
+    if settings.top_p < 1:
+        mass = scaled[order].double().softmax(0)
+        keep &= (mass.cumsum(0) - mass)[larger] < settings.top_p
+    return keep
+
+
+def noisy_scores(logits: torch.Tensor, request: Request, node: int) -> torch.Tensor:
+    """The scores whose argmax is a sample of the filtered distribution."""
+    settings = request.settings
+    scaled = (logits - logits.max()) / logits.new_tensor(settings.temperature)
+    position = len(request.token_ids) + len(request.path_to(node))
+    noise = gumbel(settings.seed, settings.choice, position, len(logits), logits.device)
+    return (scaled + noise).where(survivors(logits, scaled, settings), -math.inf)
+
+
+def failure_of(logits: torch.Tensor) -> Failure | None:
+    peak = float(logits.max())  # NaN if any logit is
+    if math.isfinite(peak):
+        return None
+    return Failure.ALL_MASKED if peak == -math.inf else Failure.NOT_FINITE
+
+
+def select(raw: torch.Tensor, request: Request, node: int) -> int:
+    """The token that follows guess `node`, or a `Failure`. The lowest id wins a tie."""
+    logits = adjust(raw, request, node)
+    if failure := failure_of(logits):
+        return failure
+    scores = logits if request.settings.greedy else noisy_scores(logits, request, node)
+    return int(scores.argmax())
+
+
+def walk(rows: torch.Tensor, request: Request) -> Outcome:
+    """Accepts each guess that equals the target's token. Rows that it does not reach are not read."""
+    reached, choice = -1, select(rows[0], request, -1)
+    for node, (guess, parent) in enumerate(zip(request.guesses, request.parents, strict=True)):
+        if parent == reached and guess == choice:
+            reached, choice = node, select(rows[node + 1], request, node)
+    return request.outcome(reached, choice)
+
+
+def _candidates(raw: torch.Tensor, request: Request, node: int, count: int) -> list[Candidate]:
+    logits = adjust(raw, request, node)
+    if failure_of(logits):
+        return []
+    scores = logits - logits.max()
+    log_total = scores.logsumexp(0)
+    if not request.settings.greedy:
+        scores = noisy_scores(logits, request, node) * request.settings.temperature
+    fitness, ids = (scores - log_total).topk(min(count, len(scores)))
+    pairs = zip(ids.tolist(), fitness.tolist(), strict=True)
+    return [Candidate(*pair) for pair in pairs if pair[1] > -math.inf]
+
+
+class ReferenceBackend:
+    name = "torch"
+
+    def accept(self, logits: torch.Tensor, requests: Sequence[Request]) -> list[Outcome]:
+        sizes = [request.rows for request in requests]
+        check_rows(logits, sum(sizes))
+        return list(map(walk, torch.split(logits, sizes), requests))
+
+    def rank(
+        self,
+        logits: torch.Tensor,
+        requests: Sequence[Request],
+        nodes: Sequence[Sequence[int]],
+        count: int,
+    ) -> list[list[Candidate]]:
+        wanted = [(request, n) for request, own in zip(requests, nodes, strict=True) for n in own]
+        check_rows(logits, len(wanted))
+        return [_candidates(row, *pair, count) for row, pair in zip(logits, wanted, strict=True)]

@@ -1,0 +1,13 @@
+// The HIP kernel's own source, built against the stand-in runtime.
+#include "accept.hip"
+
+hipError_t hipLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t, hipStream_t) {
+  using draftwire::Arguments;
+  const auto function = reinterpret_cast<void (*)(Arguments)>(const_cast<void*>(kernel));
+  return stand_in::run_grid(grid, block, [&] { function(*static_cast<Arguments*>(arguments[0])); });
+}
+
+DW_EXPORT void stand_in_configure(int wave_size, int reversed) {
+  warpSize = wave_size;
+  stand_in::reversed = reversed;
+}
