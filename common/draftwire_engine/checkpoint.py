@@ -1,0 +1,113 @@
+"""Finds a model's files, and reads what they say without loading the weights."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoTokenizer
+
+from draftwire.errors import StartupError
+from draftwire_engine.support import check_config
+
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+_WEIGHTS = "model*.safetensors"
+_HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+
+
+def _fetch(name: str, patterns: list[str]) -> Path:
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub raises its own, its HTTP client's, and ValueError
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(f"{name} is not a folder, and did not download: {cause}") from error
+
+
+def _sha256(path: Path) -> str:
+    stored = path.resolve()
+    if stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name):
+        return stored.name  # the hub's cache names a large file by this very hash
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    config: Any
+
+    @classmethod
+    def find(cls, name: str) -> Checkpoint:
+        """Takes a folder or a Hugging Face name. Refuses a model before its weights download."""
+        folder = _fetch(name, _SMALL_FILES)
+        if not (folder / "config.json").is_file():
+            raise StartupError(f"{name} has no config.json")
+        try:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            raise StartupError(f"the config.json of {name} cannot be used: {error}") from error
+        check_config(name, config)
+        return cls(name, folder, config)
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """Downloads them on first use."""
+        files = sorted(_fetch(self.name, [_WEIGHTS]).glob(_WEIGHTS))
+        if not files:
+            raise StartupError(f"{self.name} has no {_WEIGHTS}; pickled weights are not loaded")
+        return files
+
+    def stored_dtype(self) -> torch.dtype:
+        """The narrowest type that holds every weight exactly. config.json can be wrong about it."""
+        found = set()
+        for path in self.weight_files:
+            try:
+                with safe_open(path, "pt") as file:
+                    found |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+            except (OSError, SafetensorError) as error:
+                raise StartupError(f"{path} cannot be read: {error}") from error
+        floating = {name for name in found if name.startswith(("F", "BF"))}
+        return (
+            _HALF_TYPES.get(floating.pop(), torch.float32) if len(floating) == 1 else torch.float32
+        )
+
+    def weights_digest(self) -> str:
+        with ThreadPoolExecutor() as pool:
+            digests = pool.map(_sha256, [self.folder / "config.json", *self.weight_files])
+            return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+    def generation_config(self) -> dict[str, Any]:
+        """Only the values that the checkpoint states, without transformers' own defaults."""
+        path = self.folder / "generation_config.json"
+        if not path.is_file():
+            return {}
+        try:
+            return {k: v for k, v in json.loads(path.read_bytes()).items() if v is not None}
+        except (AttributeError, ValueError) as error:
+            raise StartupError(f"{path} is not a JSON object: {error}") from error
+
+    def tokenizer(self) -> Any:
+        if not any(self.folder.glob("token*")) and not any(self.folder.glob("vocab*")):
+            raise StartupError(f"{self.name} has no tokenizer files")
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:
+            raise StartupError(f"the tokenizer of {self.name} does not load: {error}") from error
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise StartupError(f"the tokenizer of {self.name} has no tokenizer.json form")
+        return tokenizer

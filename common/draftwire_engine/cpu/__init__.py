@@ -1,0 +1,1 @@
+"""Native CPU kernels, and the layers that use them."""

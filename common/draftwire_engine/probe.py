@@ -1,0 +1,95 @@
+"""Start-up checks that run the model: what its attention needs, and that ours matches stock."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from draftwire_engine.attention import IMPLEMENTATION, LayerOptions
+from draftwire_engine.batch import Batch, Segment
+from draftwire_engine.kv_cache import CacheShape, KVCache
+from draftwire_engine.runner import Model, call_module
+from draftwire_engine.support import expected_sliding_layers
+
+_PROMPT_LENGTH = 6
+
+
+@contextmanager
+def widened_on_use(module: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Runs narrower weights in `dtype` one layer at a time, so that memory never doubles."""
+    originals: dict[nn.Parameter, torch.Tensor] = {}
+
+    def widen(layer: nn.Module, *_: Any) -> None:
+        for parameter in layer.parameters(recurse=False):
+            originals[parameter] = parameter.data
+            parameter.data = parameter.data.to(dtype)
+
+    def restore(layer: nn.Module, *_: Any) -> None:
+        for parameter in layer.parameters(recurse=False):
+            parameter.data = originals.pop(parameter)
+
+    hooks = []
+    for layer in module.modules():
+        hooks += [layer.register_forward_pre_hook(widen), layer.register_forward_hook(restore)]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+class Probe:
+    """Records a stock model's logits and its layers' attention, before anything is replaced."""
+
+    def __init__(self, module: Any, device: torch.device, context_length: int) -> None:
+        vocabulary = module.get_input_embeddings().weight.shape[0]
+        length = min(_PROMPT_LENGTH, context_length)
+        self._prompt = [(index * 37 + 11) % vocabulary for index in range(length)]
+        self._device = device
+        self.stock_logits = module(
+            torch.tensor([self._prompt], device=device), use_cache=False
+        ).logits[0]
+        self.layers: list[LayerOptions] = []
+        self._shapes: set[tuple[int, int, int, torch.dtype]] = set()
+
+    def __call__(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: LayerOptions
+    ) -> torch.Tensor:
+        self.layers.append(options)
+        self._shapes.add((key.shape[1], key.shape[3], value.shape[3], key.dtype))
+        return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+
+    def cache_shape(self, module: Any) -> CacheShape:
+        """Switches the module to our attention, and sees what it is asked for."""
+        module.set_attn_implementation(IMPLEMENTATION)
+        call_module(module, Batch([Segment((), 0, self._prompt[:1], (), (0,))]), self, self._device)
+        if not self.layers:
+            raise NotImplementedError("its code does not take a custom attention function")
+        if len(self._shapes) > 1:
+            raise NotImplementedError("its layers' keys and values differ in shape")
+        if sum(bool(layer.sliding_window) for layer in self.layers) < expected_sliding_layers(
+            module.config
+        ):
+            raise NotImplementedError("its sliding window exists only as a mask")
+        return CacheShape(len(self.layers), *self._shapes.pop())
+
+    def error_of(self, model: Model) -> float:
+        """How far `model` is from stock, relative to the logits' spread.
+
+        The prompt arrives in two passes, beside another sequence, and ends as a path through a
+        tree, so a model that mixes rows anywhere but in attention fails.
+        """
+        prompt, cache = self._prompt, KVCache(model.cache_shape, 2, self._device)
+        model.forward(cache, Batch([Segment([1], 0, prompt[:-3], (), (0,))]))
+        neighbour = Segment([0], 0, prompt[:1])
+        tree = [prompt[-3], prompt[0], prompt[-2], prompt[-1]]
+        ending = Segment([1], len(prompt) - 3, tree, (-1, -1, 1), (0, 2, 3))
+        ours, stock = (
+            logits.float() - logits.float().mean(-1, keepdim=True)
+            for logits in (model.forward(cache, Batch([neighbour, ending])), self.stock_logits[-3:])
+        )
+        return float((ours - stock).norm() / stock.norm().clamp(min=1e-12))

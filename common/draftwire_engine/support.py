@@ -1,0 +1,67 @@
+"""Which models the engine can run, judged from their configuration."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from draftwire.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
+class UnsupportedModelError(StartupError):
+    def __init__(self, name: str, config: Any, reason: str) -> None:
+        super().__init__(f"{name} ({config.model_type}) is not supported: {reason}")
+
+
+def _objection(config: Any) -> str | None:
+    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return "it is not a decoder-only language model"
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if getattr(model_class, "_is_stateful", False):
+        return "it is recurrent or hybrid, and its state cannot roll back after a rejected guess"
+    layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
+    if others := sorted(set(layer_types) - _LAYER_TYPES):
+        return (
+            f"it has {' and '.join(others)} layers; only full and sliding attention can roll back"
+        )
+    if not model_class.is_backend_compatible():
+        return "its code does not take a custom attention function"
+    if quantization := getattr(config, "quantization_config", None):
+        return f"its weights are quantised ({dict(quantization).get('quant_method', 'unnamed')})"
+    if not getattr(config.get_text_config(), "max_position_embeddings", None):
+        return "its configuration has no max_position_embeddings"
+    return None
+
+
+def check_config(name: str, config: Any) -> None:
+    if reason := _objection(config):
+        raise UnsupportedModelError(name, config, reason)
+
+
+def context_length(config: Any) -> int:
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return int(text.max_position_embeddings)
+    length = int(rope["original_max_position_embeddings"])
+    logger.warning(
+        "The context is limited to %d tokens: past that, longrope would change the frequencies of "
+        "every request in a batch.",
+        length,
+    )
+    return length
+
+
+def expected_sliding_layers(config: Any) -> int:
+    """How many layers the configuration gives a window shorter than the context."""
+    text = config.get_text_config()
+    window = getattr(text, "sliding_window", None)
+    if not window or window >= text.max_position_embeddings:
+        return 0
+    return list(getattr(text, "layer_types", None) or ()).count("sliding_attention")

@@ -1,0 +1,56 @@
+"""The thread that owns a model. The event loop only leaves it messages, and never waits for it."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import queue
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+
+
+class Worker:
+    """Runs jobs one after another. As a daemon, it cannot hold up exit during a long download.
+
+    A model is loaded and run on the same thread, so that the process has one OpenMP team: libgomp
+    stops spinning between kernels once it has more threads than cores.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Any] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name=name, daemon=True).start()
+
+    def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
+        result: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self._jobs.put((job, result))
+        return asyncio.wrap_future(result)
+
+    @asynccontextmanager
+    async def looping(
+        self, loop: Callable[[], None], stop: Callable[[], None]
+    ) -> AsyncIterator[asyncio.Future[None]]:
+        """Runs `loop` until the block ends. The future that it gives ends early only on an error."""
+        ended = self.run(loop)
+        try:
+            yield asyncio.shield(ended)
+        finally:
+            stop()
+            await ended
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._jobs.put(None)
+
+    def _work(self) -> None:
+        for job, result in iter(self._jobs.get, None):
+            if result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(job())
+                except BaseException as error:
+                    result.set_exception(error)
