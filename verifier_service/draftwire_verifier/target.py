@@ -1,0 +1,126 @@
+"""Loads the target model, and gathers what drafters need to know about it."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from draftwire import options
+from draftwire.config import VerifierConfig
+from draftwire.errors import InvalidFieldError, StartupError
+from draftwire.tree import MAX_NODES
+from draftwire.v1.options_pb2 import SamplingOptions
+from draftwire.v1.verifier_pb2 import GetModelInfoResponse
+from draftwire_engine import hardware
+from draftwire_engine.blocks import BLOCK_SLOTS, blocks_for
+from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.loading import load_model
+from draftwire_engine.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+_CPU_CACHE_BYTES = 2 << 30
+_GPU_CACHE_SHARE = 0.8
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_KNOWN_KEYS = {*_SAMPLING_KEYS, "do_sample", "eos_token_id"}
+_INERT_KEYS = {  # they do not change which tokens are chosen
+    *("_from_model_config", "bos_token_id", "cache_implementation", "output_attentions"),
+    *("output_hidden_states", "pad_token_id", "transformers_version", "use_cache"),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    runner: Runner
+    info: GetModelInfoResponse
+    tokenizer_files: dict[str, bytes]
+    banned_ids: frozenset[int]  # gaps among the tokenizer's ids
+
+
+def default_sampling(stated: dict[str, Any]) -> SamplingOptions:
+    """The defaults under a checkpoint's generation_config.json."""
+    if unused := sorted(stated.keys() - _KNOWN_KEYS - _INERT_KEYS):
+        logger.warning("generation_config.json sets %s, which is not applied.", ", ".join(unused))
+    defaults = options.neutral_sampling()
+    try:
+        defaults.MergeFrom(SamplingOptions(**{key: stated.get(key) for key in _SAMPLING_KEYS}))
+        defaults.top_k = max(defaults.top_k, 0)  # some checkpoints write -1 for none
+        if stated.get("do_sample") is False:
+            defaults.temperature = 0
+        options.check_sampling(defaults, vocabulary_size=1)
+    except (InvalidFieldError, TypeError, ValueError) as error:
+        raise StartupError(f"generation_config.json has a bad value: {error}") from error
+    return defaults
+
+
+def _eos_ids(checkpoint: Checkpoint, tokenizer: Any) -> list[int]:
+    for stated in (
+        checkpoint.generation_config().get("eos_token_id"),
+        getattr(checkpoint.config.get_text_config(), "eos_token_id", None),
+        tokenizer.eos_token_id,
+    ):
+        if stated is not None:
+            return [stated] if isinstance(stated, int) else list(stated)
+    return []
+
+
+def _tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
+    """The tokenizer as it was built, so that a drafter needs neither its class nor the checkpoint."""
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        paths = sorted(path for path in Path(folder).iterdir() if path.is_file())
+        return {path.name: path.read_bytes() for path in paths}
+
+
+def _fingerprint(checkpoint: Checkpoint, tokenizer: Any, info: GetModelInfoResponse) -> str:
+    parts = (
+        checkpoint.weights_digest(),
+        info.runtime.dtype,
+        tokenizer.backend_tokenizer.to_str(),
+        repr(tokenizer.chat_template),
+        repr(list(info.eos_token_ids)),
+    )
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+def _cache_bytes(config: VerifierConfig, device: torch.device) -> int:
+    if config.cache_size is not None:
+        return config.cache_size
+    if device.type == "cpu":
+        return _CPU_CACHE_BYTES
+    return int(torch.cuda.mem_get_info(device)[0] * _GPU_CACHE_SHARE)
+
+
+def load_target(config: VerifierConfig) -> Target:
+    device = hardware.choose_device(config.device)
+    hardware.claim(device, config.threads)
+    checkpoint = Checkpoint.find(config.target_model)
+    tokenizer = checkpoint.tokenizer()
+    defaults = default_sampling(checkpoint.generation_config())
+    model = load_model(checkpoint, device, config.dtype)
+    most_blocks = config.max_running * blocks_for(model.context_length + MAX_NODES)
+    runner = Runner(model, _cache_bytes(config, device), most_blocks)
+
+    token_ids = set(tokenizer.get_vocab().values())
+    vocabulary_size = min(max(token_ids) + 1, model.head_size)
+    info = GetModelInfoResponse(
+        model=config.target_model,
+        vocabulary_size=vocabulary_size,
+        context_length=model.context_length,
+        cache_tokens=runner.cache.block_count * BLOCK_SLOTS,
+        eos_token_ids=_eos_ids(checkpoint, tokenizer),
+        default_sampling=defaults,
+        max_window_nodes=MAX_NODES,
+        runtime=runner.describe(),
+    )
+    info.max_wait.FromNanoseconds(round(config.max_wait * 1e9))
+    info.fingerprint = _fingerprint(checkpoint, tokenizer, info)
+    runner.log_summary(config.target_model)
+    banned_ids = frozenset(range(vocabulary_size)) - token_ids
+    return Target(runner, info, _tokenizer_files(tokenizer), banned_ids)
