@@ -1,0 +1,1 @@
+"""The draft service: the public API, the drafters, and text."""

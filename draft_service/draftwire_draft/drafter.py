@@ -1,0 +1,328 @@
+"""The drafting loop. It runs on one thread, and serves all streams in batches."""
+
+from __future__ import annotations
+
+import logging
+import math
+import queue
+import time
+from collections.abc import Callable
+from functools import partial
+
+from draftwire import options
+from draftwire.config import DraftConfig
+from draftwire.durations import to_duration, to_seconds
+from draftwire.v1.verifier_pb2 import (
+    GetModelInfoResponse,
+    Verdict,
+    VerifyStart,
+    VerifyStarted,
+    Window,
+)
+from draftwire_draft import shaping
+from draftwire_draft.confidence import Calibration
+from draftwire_draft.guesses import Guess, GuessTree, as_tree
+from draftwire_draft.lookup import Lookup
+from draftwire_draft.model import DraftModel
+from draftwire_draft.policy import PROBE_ROUNDS, Policy
+from draftwire_draft.stream import Stream
+from draftwire_draft.transcript import committed_ids
+from draftwire_engine import hardware
+from draftwire_engine.blocks import BlockTable
+from draftwire_engine.settings import settings_for
+
+logger = logging.getLogger(__name__)
+
+_AUTOMATIC_DEPTH = 32
+_FIRST_WAIT = 0.25
+
+
+class Drafter:
+    """`first_wait`, `open`, `report`, `close` and `stop` are for other threads."""
+
+    def __init__(
+        self,
+        config: DraftConfig,
+        target: GetModelInfoResponse,
+        model: DraftModel | None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.model, self.streams = model, list[Stream]()
+        self.policy = Policy(model.step_seconds, model.prefill_row_seconds) if model else Policy()
+        self._config, self._target, self._clock = config, target, clock
+        self._calibration = Calibration()
+        self._competes = bool(model and hardware.compete(model.runner.describe(), target.runtime))
+        self._mail: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._stopped = False
+        if model:
+            logger.info(
+                "The draft %s the verifier's hardware.", "shares" if self._competes else "is not on"
+            )
+
+    def first_wait(self, start: VerifyStart) -> float:
+        """The start message's max_wait. A fixed window is waited for as long as the verifier allows."""
+        fixed = options.node_limit(start.speculation) is not None
+        return to_seconds(self._target.max_wait) if fixed else _FIRST_WAIT
+
+    def open(
+        self,
+        start: VerifyStart,
+        started: VerifyStarted,
+        round_trip: float,
+        send: Callable[[Window | None], None],
+    ) -> Stream:
+        token_ids = [*start.prompt_token_ids, *start.output_token_ids]
+        lookup = Lookup(token_ids) if self._config.lookup else None
+        ending_ids = options.ending_ids(start.stopping, self._target)
+        stream = Stream(
+            settings=settings_for(start, self._target),
+            token_ids=token_ids,
+            prompt_length=len(start.prompt_token_ids),
+            max_length=started.max_length,
+            node_limit=options.node_limit(start.speculation),
+            tree=GuessTree(self._calibration, lookup, ending_ids, self._config.max_branches),
+            table=BlockTable(start.cache_salt),
+            outlook=started.outlook,
+            max_wait=to_seconds(start.max_wait),
+            send=send,
+        )
+        self._mail.put(partial(self._begin, stream, round_trip))
+        return stream
+
+    def report(self, stream: Stream, verdict: Verdict) -> None:
+        self._mail.put(partial(self._advance, stream, verdict, self._clock()))
+
+    def close(self, stream: Stream) -> None:
+        self._mail.put(partial(self._drop, stream))
+
+    def stop(self) -> None:
+        self._mail.put(None)
+
+    def run(self) -> None:
+        pause: float | None = None
+        while not self._stopped:
+            try:
+                pause = self.step(pause)
+            except Exception:
+                logger.exception(
+                    "Drafting failed. Its %d streams go on as plain decoding.", len(self.streams)
+                )
+                for stream in list(self.streams):
+                    stream.send(None)
+                    self._drop(stream)
+
+    def step(self, pause: float | None = 0.0) -> float | None:
+        """Reads all mail, so that it works from the newest verdicts, then does the most urgent job.
+
+        Returns how long to wait for mail before the next step; None is without limit.
+        """
+        try:
+            letter = self._mail.get(timeout=pause)
+            while letter is not None:
+                letter()
+                letter = self._mail.get_nowait()
+            self._stopped = True
+        except queue.Empty:
+            if due := [stream for stream in self.streams if stream.due]:
+                if (hold := self._hold_for_batch(due)) > 0:
+                    return hold
+                self._draft_windows(due)
+                return 0.0
+            if self.model and (self._prefill(self.model) or self._draft_ahead(self.model)):
+                return 0.0
+        return None
+
+    def _begin(self, stream: Stream, round_trip: float) -> None:
+        self.streams.append(stream)
+        self.policy.round_trip.add_seconds(round_trip)
+        for other in self.streams:  # the newest outlook knows the load
+            if not other.started:
+                other.outlook = stream.outlook
+                self._choose_model(other)
+        self._send(stream, [])  # only to correct max_wait: guesses would delay the first token
+
+    def _drop(self, stream: Stream) -> None:
+        if stream in self.streams:
+            self.streams.remove(stream)
+            if self.model:
+                self.model.release(stream)
+
+    def _advance(self, stream: Stream, verdict: Verdict, received: float) -> None:
+        if stream not in self.streams:
+            return
+        if (sent := stream.sent_at.get(verdict.window_id)) is not None:
+            self.policy.round_trip.add_seconds(
+                max(0.0, received - sent - to_seconds(verdict.timings.window_age))
+            )
+            stream.sent_at = {
+                id_: at for id_, at in stream.sent_at.items() if id_ > verdict.window_id
+            }
+        if self.model:
+            self.model.forget_guesses(stream)
+        token_ids = committed_ids(verdict)
+        stream.token_ids += token_ids
+        for hit in stream.tree.advance(token_ids):
+            self.policy.acceptance.add(hit)
+        stream.outlook, stream.started, stream.due = verdict.outlook, True, verdict.needs_window
+        stream.in_flight_until = 0.0
+        self._choose_model(stream)
+        if not stream.due:  # a window drafted ahead is being verified already
+            self._refresh(stream)
+            offered = set(stream.offered)
+            stream.verifying = [
+                g for g in shaping.window_below(stream, stream.tree.root) if g in offered
+            ]
+            stream.ahead_until = self._ahead_until(idle_seconds=0.0)
+
+    def _choose_model(self, stream: Stream) -> None:
+        policy, outlook = self.policy, stream.outlook
+        stream.probe_rounds = max(0, stream.probe_rounds - (stream.uncomputed <= _AUTOMATIC_DEPTH))
+        if self.model is None or self.model.deepest(stream) < 0:
+            stream.uses_model = False
+        elif stream.node_limit is not None:
+            stream.uses_model = True
+        elif not policy.rows_to_spare(outlook):
+            stream.uses_model = False
+        elif policy.model_pays(outlook):
+            stream.uses_model = True
+        else:
+            if (
+                stream.started
+                and not stream.probe_rounds
+                and policy.take_probe(outlook, stream.uncomputed)
+            ):
+                stream.probe_rounds = 1 + PROBE_ROUNDS  # the first asks the verifier to wait
+            stream.uses_model = stream.probe_rounds > 0
+        if self.model and not stream.uses_model:
+            self.model.release(stream)  # its blocks stay cached until another stream needs them
+
+    def _refresh(self, stream: Stream) -> None:
+        room = stream.max_length - len(stream.token_ids) - 1
+        stream.tree.refresh(min(room, max(stream.node_limit or 0, _AUTOMATIC_DEPTH)))
+
+    def _hold_for_batch(self, due: list[Stream]) -> float:
+        """On shared cores, drafting waits for the running pass. Drafting beside it would slow both,
+        and the streams would go on taking turns where they could share each pass.
+        """
+        near = self.policy.round_trip.value < due[0].outlook.pass_seconds[0] / 4
+        if not (
+            self._competes and near and any(stream.uses_model and stream.max_wait for stream in due)
+        ):
+            return 0.0
+        return max(stream.in_flight_until for stream in self.streams) - self._clock()
+
+    def _draft_windows(self, due: list[Stream]) -> None:
+        guessing = [
+            s for s in due if s.node_limit is not None or self.policy.rows_to_spare(s.outlook)
+        ]
+        for stream in guessing:
+            self._refresh(stream)
+        if self.model:
+            self._grow(
+                self.model, [stream for stream in guessing if self._caught_up(self.model, stream)]
+            )
+        for stream in due:
+            stream.due = False
+            stream.verifying = (
+                shaping.window_below(stream, stream.tree.root) if stream in guessing else []
+            )
+            self._send(stream, stream.verifying, must_answer=stream.max_wait > 0)
+            stream.ahead_until = self._ahead_until(idle_seconds=self.policy.round_trip.value / 2)
+            if stream.max_wait:
+                passes = stream.outlook.pass_seconds
+                stream.in_flight_until = (
+                    self._clock() + 1.5 * passes[min(len(stream.verifying), len(passes) - 1)]
+                )
+
+    def _caught_up(self, model: DraftModel, stream: Stream) -> bool:
+        """Whether the model can guess now. Only a fixed window waits for a long prefill."""
+        if not (stream.uses_model and model.reserve(stream)):
+            return False
+        while stream.node_limit is not None and stream.uncomputed > model.chunk_rows:
+            model.prefill(stream)
+        return stream.uncomputed <= model.chunk_rows
+
+    def _grow(self, model: DraftModel, streams: list[Stream]) -> None:
+        """Steps the model while the expected gain is worth a step's time, or a fixed window is short."""
+        policy = self.policy
+        while streams:
+            growth = {
+                s: shaping.next_growth(s, model.deepest(s), policy.acceptance.value)
+                for s in streams
+            }
+            wanted = {stream: own.guesses for stream, own in growth.items() if own.guesses}
+            required = {s: own for s, own in wanted.items() if s.node_limit is not None}
+            required |= {
+                s: [s.tree.root] for s in streams if s.probe_rounds and not s.tree.root.expanded
+            }
+            price = (
+                sum(stream.outlook.tokens_per_second for stream in streams)
+                * policy.step_seconds.value
+            )
+            if not required and sum(own.gain for own in growth.values()) <= price:
+                return
+            usual = all(stream.uncomputed <= _AUTOMATIC_DEPTH for stream in streams)
+            started = self._clock()
+            streams = model.step(required | wanted)
+            if streams and usual:
+                policy.step_seconds.add_seconds(self._clock() - started)
+
+    def _prefill(self, model: DraftModel) -> bool:
+        behind = [
+            s
+            for s in self.streams
+            if s.uses_model and s.uncomputed > (model.chunk_rows if s.started else 1)
+        ]
+        for stream in sorted(behind, key=lambda stream: stream.uncomputed):
+            if model.reserve(stream) and stream.uncomputed > 1:
+                model.prefill(stream)
+                return True
+        return False
+
+    def _ahead_until(self, idle_seconds: float) -> float:
+        """Drafting ahead is free on the draft's own hardware, and on shared cores while they idle."""
+        if self._config.draft_ahead == "off":
+            return 0.0
+        if self._config.draft_ahead == "on" or not self._competes:
+            return math.inf
+        return self._clock() + idle_seconds - self.policy.step_seconds.value
+
+    def _draft_ahead(self, model: DraftModel) -> bool:
+        now = self._clock()
+        streams = [
+            s
+            for s in self.streams
+            if now < s.ahead_until and not s.probe_rounds and self._caught_up(model, s)
+        ]
+        growth = {s: own for s in streams if (own := shaping.ahead_growth(s, model.deepest(s)))}
+        grown = model.step(growth)
+        for stream in streams:
+            if stream not in grown:
+                stream.ahead_until = 0.0
+            elif (
+                len(window := shaping.ahead_window(stream)) > len(stream.verifying)
+                and window != stream.offered
+            ):
+                self._send(stream, window)
+        return bool(grown)
+
+    def _send(self, stream: Stream, guesses: list[Guess], must_answer: bool = False) -> None:
+        if stream.node_limit is not None:
+            max_wait = stream.max_wait
+        elif stream.uses_model:
+            max_wait = self.policy.model_wait(stream.outlook)
+        elif self._config.lookup and self.policy.rows_to_spare(stream.outlook):
+            max_wait = self.policy.lookup_wait(
+                stream.outlook, sum(guess.chance for guess in stream.verifying)
+            )
+        else:
+            max_wait = 0.0
+        stream.offered = guesses
+        if not (guesses or must_answer or max_wait != stream.max_wait):
+            return
+        window = as_tree(guesses).to_window(len(stream.token_ids))
+        stream.windows_sent += 1
+        window.id = stream.windows_sent
+        window.max_wait.CopyFrom(to_duration(max_wait))
+        stream.max_wait, stream.sent_at[window.id] = max_wait, self._clock()
+        stream.send(window)

@@ -1,0 +1,43 @@
+"""One generation as the drafter sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from draftwire.v1.verifier_pb2 import Outlook, Window
+from draftwire_accept import Settings
+from draftwire_draft.guesses import Guess, GuessTree
+from draftwire_engine.blocks import BlockTable
+
+
+@dataclass(eq=False)
+class Stream:
+    settings: Settings
+    token_ids: list[int]  # the prompt, then the committed output
+    prompt_length: int
+    max_length: int
+    node_limit: int | None  # None is automatic
+    tree: GuessTree
+    table: BlockTable
+    outlook: Outlook
+    max_wait: float  # as the verifier last heard it
+    send: Callable[[Window | None], None]  # None hands the stream over to plain decoding
+
+    cached_guesses: list[Guess] = field(default_factory=list)  # in the slots after the trunk
+    started: bool = False  # its first token has come
+    due: bool = False  # the verifier has no usable node
+    uses_model: bool = False
+    probe_rounds: int = 0
+    verifying: list[Guess] = field(
+        default_factory=list
+    )  # what the running pass is expected to take
+    offered: list[Guess] = field(default_factory=list)  # the newest window
+    ahead_until: float = 0.0
+    in_flight_until: float = 0.0  # its verdict is expected by then
+    sent_at: dict[int, float] = field(default_factory=dict)  # by window id, until it is echoed
+    windows_sent: int = 0
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.token_ids) - self.table.computed
