@@ -1,0 +1,3 @@
+from draftwire_cli.main import main
+
+main(prog_name="draftwire")

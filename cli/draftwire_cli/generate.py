@@ -1,0 +1,103 @@
+"""`draftwire generate`: a client for the shell."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+import grpc
+from google.protobuf.json_format import MessageToJson
+
+from draftwire import Client, Prompt, build_request
+from draftwire.transport import DRAFT_ADDRESS
+from draftwire_cli.flags import address_flag, flag, seconds
+from draftwire_cli.terminal import printable
+
+
+def bias(text: str) -> tuple[int, float]:
+    token, separator, value = text.partition("=")
+    if not separator:
+        raise ValueError(f"{text!r} is not ID=VALUE")
+    return int(token), float(value)
+
+
+def failure(error: grpc.RpcError, address: str) -> click.ClickException:
+    hint = (
+        f" (are the services at {address} running and ready?)"
+        if error.code() == grpc.StatusCode.UNAVAILABLE
+        else ""
+    )
+    return click.ClickException(f"{error.code().name}: {printable(error.details() or '')}{hint}")
+
+
+def _prompt(text: str, system: str | None, raw: bool) -> Prompt:
+    if text == "-":
+        text = sys.stdin.read()
+    if raw and system is not None:
+        raise click.UsageError("--system needs a chat, so it cannot go with --raw")
+    if raw:
+        return text
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    return [*opening, {"role": "user", "content": text}]
+
+
+@click.command()
+@click.argument("prompt")
+@address_flag("--address", DRAFT_ADDRESS, "The draft service.")
+@flag("--system", help="A system message.")
+@flag("--raw", is_flag=True, help="Continue PROMPT as text, without the chat template.")
+@flag("--json", "as_json", is_flag=True, help="Print each response as a line of JSON.")
+@flag("--timeout", type=seconds, metavar="SECONDS", help="The call's deadline.")
+@flag("--max-tokens", type=int, help="Unset: the rest of the context.")
+@flag("--min-tokens", type=int, help="Do not stop before this many.")
+@flag("--stop", "stop_strings", multiple=True, help="A stop string. Repeat for more.")
+@flag(
+    "--stop-token-id", "stop_token_ids", type=int, multiple=True, help="A stop id. Repeat for more."
+)
+@flag("--ignore-eos", is_flag=True, help="Go on past the model's end of text.")
+@flag(
+    "--temperature", type=float, help="0 is greedy. Unset: the checkpoint's, as for the next four."
+)
+@flag("--top-k", type=int, help="Keep the k likeliest tokens.")
+@flag("--top-p", type=float, help="Keep the likeliest tokens up to this mass.")
+@flag("--min-p", type=float, help="Keep tokens this likely, relative to the likeliest.")
+@flag("--repetition-penalty", type=float, help="1 is none.")
+@flag("--presence-penalty", type=float, help="0 is none.")
+@flag("--frequency-penalty", type=float, help="0 is none.")
+@flag("--logit-bias", type=bias, metavar="ID=VALUE", multiple=True, help="Repeat for more.")
+@flag("--seed", type=int, help="One seed gives one text. Unset: random.")
+@flag("--choice", type=int, help="Another sample under the same seed.")
+@flag("--top-logprobs", type=int, help="Alternatives for each token. Needs --json.")
+@flag("--max-draft-tokens", type=int, help="Guesses a pass. 0 is plain decoding. Unset: automatic.")
+@flag("--cache-salt", help="Share cached prefixes only with requests that give this salt.")
+def generate(
+    prompt: str,
+    address: str,
+    system: str | None,
+    raw: bool,
+    as_json: bool,
+    timeout: float | None,
+    **options: Any,
+) -> None:
+    """Stream the reply to PROMPT ("-" reads standard input)."""
+    if options["top_logprobs"] is not None and not as_json:
+        raise click.UsageError("--top-logprobs needs --json")
+    options["logit_bias"] = dict(options["logit_bias"])
+    try:
+        request = build_request(_prompt(prompt, system, raw), **options)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from error
+    with Client(address) as client:
+        try:
+            for response in client.stream(request, timeout=timeout):
+                if as_json:
+                    print(
+                        MessageToJson(response, preserving_proto_field_name=True, indent=None),
+                        flush=True,
+                    )
+                else:
+                    text = printable(response.text) if sys.stdout.isatty() else response.text
+                    print(text, end="\n" if response.HasField("finish") else "", flush=True)
+        except grpc.RpcError as error:
+            raise failure(error, address) from error

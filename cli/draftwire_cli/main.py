@@ -1,0 +1,105 @@
+"""The commands."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from draftwire.config import DraftConfig, VerifierConfig
+from draftwire.errors import StartupError
+from draftwire.transport import DRAFT_ADDRESS, VERIFIER_ADDRESS
+from draftwire_cli import flags, process
+from draftwire_cli.generate import generate
+from draftwire_cli.pair import Pair, free_address
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except StartupError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(
+    cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(package_name="draftwire")
+def main() -> None:
+    """Speculative decoding as two gRPC services."""
+
+
+main.add_command(generate)
+
+
+@main.command()
+@flags.target_model(required=True)
+@flags.address_flag("--listen", VERIFIER_ADDRESS, "Where to serve VerifierService.")
+@flags.verifier_tuning
+@flags.log_level
+def verifier(log_level: str, **values: Any) -> None:
+    """Run the verifier service, which hosts the target model."""
+    config = VerifierConfig(**values)
+    process.prepare(log_level)
+    from draftwire_verifier.server import running
+
+    process.serve_until_signalled(running(config))
+
+
+@main.command()
+@flags.address_flag("--verifier-address", VERIFIER_ADDRESS, "The verifier to draft for.")
+@flags.draft_model()
+@flags.address_flag("--listen", DRAFT_ADDRESS, "Where to serve GenerationService.")
+@flags.draft_tuning
+@flags.log_level
+def draft(log_level: str, **values: Any) -> None:
+    """Run the draft service, which clients call."""
+    config = DraftConfig(**values)
+    process.prepare(log_level)
+    from draftwire_draft.server import running
+
+    process.serve_until_signalled(running(config))
+
+
+def _pair(values: dict[str, Any], listen: str, log_level: str, **options: Any) -> Pair:
+    inner = free_address()
+    verifier_config = VerifierConfig(**flags.fields_of(VerifierConfig, values), listen=inner)
+    draft_config = DraftConfig(
+        **flags.fields_of(DraftConfig, values), listen=listen, verifier_address=inner
+    )
+    return Pair(verifier_config, draft_config, log_level, **options)
+
+
+@main.command()
+@flags.target_model(required=True)
+@flags.draft_model()
+@flags.address_flag("--listen", DRAFT_ADDRESS, "Where to serve GenerationService.")
+@flags.verifier_tuning
+@flags.draft_tuning
+@flags.log_level
+def serve(listen: str, log_level: str, **values: Any) -> None:
+    """Run both services, as two processes."""
+    process.exit_on_signals()
+    with _pair(values, listen, log_level) as pair:
+        pair.watch()
+
+
+@main.command()
+@flags.target_model(default=flags.DEFAULT_TARGET)
+@flags.draft_model(default=flags.DEFAULT_DRAFT)
+@flags.flag(
+    "--prompt",
+    default="Write a Python function that checks whether a number is prime.",
+    help="What to ask.",
+)
+@flags.flag("--max-tokens", type=click.IntRange(min=2), default=128, help="The longest reply.")
+@flags.verifier_tuning
+@flags.draft_tuning
+def demo(prompt: str, max_tokens: int, **values: Any) -> None:
+    """Compare speculative with plain decoding on this machine."""
+    from draftwire_cli.demo import Demo
+
+    process.exit_on_signals(status=130)
+    show = Demo()
+    show.run(_pair(values, free_address(), "info", on_log=show.log), prompt, max_tokens)
