@@ -100,6 +100,11 @@ verifier_tuning = _group(
         default=VerifierConfig.dtype,
         help="Of activations and cache. auto is float32 on a CPU, and the checkpoint's on a GPU.",
     ),
+    flag(
+        "--fuse/--no-fuse",
+        default=VerifierConfig.fuse,
+        help="On a CPU, run a Llama-shaped target as one native call instead of transformers' code.",
+    ),
     flag("--threads", type=_POSITIVE, help="The target's CPU threads. Unset: one for each core."),
     flag(
         "--cache-size",

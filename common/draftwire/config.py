@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from draftwire.errors import StartupError
 from draftwire.transport import DRAFT_ADDRESS, VERIFIER_ADDRESS
@@ -14,6 +14,7 @@ class VerifierConfig:
     listen: str = VERIFIER_ADDRESS
     device: str = "auto"
     dtype: str = "auto"
+    fuse: bool = True
     threads: int | None = None
     cache_size: int | None = None
     max_running: int = 64
@@ -37,3 +38,8 @@ class DraftConfig:
     draft_ahead: str = "auto"
     max_branches: int = 8
     lookup: bool = True
+
+    def __post_init__(self) -> None:
+        for name in (field.name for field in fields(self) if field.name.startswith("draft_")):
+            if self.draft_model is None and getattr(self, name) != getattr(DraftConfig, name):
+                raise StartupError(f"--{name.replace('_', '-')} needs --draft-model")

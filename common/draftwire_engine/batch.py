@@ -19,7 +19,7 @@ class Segment:
     first_slot: int
     token_ids: Sequence[int]
     parents: Sequence[int] = ()  # the whole tree's, -1 for the trunk's last token
-    kept_rows: Sequence[int] = ()  # the rows whose logits are wanted
+    kept_rows: Sequence[int] = ()  # the rows whose logits are wanted, ascending
 
     @property
     def end_slot(self) -> int:

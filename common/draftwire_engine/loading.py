@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -61,10 +62,14 @@ def load_model(
     device: torch.device,
     dtype_name: str = "auto",
     *,
-    as_draft: bool = False,
+    fuse: bool = True,
     quantise: bool = False,
 ) -> Model:
-    """`dtype_name` is that of activations and cache: "auto" is float32 on a CPU, else the weights'."""
+    """`dtype_name` is that of activations and cache: "auto" is float32 on a CPU, else the weights'.
+
+    With `fuse`, a Llama-shaped model on the CPU kernels runs as one native call. Only a draft may
+    `quantise`.
+    """
     stored = checkpoint.stored_dtype()
     automatic = torch.float32 if device.type == "cpu" else stored
     dtype = automatic if dtype_name == "auto" else getattr(torch, dtype_name)
@@ -79,13 +84,13 @@ def load_model(
         tuning.widen_small_tensors(module)
     context = context_length(checkpoint.config)
     try:
-        with widened_on_use(module, dtype):
+        with widened_on_use(module) if kernels else nullcontext():
             probe = Probe(module, device, context)
             shape = probe.cache_shape(module)
         forward: Forward = TransformersForward(module, TorchAttention)
         if kernels:
             packer = Packer(kernels, checkpoint, quantise)
-            forward = tuning.tune(module, packer, shape, probe.layers, fuse=as_draft)
+            forward = tuning.tune(module, packer, shape, probe.layers, fuse=fuse)
         head_size = probe.stock_logits.shape[1]
         model = Model(
             forward, shape, device, context, head_size, kernels.name if kernels else "torch"
@@ -98,7 +103,12 @@ def load_model(
         return model
     if quantise:
         logger.warning("%s is too inexact in 8 bits, so it drafts unquantised.", checkpoint.name)
-        return load_model(checkpoint, device, dtype_name, as_draft=as_draft)
+        return load_model(checkpoint, device, dtype_name, fuse=fuse)
+    if model.fused:
+        logger.warning(
+            "%s differs from stock when fused, so it runs unfused, more slowly.", checkpoint.name
+        )
+        return load_model(checkpoint, device, dtype_name, fuse=False)
     reason = (
         f"its logits on a paged batch differ from stock transformers' (relative error {error:.2g})"
     )

@@ -11,6 +11,7 @@ from torch import nn
 
 from draftwire_engine.attention import IMPLEMENTATION, LayerOptions
 from draftwire_engine.batch import Batch, Segment
+from draftwire_engine.cpu.memory import huge_pages
 from draftwire_engine.kv_cache import CacheShape, KVCache
 from draftwire_engine.runner import Model, call_module
 from draftwire_engine.support import expected_sliding_layers
@@ -19,21 +20,38 @@ _PROMPT_LENGTH = 6
 
 
 @contextmanager
-def widened_on_use(module: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Runs narrower weights in `dtype` one layer at a time, so that memory never doubles."""
+def widened_on_use(module: nn.Module, dtype: torch.dtype = torch.float32) -> Iterator[None]:
+    """Runs a CPU model's narrower weights in `dtype` one layer at a time, so that memory never doubles."""
+    narrow = {
+        layer: parameters
+        for layer in module.modules()
+        if (
+            parameters := [
+                p
+                for p in layer.parameters(recurse=False)
+                if p.is_floating_point() and p.dtype != dtype
+            ]
+        )
+    }
     originals: dict[nn.Parameter, torch.Tensor] = {}
+    # One buffer serves them all: faulting in fresh pages for each would take longer than the pass.
+    largest = max((p.numel() for own in narrow.values() for p in own), default=1)
+    shared = huge_pages(largest * dtype.itemsize).view(dtype)
 
     def widen(layer: nn.Module, *_: Any) -> None:
-        for parameter in layer.parameters(recurse=False):
-            originals[parameter] = parameter.data
-            parameter.data = parameter.data.to(dtype)
+        for parameter in narrow[layer]:
+            original = originals[parameter] = parameter.data
+            if len(originals) == 1:
+                parameter.data = shared[: original.numel()].view(original.shape).copy_(original)
+            else:
+                parameter.data = original.to(dtype)
 
     def restore(layer: nn.Module, *_: Any) -> None:
-        for parameter in layer.parameters(recurse=False):
+        for parameter in narrow[layer]:
             parameter.data = originals.pop(parameter)
 
     hooks = []
-    for layer in module.modules():
+    for layer in narrow:
         hooks += [layer.register_forward_pre_hook(widen), layer.register_forward_hook(restore)]
     try:
         yield

@@ -58,6 +58,10 @@ class Model:
     head_size: int
     kernels: str
 
+    @property
+    def fused(self) -> bool:
+        return not isinstance(self.forward, TransformersForward)
+
 
 class Runner:
     def __init__(self, model: Model, cache_bytes: int, max_blocks: int) -> None:
@@ -88,6 +92,7 @@ class Runner:
             device=str(self.model.device),
             dtype=str(self.model.cache_shape.dtype).removeprefix("torch."),
             kernels=self.model.kernels,
+            fused=self.model.fused,
             acceptance_backend=self.backend.name,
             processors=processors,
             processors_used=used,
@@ -97,6 +102,12 @@ class Runner:
         runtime, blocks = self.describe(), self.cache.block_count
         logger.info(
             "%s runs on %s in %s (kernels: %s, acceptance: %s). Its cache holds %d tokens in %.0f MiB.",
-            *(name, runtime.device, runtime.dtype, runtime.kernels, runtime.acceptance_backend),
+            *(
+                name,
+                runtime.device,
+                runtime.dtype,
+                runtime.kernels + (", fused" if runtime.fused else ""),
+                runtime.acceptance_backend,
+            ),
             *(blocks * BLOCK_SLOTS, blocks * self.model.cache_shape.block_bytes / 2**20),
         )

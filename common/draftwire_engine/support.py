@@ -12,6 +12,7 @@ from draftwire.errors import StartupError
 logger = logging.getLogger(__name__)
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
+_RECURRENT_TYPES = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba", "recurrent"}
 
 
 class UnsupportedModelError(StartupError):
@@ -23,13 +24,14 @@ def _objection(config: Any) -> str | None:
     if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return "it is not a decoder-only language model"
     model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if getattr(model_class, "_is_stateful", False):
-        return "it is recurrent or hybrid, and its state cannot roll back after a rejected guess"
     layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
-    if others := sorted(set(layer_types) - _LAYER_TYPES):
-        return (
-            f"it has {' and '.join(others)} layers; only full and sliding attention can roll back"
-        )
+    if others := set(layer_types) - _LAYER_TYPES:
+        names = " and ".join(sorted(others))
+        if others & _RECURRENT_TYPES:
+            return (
+                f"it is recurrent or hybrid: its {names} layers cannot roll back a rejected guess"
+            )
+        return f"it has {names} layers, and only full and sliding attention are implemented"
     if not model_class.is_backend_compatible():
         return "its code does not take a custom attention function"
     if quantization := getattr(config, "quantization_config", None):

@@ -10,8 +10,8 @@ from draftwire_accept import Candidate
 from draftwire_draft.lookup import LONGEST_MATCH, Match
 
 # Starting values, fitted to SmolLM2-135M guessing SmolLM2-1.7B. Another pair moves them as it runs.
-_MODEL_WEIGHTS = (3.5, 1.2, 0.2, 0.0, 0.7)  # constant, fitness, first, matched, log match length
-_LOOKUP_WEIGHTS = (-1.7, 1.3)  # constant, log match length
+_MODEL_WEIGHTS = (2.9, 1.15, 0.0, 0.3, 0.25)  # constant, fitness, first, matched, log match length
+_LOOKUP_WEIGHTS = (-1.2, 1.2)  # constant, log match length
 _LEARNING_RATE = 0.02
 _LOWEST_FITNESS = -12.0
 

@@ -14,6 +14,7 @@ from draftwire.config import DraftConfig
 from draftwire.durations import to_duration, to_seconds
 from draftwire.v1.verifier_pb2 import (
     GetModelInfoResponse,
+    Outlook,
     Verdict,
     VerifyStart,
     VerifyStarted,
@@ -53,7 +54,7 @@ class Drafter:
         self._calibration = Calibration()
         self._competes = bool(model and hardware.compete(model.runner.describe(), target.runtime))
         self._mail: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._stopped = False
+        self._stopped, self._model_paid = False, True
         if model:
             logger.info(
                 "The draft %s the verifier's hardware.", "shares" if self._competes else "is not on"
@@ -183,7 +184,7 @@ class Drafter:
             stream.uses_model = True
         elif not policy.rows_to_spare(outlook):
             stream.uses_model = False
-        elif policy.model_pays(outlook):
+        elif self._model_pays(outlook):
             stream.uses_model = True
         else:
             if (
@@ -193,8 +194,27 @@ class Drafter:
             ):
                 stream.probe_rounds = 1 + PROBE_ROUNDS  # the first asks the verifier to wait
             stream.uses_model = stream.probe_rounds > 0
-        if self.model and not stream.uses_model:
-            self.model.release(stream)  # its blocks stay cached until another stream needs them
+
+    def _model_pays(self, outlook: Outlook) -> bool:
+        pays = self.policy.model_pays(outlook)
+        if pays != self._model_paid:
+            logger.info(
+                "The draft model %s: %s, beside a pass of %.1f ms.",
+                "resumes" if pays else "rests",
+                self.policy,
+                1e3 * outlook.pass_seconds[0],
+            )
+        self._model_paid = pays
+        return pays
+
+    def _reserve(self, model: DraftModel, stream: Stream) -> bool:
+        """A stream whose model rests keeps its blocks only until another needs them."""
+        if model.reserve(stream):
+            return True
+        for other in self.streams:
+            if not other.uses_model:
+                model.release(other)
+        return model.reserve(stream)
 
     def _refresh(self, stream: Stream) -> None:
         room = stream.max_length - len(stream.token_ids) - 1
@@ -215,6 +235,7 @@ class Drafter:
         guessing = [
             s for s in due if s.node_limit is not None or self.policy.rows_to_spare(s.outlook)
         ]
+        started = self._clock()
         for stream in guessing:
             self._refresh(stream)
         if self.model:
@@ -227,6 +248,12 @@ class Drafter:
                 shaping.window_below(stream, stream.tree.root) if stream in guessing else []
             )
             self._send(stream, stream.verifying, must_answer=stream.max_wait > 0)
+            if stream.tree.root.expanded:
+                waited = self._clock() - started + self.policy.round_trip.value
+                surplus = shaping.surplus(stream, [guess.chance for guess in stream.verifying])
+                self.policy.worth_of_waiting.add(
+                    surplus - stream.outlook.tokens_per_second * waited
+                )
             stream.ahead_until = self._ahead_until(idle_seconds=self.policy.round_trip.value / 2)
             if stream.max_wait:
                 passes = stream.outlook.pass_seconds
@@ -236,7 +263,7 @@ class Drafter:
 
     def _caught_up(self, model: DraftModel, stream: Stream) -> bool:
         """Whether the model can guess now. Only a fixed window waits for a long prefill."""
-        if not (stream.uses_model and model.reserve(stream)):
+        if not (stream.uses_model and self._reserve(model, stream)):
             return False
         while stream.node_limit is not None and stream.uncomputed > model.chunk_rows:
             model.prefill(stream)
@@ -252,9 +279,8 @@ class Drafter:
             }
             wanted = {stream: own.guesses for stream, own in growth.items() if own.guesses}
             required = {s: own for s, own in wanted.items() if s.node_limit is not None}
-            required |= {
-                s: [s.tree.root] for s in streams if s.probe_rounds and not s.tree.root.expanded
-            }
+            # The first step is always taken, since it is what measures acceptance.
+            required |= {s: [s.tree.root] for s in streams if not (s.tree.root.expanded or s.copying)}
             price = (
                 sum(stream.outlook.tokens_per_second for stream in streams)
                 * policy.step_seconds.value
@@ -274,7 +300,7 @@ class Drafter:
             if s.uses_model and s.uncomputed > (model.chunk_rows if s.started else 1)
         ]
         for stream in sorted(behind, key=lambda stream: stream.uncomputed):
-            if model.reserve(stream) and stream.uncomputed > 1:
+            if not stream.copying and self._reserve(model, stream) and stream.uncomputed > 1:
                 model.prefill(stream)
                 return True
         return False
@@ -300,7 +326,8 @@ class Drafter:
             if stream not in grown:
                 stream.ahead_until = 0.0
             elif (
-                len(window := shaping.ahead_window(stream)) > len(stream.verifying)
+                len(window := shaping.ahead_window(stream, self.policy.worth_of_waiting.value))
+                > len(stream.verifying)
                 and window != stream.offered
             ):
                 self._send(stream, window)

@@ -52,9 +52,7 @@ def load_draft(config: DraftConfig) -> LoadedDraft | None:
     hardware.claim(device, config.draft_threads)
     checkpoint = Checkpoint.find(config.draft_model)
     vocabulary = checkpoint.tokenizer().get_vocab()
-    model = load_model(
-        checkpoint, device, as_draft=True, quantise=config.draft_quantization == "auto"
-    )
+    model = load_model(checkpoint, device, quantise=config.draft_quantization == "auto")
     most_blocks = _MOST_STREAMS * blocks_for(model.context_length + MAX_NODES)
     runner = Runner(model, config.draft_cache_size, most_blocks)
     runner.log_summary(config.draft_model)

@@ -25,7 +25,7 @@ def _count(stream: Stream, chances: Sequence[float]) -> int:
     return worthwhile(chances, stream.outlook.pass_seconds, stream.outlook.tokens_per_second)
 
 
-def _surplus(stream: Stream, chances: Sequence[float]) -> float:
+def surplus(stream: Stream, chances: Sequence[float]) -> float:
     """The tokens that the best window of these nodes adds, less the worth of its rows' time."""
     count, outlook = _count(stream, chances), stream.outlook
     if stream.node_limit is not None:
@@ -57,10 +57,10 @@ def next_growth(stream: Stream, deepest: int, acceptance: float) -> Growth:
             hopes.append((guess.chance * (1 - covered) * _GOOD_GUESS, guess))
     hopes.sort(key=lambda hope: -hope[0])
 
-    before, chosen, gain = _surplus(stream, chances), [], 0.0
+    before, chosen, gain = surplus(stream, chances), [], 0.0
     for hope, guess in hopes[:_STEP_ROWS]:
         chances = sorted((*chances, hope), reverse=True)
-        if (total := _surplus(stream, chances) - before) > gain or len(window) < (
+        if (total := surplus(stream, chances) - before) > gain or len(window) < (
             stream.node_limit or 0
         ):
             chosen.append(guess)
@@ -82,28 +82,26 @@ def ahead_growth(stream: Stream, deepest: int) -> list[Guess]:
     return chosen
 
 
-def ahead_window(stream: Stream) -> list[Guess]:
-    """The running pass's nodes, then a window for each of its outcomes that is worth a pass.
+def ahead_window(stream: Stream, worth_of_waiting: float) -> list[Guess]:
+    """The running pass's nodes, then a window for each of its likely outcomes.
 
-    A usable node ends the verifier's wait, so a weak window is worse than none.
+    A usable node ends the verifier's wait, so an outcome's window is sent only if its surplus is at
+    least that of a fresh window, less the time that the verifier would wait for one.
     """
-    tree, outlook = stream.tree, stream.outlook
-    alive = set(tree.root.descendants())
+    alive = set(stream.tree.root.descendants())
     window = [guess for guess in stream.verifying if guess in alive]
     verified = set(window)
     outcomes = [
-        c for guess in (tree.root, *window) for c in guess.children.values() if c not in verified
+        c
+        for guess in (stream.tree.root, *window)
+        for c in guess.children.values()
+        if c not in verified
     ]
     for outcome in sorted(outcomes, key=lambda guess: -guess.chance):
         if outcome.chance < _AHEAD_FLOOR:
             break
         below = window_below(stream, outcome)
-        tokens = 1 + sum(guess.chance for guess in below) / outcome.chance
-        seconds = outlook.pass_seconds[min(len(below), len(outlook.pass_seconds) - 1)]
-        if (
-            below
-            and tokens >= outlook.tokens_per_second * seconds
-            and len(window) + len(below) < MAX_NODES
-        ):
+        worth = surplus(stream, [guess.chance / outcome.chance for guess in below])
+        if below and worth >= worth_of_waiting and len(window) + len(below) < MAX_NODES:
             window += [outcome, *below]
     return window

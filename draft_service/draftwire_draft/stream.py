@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from draftwire.v1.verifier_pb2 import Outlook, Window
 from draftwire_accept import Settings
 from draftwire_draft.guesses import Guess, GuessTree
+from draftwire_draft.policy import SURE_GUESS
 from draftwire_engine.blocks import BlockTable
 
 
@@ -41,3 +42,11 @@ class Stream:
     @property
     def uncomputed(self) -> int:
         return len(self.token_ids) - self.table.computed
+
+    @property
+    def copying(self) -> bool:
+        """The lookup alone is nearly sure of what comes next, so the model need not keep up."""
+        root = self.tree.root
+        return not root.expanded and any(
+            guess.chance > SURE_GUESS for guess in root.children.values()
+        )

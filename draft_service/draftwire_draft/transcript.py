@@ -81,6 +81,12 @@ class Transcript:
 
         usage = self._usage
         usage.cached_tokens = verdict.cached_tokens
+        if usage.target_passes:
+            for total, part in (
+                (usage.verify_time, verdict.timings.forward_pass),
+                (usage.wait_time, verdict.timings.before_pass),
+            ):
+                total.FromNanoseconds(total.ToNanoseconds() + part.ToNanoseconds())
         usage.target_passes += bool(response.token_ids)
         usage.drafted_tokens += verdict.verified_nodes
         usage.accepted_tokens += response.accepted_tokens

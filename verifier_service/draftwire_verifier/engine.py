@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import grpc
@@ -33,9 +34,15 @@ _FAILURES = {
 class Engine:
     """`add`, `offer`, `cancel`, `outlook` and `stop` are for other threads."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, vocabulary_size: int) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        vocabulary_size: int,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.runner, self.scheduler = runner, scheduler
-        self._vocabulary_size = vocabulary_size
+        self._vocabulary_size, self._clock = vocabulary_size, clock
         self._mail = threading.Condition()
         self._added: list[Request] = []
         self._cancelled: list[Request] = []
@@ -43,6 +50,7 @@ class Engine:
         self._stopped = False
 
     def add(self, request: Request) -> None:
+        request.last_commit = self._clock()
         with self._mail:
             self._added.append(request)
             self._mail.notify()
@@ -77,7 +85,7 @@ class Engine:
     def step(self) -> bool:
         """Runs one pass, if any request can use one."""
         self._read_mail()
-        plan = self.scheduler.schedule(time.monotonic())
+        plan = self.scheduler.schedule(self._clock())
         if plan:
             self._run_pass(plan)
         return bool(plan)
@@ -103,7 +111,7 @@ class Engine:
         Windows that were drafted together arrive a moment apart, so the first is followed by a
         short pause. Without it the streams would take turns, each paying for a whole pass.
         """
-        running, now = self.scheduler.running, time.monotonic()
+        running, now = self.scheduler.running, self._clock()
         timeout = min((request.wait_left(now) for request in running), default=None)
         with self._mail:
             self._mail.wait_for(
@@ -114,7 +122,7 @@ class Engine:
                 self._mail.wait_for(lambda: len(self._hints) >= len(running), pause)
 
     def _run_pass(self, plan: list[Work]) -> None:
-        started = time.monotonic()
+        started = self._clock()
         try:
             results = verify(self.runner, plan, self._vocabulary_size)
         except Exception:
@@ -126,7 +134,7 @@ class Engine:
                 self._run_pass([work])
             return
 
-        now = time.monotonic()
+        now = self._clock()
         if all(work.trunk_rows == 1 for work in plan):
             self.scheduler.costs.observe_pass(
                 sum(1 + len(work.tree) for work in plan), now - started
@@ -185,7 +193,7 @@ class Engine:
         verdict.outlook.CopyFrom(outlook)
         if hint := request.newest_hint:
             verdict.window_id = hint.id
-            verdict.timings.window_age.CopyFrom(to_duration(time.monotonic() - hint.arrived))
+            verdict.timings.window_age.CopyFrom(to_duration(self._clock() - hint.arrived))
         if verdict.finish_reason:
             self.scheduler.remove(request)
         if verdict.accepted_token_ids or not failure:

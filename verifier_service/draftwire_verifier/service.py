@@ -1,23 +1,17 @@
-"""`VerifierService`: checks what arrives, and carries messages between streams and the engine."""
+"""`VerifierService`: carries messages between streams and the engine."""
 
 from __future__ import annotations
 
 import asyncio
-import time
-from collections.abc import Callable
 from typing import Any
 
 import grpc
-from google.protobuf.duration_pb2 import Duration
 
-from draftwire import options
-from draftwire.durations import to_seconds
 from draftwire.errors import InvalidFieldError, RequestError
 from draftwire.serving import from_any_thread, reports_errors, run_together
 from draftwire.tree import Tree
 from draftwire.v1 import verifier_pb2 as pb
-from draftwire_engine.blocks import BlockTable
-from draftwire_engine.settings import settings_for
+from draftwire_verifier.admission import admit, check_window
 from draftwire_verifier.engine import Engine
 from draftwire_verifier.request import Hint, Request
 from draftwire_verifier.target import Target
@@ -65,7 +59,7 @@ class VerifierService:
             raise InvalidFieldError("start", "the first message must be a start message")
         # Holds at most a verdict for each token of the context, however slowly it is read.
         outbox: asyncio.Queue[pb.Verdict | RequestError] = asyncio.Queue()
-        request = await asyncio.to_thread(_admit, first.start, target, from_any_thread(outbox))
+        request = await asyncio.to_thread(admit, first.start, target, from_any_thread(outbox))
         try:
             if request.finish_reason:  # resumed with nothing left to do
                 position = len(request.token_ids)
@@ -87,58 +81,12 @@ class VerifierService:
             engine.cancel(request)
 
 
-def _wait_seconds(field: str, wait: Duration, info: pb.GetModelInfoResponse) -> float:
-    if to_seconds(wait) < 0:
-        raise InvalidFieldError(field, "must not be negative")
-    return min(to_seconds(wait), to_seconds(info.max_wait))
-
-
-def _admit(start: pb.VerifyStart, target: Target, deliver: Callable[..., Any]) -> Request:
-    """Checks a start message, and resolves its sampling options in place."""
-    info = target.info
-    if start.model_fingerprint not in ("", info.fingerprint):
-        raise RequestError(
-            grpc.StatusCode.FAILED_PRECONDITION,
-            f"model_fingerprint: this verifier serves another model, {info.model} ({info.fingerprint})",
-        )
-    if start.stopping.stop_strings:
-        raise InvalidFieldError(
-            "stopping.stop_strings", "the verifier has no text; match them and cancel"
-        )
-    start.sampling.CopyFrom(options.resolve_sampling(start.sampling, info))
-    max_length = options.check_start(start, info)
-    return Request(
-        settings=settings_for(start, info, target.banned_ids),
-        token_ids=[*start.prompt_token_ids, *start.output_token_ids],
-        prompt_length=len(start.prompt_token_ids),
-        max_length=max_length,
-        ending_ids=options.ending_ids(start.stopping, info),
-        deliver=deliver,
-        node_limit=options.node_limit(start.speculation),
-        top_logprobs=start.sampling.top_logprobs
-        if start.sampling.HasField("top_logprobs")
-        else None,
-        max_wait=_wait_seconds("max_wait", start.max_wait, info),
-        table=BlockTable(start.cache_salt),
-        last_commit=time.monotonic(),
-    )
-
-
-def _check_window(window: pb.Window, committed: int, info: pb.GetModelInfoResponse) -> Hint:
-    options.check_range("window.position", window.position, 0, committed)
-    tree = Tree.from_window(window)
-    options.check_token_ids("window.token_ids", tree.token_ids, info.vocabulary_size)
-    has_wait = window.HasField("max_wait")
-    max_wait = _wait_seconds("window.max_wait", window.max_wait, info) if has_wait else None
-    return Hint(window.position, tree, max_wait, window.id, time.monotonic())
-
-
 async def _read_windows(context: Any, request: Request, target: Target, engine: Engine) -> None:
     hint = Hint(0, Tree())
     while (message := await context.read()) is not grpc.aio.EOF:
         if not message.HasField("window"):
             raise InvalidFieldError("window", "every message after the first must be a window")
-        hint = _check_window(message.window, len(request.token_ids), target.info)
+        hint = check_window(message.window, len(request.token_ids), target.info)
         engine.offer(request, hint)
     # Half-closed: the last window still counts, but no other will come.
     engine.offer(request, Hint(hint.position, hint.tree, 0.0, hint.id, hint.arrived))

@@ -70,7 +70,7 @@ def _eos_ids(checkpoint: Checkpoint, tokenizer: Any) -> list[int]:
     return []
 
 
-def _tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
+def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
     """The tokenizer as it was built, so that a drafter needs neither its class nor the checkpoint."""
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
@@ -103,7 +103,7 @@ def load_target(config: VerifierConfig) -> Target:
     checkpoint = Checkpoint.find(config.target_model)
     tokenizer = checkpoint.tokenizer()
     defaults = default_sampling(checkpoint.generation_config())
-    model = load_model(checkpoint, device, config.dtype)
+    model = load_model(checkpoint, device, config.dtype, fuse=config.fuse)
     most_blocks = config.max_running * blocks_for(model.context_length + MAX_NODES)
     runner = Runner(model, _cache_bytes(config, device), most_blocks)
 
@@ -123,4 +123,4 @@ def load_target(config: VerifierConfig) -> Target:
     info.fingerprint = _fingerprint(checkpoint, tokenizer, info)
     runner.log_summary(config.target_model)
     banned_ids = frozenset(range(vocabulary_size)) - token_ids
-    return Target(runner, info, _tokenizer_files(tokenizer), banned_ids)
+    return Target(runner, info, tokenizer_files(tokenizer), banned_ids)

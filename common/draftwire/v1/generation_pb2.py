@@ -23,31 +23,32 @@ _sym_db = _symbol_database.Default()
 
 
 from draftwire.v1 import options_pb2 as draftwire_dot_v1_dot_options__pb2
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x64raftwire/v1/generation.proto\x12\x0c\x64raftwire.v1\x1a\x1a\x64raftwire/v1/options.proto\"\xca\x02\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\"\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x12.draftwire.v1.ChatH\x00\x12&\n\x06tokens\x18\x03 \x01(\x0b\x32\x14.draftwire.v1.TokensH\x00\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12/\n\x08stopping\x18\x05 \x01(\x0b\x32\x1d.draftwire.v1.StoppingOptions\x12\x35\n\x0bspeculation\x18\x06 \x01(\x0b\x32 .draftwire.v1.SpeculationOptions\x12$\n\x06resume\x18\x07 \x01(\x0b\x32\x14.draftwire.v1.Resume\x12\x12\n\ncache_salt\x18\x08 \x01(\tB\x08\n\x06prompt\"3\n\x04\x43hat\x12+\n\x08messages\x18\x01 \x03(\x0b\x32\x19.draftwire.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x15\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"6\n\x06Resume\x12\x18\n\x10output_token_ids\x18\x01 \x03(\x05\x12\x12\n\ntext_bytes\x18\x02 \x01(\x03\"\xf5\x01\n\x10GenerateResponse\x12,\n\x05start\x18\x01 \x01(\x0b\x32\x1d.draftwire.v1.GenerationStart\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.draftwire.v1.TokenLogprob\x12.\n\x06\x66inish\x18\x05 \x01(\x0b\x32\x1e.draftwire.v1.GenerationFinish\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x06 \x01(\x05\x12\x1b\n\x13\x61\x63\x63\x65pted_text_bytes\x18\x07 \x01(\x05\"\x85\x01\n\x0fGenerationStart\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12/\n\x08sampling\x18\x03 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12\x19\n\x11model_fingerprint\x18\x04 \x01(\t\"\xe0\x01\n\x10GenerationFinish\x12*\n\x06reason\x18\x01 \x01(\x0e\x32\x1a.draftwire.v1.FinishReason\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x15\n\routput_tokens\x18\x04 \x01(\x05\x12\x15\n\rtarget_passes\x18\x05 \x01(\x05\x12\x16\n\x0e\x64rafted_tokens\x18\x06 \x01(\x05\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x07 \x01(\x05\x12\x13\n\x0bstop_string\x18\x08 \x01(\t2`\n\x11GenerationService\x12K\n\x08Generate\x12\x1d.draftwire.v1.GenerateRequest\x1a\x1e.draftwire.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x64raftwire/v1/generation.proto\x12\x0c\x64raftwire.v1\x1a\x1a\x64raftwire/v1/options.proto\x1a\x1egoogle/protobuf/duration.proto\"\xca\x02\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\"\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x12.draftwire.v1.ChatH\x00\x12&\n\x06tokens\x18\x03 \x01(\x0b\x32\x14.draftwire.v1.TokensH\x00\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12/\n\x08stopping\x18\x05 \x01(\x0b\x32\x1d.draftwire.v1.StoppingOptions\x12\x35\n\x0bspeculation\x18\x06 \x01(\x0b\x32 .draftwire.v1.SpeculationOptions\x12$\n\x06resume\x18\x07 \x01(\x0b\x32\x14.draftwire.v1.Resume\x12\x12\n\ncache_salt\x18\x08 \x01(\tB\x08\n\x06prompt\"3\n\x04\x43hat\x12+\n\x08messages\x18\x01 \x03(\x0b\x32\x19.draftwire.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x15\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"6\n\x06Resume\x12\x18\n\x10output_token_ids\x18\x01 \x03(\x05\x12\x12\n\ntext_bytes\x18\x02 \x01(\x03\"\xf5\x01\n\x10GenerateResponse\x12,\n\x05start\x18\x01 \x01(\x0b\x32\x1d.draftwire.v1.GenerationStart\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.draftwire.v1.TokenLogprob\x12.\n\x06\x66inish\x18\x05 \x01(\x0b\x32\x1e.draftwire.v1.GenerationFinish\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x06 \x01(\x05\x12\x1b\n\x13\x61\x63\x63\x65pted_text_bytes\x18\x07 \x01(\x05\"\x85\x01\n\x0fGenerationStart\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12/\n\x08sampling\x18\x03 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12\x19\n\x11model_fingerprint\x18\x04 \x01(\t\"\xbe\x02\n\x10GenerationFinish\x12*\n\x06reason\x18\x01 \x01(\x0e\x32\x1a.draftwire.v1.FinishReason\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x15\n\routput_tokens\x18\x04 \x01(\x05\x12\x15\n\rtarget_passes\x18\x05 \x01(\x05\x12\x16\n\x0e\x64rafted_tokens\x18\x06 \x01(\x05\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x07 \x01(\x05\x12\x13\n\x0bstop_string\x18\x08 \x01(\t\x12.\n\x0bverify_time\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\x12,\n\twait_time\x18\n \x01(\x0b\x32\x19.google.protobuf.Duration2`\n\x11GenerationService\x12K\n\x08Generate\x12\x1d.draftwire.v1.GenerateRequest\x1a\x1e.draftwire.v1.GenerateResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftwire.v1.generation_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_GENERATEREQUEST']._serialized_start=76
-  _globals['_GENERATEREQUEST']._serialized_end=406
-  _globals['_CHAT']._serialized_start=408
-  _globals['_CHAT']._serialized_end=459
-  _globals['_CHATMESSAGE']._serialized_start=461
-  _globals['_CHATMESSAGE']._serialized_end=505
-  _globals['_TOKENS']._serialized_start=507
-  _globals['_TOKENS']._serialized_end=528
-  _globals['_RESUME']._serialized_start=530
-  _globals['_RESUME']._serialized_end=584
-  _globals['_GENERATERESPONSE']._serialized_start=587
-  _globals['_GENERATERESPONSE']._serialized_end=832
-  _globals['_GENERATIONSTART']._serialized_start=835
-  _globals['_GENERATIONSTART']._serialized_end=968
-  _globals['_GENERATIONFINISH']._serialized_start=971
-  _globals['_GENERATIONFINISH']._serialized_end=1195
-  _globals['_GENERATIONSERVICE']._serialized_start=1197
-  _globals['_GENERATIONSERVICE']._serialized_end=1293
+  _globals['_GENERATEREQUEST']._serialized_start=108
+  _globals['_GENERATEREQUEST']._serialized_end=438
+  _globals['_CHAT']._serialized_start=440
+  _globals['_CHAT']._serialized_end=491
+  _globals['_CHATMESSAGE']._serialized_start=493
+  _globals['_CHATMESSAGE']._serialized_end=537
+  _globals['_TOKENS']._serialized_start=539
+  _globals['_TOKENS']._serialized_end=560
+  _globals['_RESUME']._serialized_start=562
+  _globals['_RESUME']._serialized_end=616
+  _globals['_GENERATERESPONSE']._serialized_start=619
+  _globals['_GENERATERESPONSE']._serialized_end=864
+  _globals['_GENERATIONSTART']._serialized_start=867
+  _globals['_GENERATIONSTART']._serialized_end=1000
+  _globals['_GENERATIONFINISH']._serialized_start=1003
+  _globals['_GENERATIONFINISH']._serialized_end=1321
+  _globals['_GENERATIONSERVICE']._serialized_start=1323
+  _globals['_GENERATIONSERVICE']._serialized_end=1419
 # @@protoc_insertion_point(module_scope)

@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from draftwire.v1 import options_pb2 as _options_pb2
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 import builtins as _builtins
@@ -295,6 +296,8 @@ class GenerationFinish(_message.Message):
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
+    VERIFY_TIME_FIELD_NUMBER: _builtins.int
+    WAIT_TIME_FIELD_NUMBER: _builtins.int
     reason: _options_pb2.FinishReason.ValueType
     """Why it ended."""
     prompt_tokens: _builtins.int
@@ -311,6 +314,14 @@ class GenerationFinish(_message.Message):
     """Guesses that became output in this call."""
     stop_string: _builtins.str
     """The stop string that ended it, if one did."""
+    @_builtins.property
+    def verify_time(self) -> _duration_pb2.Duration:
+        """After the first token, the time in the target's passes."""
+
+    @_builtins.property
+    def wait_time(self) -> _duration_pb2.Duration:
+        """After the first token, the time between those passes: drafting, network and queueing."""
+
     def __init__(
         self,
         *,
@@ -322,10 +333,12 @@ class GenerationFinish(_message.Message):
         drafted_tokens: _builtins.int = ...,
         accepted_tokens: _builtins.int = ...,
         stop_string: _builtins.str = ...,
+        verify_time: _duration_pb2.Duration | None = ...,
+        wait_time: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["verify_time", b"verify_time", "wait_time", b"wait_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "stop_string", b"stop_string", "target_passes", b"target_passes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "stop_string", b"stop_string", "target_passes", b"target_passes", "verify_time", b"verify_time", "wait_time", b"wait_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -115,6 +115,7 @@ class Runtime(_message.Message):
     ACCEPTANCE_BACKEND_FIELD_NUMBER: _builtins.int
     PROCESSORS_FIELD_NUMBER: _builtins.int
     PROCESSORS_USED_FIELD_NUMBER: _builtins.int
+    FUSED_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     """Such as "cpu" or "cuda:0", which is also torch's name for an AMD GPU."""
     dtype: _builtins.str
@@ -125,6 +126,8 @@ class Runtime(_message.Message):
     """What selects and accepts tokens: "hip", "cpu" or "torch"."""
     processors_used: _builtins.int
     """How many of those it keeps busy."""
+    fused: _builtins.bool
+    """The forward pass is one native call, not transformers' Python code."""
     @_builtins.property
     def processors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Opaque names of the cores or the GPU that it may use. Equal names mean shared hardware."""
@@ -138,10 +141,11 @@ class Runtime(_message.Message):
         acceptance_backend: _builtins.str = ...,
         processors: _abc.Iterable[_builtins.str] | None = ...,
         processors_used: _builtins.int = ...,
+        fused: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance_backend", b"acceptance_backend", "device", b"device", "dtype", b"dtype", "kernels", b"kernels", "processors", b"processors", "processors_used", b"processors_used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance_backend", b"acceptance_backend", "device", b"device", "dtype", b"dtype", "fused", b"fused", "kernels", b"kernels", "processors", b"processors", "processors_used", b"processors_used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,4 +1,4 @@
-"""A Llama-shaped draft's whole forward pass as one native call."""
+"""A Llama-shaped model's whole forward pass as one native call."""
 
 from __future__ import annotations
 

@@ -35,7 +35,8 @@ struct Fibre {
   ucontext_t context;
   std::vector<char> stack = std::vector<char>(64 * 1024);
   State state;
-  uint32_t offered;
+  uint32_t offered[2];  // by turns, since a lane runs on to its next shuffle before others have read
+  unsigned shuffles;
 };
 
 inline bool reversed = false;
@@ -71,6 +72,7 @@ inline bool run_wave(int first) {
 inline bool run_block(int threads) {
   fibres.resize(threads);
   for (Fibre& fibre : fibres) {
+    fibre.shuffles = 0;
     getcontext(&fibre.context);
     fibre.context.uc_stack.ss_sp = fibre.stack.data();
     fibre.context.uc_stack.ss_size = fibre.stack.size();
@@ -103,10 +105,10 @@ template <class T>
 T __shfl_xor(T value, int distance) {
   static_assert(sizeof(T) == sizeof(uint32_t));
   if (distance >= warpSize) std::abort();
-  std::memcpy(&stand_in::fibres[threadIdx.x].offered, &value, sizeof value);
+  const unsigned turn = stand_in::fibres[threadIdx.x].shuffles++ % 2;
+  std::memcpy(&stand_in::fibres[threadIdx.x].offered[turn], &value, sizeof value);
   stand_in::pause(stand_in::kAtShuffle);
-  std::memcpy(&value, &stand_in::fibres[threadIdx.x ^ distance].offered, sizeof value);
-  stand_in::pause(stand_in::kAtShuffle);
+  std::memcpy(&value, &stand_in::fibres[threadIdx.x ^ distance].offered[turn], sizeof value);
   return value;
 }
 

@@ -21,7 +21,7 @@ struct HeadCache {
     return (int64_t{blocks[block]} * layer.kv_heads + head) * layer.head_dim * kBlockSlots;
   }
   float* keys(int block) const { return layer.keys + offset(block); }
-  float* value(int slot) const {
+  float* value(unsigned slot) const {
     return layer.values + offset(slot / kBlockSlots) + slot % kBlockSlots * layer.head_dim;
   }
 };
@@ -56,11 +56,9 @@ void score(const HeadCache& cache, Query* queries, int first_block, int end_bloc
   for (int block = first_block; block < end_block; ++block) {
     const float* keys = cache.keys(block);
     const float* next = cache.keys(std::min(block + 1, end_block - 1));
-    const float* values = cache.value(block * kBlockSlots);
     Floats sums[kQueries][kBlockVectors] = {};
     for (int d = 0; d < cache.layer.head_dim; ++d) {
       __builtin_prefetch(next + d * kBlockSlots, 0, 2);
-      __builtin_prefetch(values + d * kBlockSlots, 0, 2);
       DW_UNROLL
       for (int v = 0; v < kBlockVectors; ++v) {
         const Floats key = load(keys + d * kBlockSlots + v * kLanes);
@@ -101,7 +99,7 @@ void softmax(const Attention& layer, Query& query) {
 // Adds the weighted values of slots slot_of(begin) to slot_of(end - 1) to each query's output.
 template <int kQueries, class SlotOf>
 void mix(const HeadCache& cache, const Query* queries, int begin, int end, SlotOf slot_of) {
-  constexpr int kMaxVectors = kQueries <= kRegisters / 8 ? 4 : 2;
+  constexpr int kMaxVectors = 4 * kQueries + 5 <= kRegisters ? 4 : 2;
   const int head_dim = cache.layer.head_dim;
   for (int d = 0; d < head_dim && begin < end; d += kMaxVectors * kLanes) {
     with_constant<kMaxVectors>((head_dim - d) / kLanes, [&](auto vectors) {
@@ -114,6 +112,9 @@ void mix(const HeadCache& cache, const Query* queries, int begin, int end, SlotO
       }
       for (int i = begin; i < end; ++i) {
         const float* value = cache.value(slot_of(i)) + d;
+        const float* next = cache.value(slot_of(std::min(i + kBlockSlots, end - 1))) + d;
+        DW_UNROLL
+        for (int v = 0; v < kVectors * kLanes; v += kCacheLine / 4) __builtin_prefetch(next + v, 0, 2);
         DW_UNROLL
         for (int q = 0; q < kQueries; ++q) {
           const Floats weight = splat(queries[q].weights[i]);

@@ -1,5 +1,5 @@
-// A whole Llama-shaped forward pass in one call. A draft model's operators take microseconds, so
-// dispatching them from Python would cost several times their work.
+// A whole Llama-shaped forward pass in one call. Python between the kernels runs with cold caches,
+// which costs a fifth of a target's pass and several times a draft's.
 #include <algorithm>
 
 #include "kernels.h"
@@ -43,9 +43,14 @@ void position_heads(const Decoder& decoder, const DecoderLayer& layer, const flo
   }
 }
 
+void keep_rows(float* rows, int64_t width, const int32_t* kept, int count) {
+  for (int i = 0; i < count; ++i) std::memmove(rows + i * width, rows + kept[i] * width, width * sizeof(float));
+}
+
 }  // namespace
 
 // hidden[rows, width] holds the embeddings and is overwritten; logits is [kept_count, vocabulary].
+// kept_rows ascend.
 DW_EXPORT void dw_decode(const Decoder* decoder, const Batch* batch, float* hidden, const int32_t* kept_rows,
                          int kept_count, float* logits, int threads) {
   const DecoderLayer& first = decoder->layers[0];
@@ -59,9 +64,10 @@ DW_EXPORT void dw_decode(const Decoder* decoder, const Batch* batch, float* hidd
 
 #pragma omp parallel num_threads(threads)
   {
+    int live_rows = rows;
     const auto normalise = [&](const float* weight) {
 #pragma omp for
-      for (int row = 0; row < rows; ++row)
+      for (int row = 0; row < live_rows; ++row)
         rms_norm(hidden + row * width, weight, width, decoder->epsilon, normed + row * width);
     };
 #pragma omp for nowait
@@ -83,15 +89,21 @@ DW_EXPORT void dw_decode(const Decoder* decoder, const Batch* batch, float* hidd
       const auto heads_from = [&](int head) { return Strided{qkv + head * head_dim, qkv_width, head_dim}; };
       attend(shape, *batch, heads_from(0), heads_from(shape.heads), heads_from(shape.heads + shape.kv_heads),
              inner);
-      multiply(layer.attention_out, inner, rows, hidden, true);
+      if (index + 1 == decoder->layer_count && kept_count < rows) {  // the other rows are cached, and done
+        live_rows = kept_count;
+#pragma omp single
+        {
+          keep_rows(hidden, width, kept_rows, kept_count);
+          keep_rows(inner, layer.attention_out.inputs, kept_rows, kept_count);
+        }
+      }
+      multiply(layer.attention_out, inner, live_rows, hidden, true);
       normalise(layer.mlp_norm);
-      multiply(layer.gate_up, normed, rows, inner, false);
-      multiply(layer.down, inner, rows, hidden, true);
+      multiply(layer.gate_up, normed, live_rows, inner, false);
+      multiply(layer.down, inner, live_rows, hidden, true);
     }
-#pragma omp for
-    for (int i = 0; i < kept_count; ++i)
-      rms_norm(hidden + kept_rows[i] * width, decoder->final_norm, width, decoder->epsilon, normed + i * width);
-    if (kept_count) multiply(decoder->head, normed, kept_count, logits, false);
+    normalise(decoder->final_norm);
+    multiply(decoder->head, normed, kept_count, logits, false);
   }
 }
 

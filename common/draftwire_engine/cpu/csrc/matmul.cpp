@@ -9,19 +9,22 @@
 namespace draftwire {
 namespace {
 
-constexpr int kPrefetchDistance = 4096;  // bytes
+// A row or two only wait for memory, and do best fetching a little ahead into the nearest cache.
+// More rows need that cache for their inputs, and a longer lead to ride out a slow fetch.
+constexpr int kFewRows = 2, kShortLead = 2048, kLongLead = 8192;  // leads in bytes
 
-// A format says how a tile of rows is laid out for it, and adds one input group's products to the
-// tile's sums. `ahead` is the next address to prefetch, and moves by `pace` for each line used.
+// `ahead` is the next address to prefetch, and moves by `pace` for each line used.
 struct Prefetcher {
   const char* ahead;
   int pace;
+  template <int kRows>
   DW_INLINE void line() {
-    __builtin_prefetch(ahead, 0, 2);
+    __builtin_prefetch(ahead, 0, kRows <= kFewRows ? 3 : 2);
     ahead += pace;
   }
 };
 
+// A format lays out a group of one row's inputs, and adds a group's products to a tile's sums.
 template <Format kFormat>
 struct FloatFormat {
   static constexpr int kMaxRows = kRegisters == 32 ? 12 : 5;
@@ -58,7 +61,7 @@ struct FloatFormat {
 #pragma GCC unroll 1
     for (int first = 0; first < kInputGroup; first += kSteps) {
       DW_UNROLL
-      for (int byte = 0; byte < kSteps * kStepBytes; byte += kCacheLine) prefetcher.line();
+      for (int byte = 0; byte < kSteps * kStepBytes; byte += kCacheLine) prefetcher.line<kRows>();
       DW_UNROLL
       for (int step = 0; step < kSteps; ++step) {
         Floats low, high;
@@ -116,7 +119,7 @@ struct Int8Format {
       DW_UNROLL
       for (int half = 0; half < 2; ++half) {
         const int offset = step * kStepBytes + half * kVectorBytes;
-        if (offset % kCacheLine == 0) prefetcher.line();
+        if (offset % kCacheLine == 0) prefetcher.line<kRows>();
         const Ints bytes = load<Ints>(weights + offset);
         DW_UNROLL
         for (int row = 0; row < kRows; ++row)
@@ -190,7 +193,7 @@ void multiply_as(const Matrix& matrix, const float* x, int rows, float* y, bool 
     for (int tile = 0; tile < tiles; ++tile) {
       // Later tiles find the panel in cache, so each fetches a share of the next one instead.
       const Prefetcher prefetcher =
-          tiles == 1 ? Prefetcher{weights + kPrefetchDistance, kCacheLine}
+          tiles == 1 ? Prefetcher{weights + (rows <= kFewRows ? kShortLead : kLongLead), kCacheLine}
                      : Prefetcher{weights + panel_bytes + panel_bytes * tile / tiles,
                                   ceil_div(kCacheLine, tiles)};
       const int64_t first = first_row(tile), count = first_row(tile + 1) - first;

@@ -1,0 +1,188 @@
+"""The cases that run against the services. Each returns its figures by name."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import statistics
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from benchmarks import in_process
+from benchmarks.delay import delayed
+from benchmarks.llama_cpp import SPECULATIVE_SETTINGS
+from benchmarks.measure import (
+    Figures,
+    Timing,
+    against_plain,
+    decode_rate,
+    generate,
+    generate_together,
+    interleave,
+    prefill_rate,
+)
+from benchmarks.rig import Rig, memory_gib
+from draftwire import Client
+
+Side = Callable[[Any], Timing]
+
+
+def _cold(client: Client, prompt: Sequence[int], **options: Any) -> Timing:
+    return generate(client, prompt, cache_salt=secrets.token_hex(8), **options)
+
+
+def _both(run: Callable[..., Timing], client: Client, **options: Any) -> dict[str, Side]:
+    return {
+        "plain": partial(run, client, max_draft_tokens=0, **options),
+        "speculative": partial(run, client, **options),
+    }
+
+
+def _prefixed(prefix: str, figures: Figures) -> Figures:
+    return {f"{prefix}, {name}": value for name, value in figures.items()}
+
+
+def one_stream(rig: Rig) -> Figures:
+    """Greedy, nothing cached, beside llama.cpp; then the ids are checked against transformers."""
+    with ExitStack() as stack:
+        verifier = stack.enter_context(rig.verifier(cache_gib=1))
+        sides = _both(_cold, stack.enter_context(rig.client(verifier.address)))
+        if rig.llama_cpp:
+            for name, flags in {"llama.cpp": (), **SPECULATIVE_SETTINGS}.items():
+                sides[name] = stack.enter_context(rig.llama_cpp.side(flags))
+        interleave(sides, [rig.long_text(24)])  # warms every side up
+        timings = interleave(sides, rig.prompts)
+        figures = against_plain(timings)
+        figures["verifier's peak memory, GiB"] = memory_gib(verifier, "VmHWM")
+
+    figures |= {f"{name}: prefill tokens/s": prefill_rate(own) for name, own in timings.items()}
+    if rig.llama_cpp:
+        ours, theirs = timings["plain"], timings["llama.cpp"]
+        best = max(decode_rate(timings[name]) for name in SPECULATIVE_SETTINGS)
+        figures["plain / llama.cpp"] = decode_rate(ours) / decode_rate(theirs)
+        figures["prefill / llama.cpp"] = prefill_rate(ours) / prefill_rate(theirs)
+        figures["speculative / llama.cpp's best"] = decode_rate(timings["speculative"]) / best
+    outputs = [timing.outputs[0] for timing in timings["speculative"]]
+    figures["ids equal transformers in float32"] = in_process.equals_stock(rig, outputs)
+    return figures
+
+
+def sampled(rig: Rig) -> Figures:
+    """One stream at temperature 0.7."""
+    with rig.verifier(cache_gib=3) as verifier, rig.client(verifier.address) as client:
+        rig.cache_prompts(client)
+        return against_plain(
+            interleave(_both(generate, client, temperature=0.7, seed=1), rig.prompts)
+        )
+
+
+def many_streams(rig: Rig) -> Figures:
+    """Two streams at once, and sixteen."""
+    prompts = rig.prompts
+    pairs = [prompts[index : index + 2] for index in range(0, len(prompts), 2)]
+    sixteen = [prompts[index % len(prompts)] for index in range(16)]
+    with rig.verifier(cache_gib=3) as verifier, rig.client(verifier.address) as client:
+        rig.cache_prompts(client)
+        sides = _both(generate_together, client)
+        two = against_plain(interleave(sides, pairs))
+        return _prefixed("2 streams", two) | _prefixed(
+            "16 streams", against_plain(interleave(sides, [sixteen] * 2))
+        )
+
+
+def hard_conditions(rig: Rig) -> Figures:
+    """A draft with random weights, and a good one 100 ms away."""
+    with ExitStack() as stack:
+        useless = stack.enter_context(tempfile.TemporaryDirectory())
+        in_process.save_random_twin(rig.draft_model, useless)
+        near = stack.enter_context(rig.verifier(cache_gib=3)).address
+        far = stack.enter_context(delayed(near, 0.1))
+        clients = {
+            "useless draft": stack.enter_context(rig.client(near, draft_model=useless)),
+            "useless draft, no lookup": stack.enter_context(
+                rig.client(near, draft_model=useless, lookup=False)
+            ),
+            "100 ms round trip": stack.enter_context(rig.client(far)),
+        }
+        rig.cache_prompts(clients["100 ms round trip"])  # a useless draft pays for its own prefill
+        sides: dict[str, Side] = {
+            name: partial(generate, client) for name, client in clients.items()
+        }
+        sides["plain"] = partial(generate, clients["useless draft"], max_draft_tokens=0)
+        return against_plain(interleave(sides, rig.prompts))
+
+
+def own_cores(rig: Rig) -> Figures:
+    """A core for each service and a 50 ms round trip, with and without drafting ahead."""
+    verifier_core, draft_core, *_ = sorted(os.sched_getaffinity(0))
+    with ExitStack() as stack:
+        verifier = stack.enter_context(rig.verifier(cache_gib=3, core=verifier_core))
+        far = stack.enter_context(delayed(verifier.address, 0.05))
+        ahead = stack.enter_context(rig.client(far, draft_core))
+        without = stack.enter_context(rig.client(far, draft_core, draft_ahead="off"))
+        rig.cache_prompts(ahead, without)
+        rivals: dict[str, Side] = {
+            "plain": partial(generate, without, max_draft_tokens=0),
+            "not ahead, automatic": partial(generate, without),
+            "not ahead, window 3": partial(generate, without, max_draft_tokens=3),
+            "not ahead, window 5": partial(generate, without, max_draft_tokens=5),
+        }
+        timings = interleave({"ahead": partial(generate, ahead), **rivals}, rig.prompts)
+    best = max(decode_rate(timings[name]) for name in rivals)
+    return against_plain(timings) | {"ahead / best without": decode_rate(timings["ahead"]) / best}
+
+
+def prefix_cache(rig: Rig) -> Figures:
+    """The first token after 1,000 cached and 32 new tokens."""
+    cached, uncached = [], []
+    with rig.verifier(cache_gib=2) as verifier, rig.client(verifier.address) as client:
+        for offset in (0, 1100):
+            prompt = rig.long_text(1032, offset)
+            generate(client, prompt[:1000], max_tokens=2)
+            cached.append(generate(client, prompt, max_tokens=4))
+            uncached.append(_cold(client, prompt, max_tokens=4))
+    hit, miss = (statistics.mean(t.first_token - t.sent for t in own) for own in (cached, uncached))
+    return {
+        "cached: seconds to the first token": hit,
+        "uncached: seconds to the first token": miss,
+        "uncached / cached": miss / hit,
+        "ids equal uncached": [t.outputs for t in cached] == [t.outputs for t in uncached],
+    }
+
+
+def scaling(rig: Rig) -> Figures:
+    """Ten times the streams, then ten times the context. Memory is the verifier's growth."""
+    figures: Figures = {}
+    for name, sizes in (("streams", ((2, 32), (20, 32))), ("context", ((1, 200), (1, 2000)))):
+        with rig.verifier(cache_gib=3) as verifier, rig.client(verifier.address) as client:
+            seconds, growth = [], []
+            for streams, length in sizes:
+                prompts = [rig.long_text(length, 41 * index) for index in range(streams)]
+                before = memory_gib(verifier, "VmRSS")
+                run = generate_together(
+                    client,
+                    prompts,
+                    max_tokens=length // 8 + 16 * (streams > 1),
+                    ignore_eos=True,
+                    cache_salt=str(streams * length),
+                )
+                seconds.append(run.last_token - run.sent)
+                growth.append(memory_gib(verifier, "VmRSS") - before)
+        figures[f"10 times the {name}: time"] = seconds[1] / seconds[0]
+        figures[f"10 times the {name}: memory"] = growth[1] / growth[0]
+    return figures
+
+
+CASES: dict[str, Callable[[Rig], Figures]] = {
+    "one-stream": one_stream,
+    "sampled": sampled,
+    "many-streams": many_streams,
+    "hard-conditions": hard_conditions,
+    "own-cores": own_cores,
+    "prefix-cache": prefix_cache,
+    "scaling": scaling,
+    "profile": in_process.profile,
+}

@@ -1,0 +1,94 @@
+"""The parts that load a model in this process, while no service runs."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.measure import Figures
+from benchmarks.rig import Rig
+from draftwire_accept import Request, Settings
+from draftwire_draft.model import CANDIDATES
+from draftwire_engine.batch import Segment
+from draftwire_engine.blocks import blocks_for
+from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.cpu.memory import huge_pages
+from draftwire_engine.loading import load_model
+from draftwire_engine.runner import Runner
+
+PROFILE_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
+_CONTEXT = 256
+_SWEEPS = 11
+
+
+@torch.inference_mode()
+def equals_stock(rig: Rig, outputs: Sequence[Sequence[int]]) -> bool:
+    """Each id is stock transformers' argmax given the ids before it, so it is stock's greedy text."""
+    stock: Any = AutoModelForCausalLM.from_pretrained(rig.target_model, dtype=torch.float32)
+    for prompt, output in zip(rig.prompts, outputs, strict=True):
+        logits = stock(torch.tensor([[*prompt, *output[:-1]]]), logits_to_keep=len(output)).logits[
+            0
+        ]
+        if logits.argmax(-1).tolist() != list(output):
+            return False
+    return True
+
+
+def save_random_twin(name: str, folder: str) -> None:
+    checkpoint = Checkpoint.find(name)
+    torch.manual_seed(0)
+    twin: Any = AutoModelForCausalLM.from_config(checkpoint.config)
+    twin.save_pretrained(folder)
+    checkpoint.tokenizer().save_pretrained(folder)
+
+
+def _runner(name: str, prompt: list[int], **options: Any) -> Runner:
+    model = load_model(Checkpoint.find(name), torch.device("cpu"), **options)
+    runner = Runner(model, 1 << 30, blocks_for(2 * _CONTEXT))
+    runner.forward([Segment(range(runner.cache.block_count), 0, prompt, (), (0,))])
+    return runner
+
+
+def _forward(runner: Runner, token_ids: list[int]) -> torch.Tensor:
+    blocks = range(runner.cache.block_count)
+    return runner.forward([Segment(blocks, _CONTEXT, token_ids, (), range(len(token_ids)))])
+
+
+def profile(rig: Rig) -> Figures:
+    """A pass by its rows, a draft step, and reading as many bytes as the target has."""
+    prompt = rig.long_text(_CONTEXT)
+    target, unfused = (_runner(rig.target_model, prompt, fuse=fuse) for fuse in (True, False))
+    draft = _runner(rig.draft_model, prompt, quantise=True)
+    weight_bytes = sum(
+        path.stat().st_size for path in Checkpoint.find(rig.target_model).weight_files
+    )
+    memory = huge_pages(weight_bytes // 4 * 4).view(torch.float32).fill_(1)
+    request = Request(Settings(temperature=0), prompt, len(prompt))
+
+    def draft_step() -> None:
+        draft.backend.rank(_forward(draft, prompt[:1]), [request], [[-1]], CANDIDATES)
+
+    jobs: dict[str, Callable[[], object]] = {
+        "reading the weights, ms": memory.sum,
+        **{
+            f"pass of {rows}, ms": partial(_forward, target, prompt[:rows]) for rows in PROFILE_ROWS
+        },
+        "pass of 1 on transformers' code, ms": partial(_forward, unfused, prompt[:1]),
+        "draft step, ms": draft_step,
+    }
+    samples: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(_SWEEPS):
+        for name, job in jobs.items():
+            started = time.perf_counter()
+            job()
+            samples[name].append(1e3 * (time.perf_counter() - started))
+    figures: Figures = {name: statistics.median(own) for name, own in samples.items()}
+    return figures | {
+        "draft step / pass of 1": figures["draft step, ms"] / figures["pass of 1, ms"]
+    }

@@ -1,0 +1,229 @@
+"""Every backend against the rule itself, and against the reference on random batches."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from draftwire_accept import Failure, Request, Settings, backend_for, cpu
+from draftwire_accept.backends import check_against_reference
+from draftwire_accept.reference import ReferenceBackend, select
+from tests.support import oracle
+
+GREEDY = Settings(temperature=0)
+
+
+def first_tokens(backend, row, settings):
+    requests = [Request(own, [0], 1) for own in settings]
+    return [
+        outcome.token_ids[0] for outcome in backend.accept(row.expand(len(requests), -1), requests)
+    ]
+
+
+def random_options(rng, vocabulary):
+    return {
+        "temperature": rng.choice([0, 1e-6, 0.3, 1, 2.5]),
+        "top_k": rng.choice([0, 0, 1, 5, vocabulary + 3]),
+        "top_p": rng.choice([1, 1, 0.9, 0.31, 1e-30]),
+        "min_p": rng.choice([0, 0, 0.1, 1]),
+        "seed": rng.getrandbits(64),
+        "choice": rng.getrandbits(32),
+        "repetition_penalty": rng.choice([1, 1, 1.7, 0.6]),
+        "presence_penalty": rng.choice([0, 0, 1.5, -1]),
+        "frequency_penalty": rng.choice([0, 0, 0.75, -0.5]),
+        "logit_bias": {
+            rng.randrange(vocabulary): rng.uniform(-5, 5) for _ in range(rng.choice([0, 3]))
+        },
+    }
+
+
+def random_batch(seed):
+    """Trees in which about half of the guesses are the target's own choice, so that walks go deep."""
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    vocabulary = rng.choice([5, 31, 64, 257, 700])
+    dtype = rng.choice([torch.float32, torch.bfloat16, torch.float16])
+    rows, requests = [], []
+    for _ in range(rng.randint(1, 4)):
+        history = [rng.randrange(vocabulary) for _ in range(rng.randint(1, 20))]
+        settings = Settings(
+            **random_options(rng, vocabulary),
+            min_tokens=rng.choice([0, 6, 30]),
+            stop_ids=frozenset(rng.sample(range(vocabulary), 2)),
+            banned_ids=frozenset(rng.sample(range(vocabulary), rng.choice([0, 1]))),
+        )
+        request = Request(settings, history, rng.randint(1, len(history)), [], [])
+        logits = (2 * torch.randn(8, vocabulary + 3, generator=generator)).to(dtype)
+        for _ in range(rng.randint(0, 7)):
+            parent = rng.choice(
+                [len(request.guesses) - 1, rng.randint(-1, len(request.guesses) - 1)]
+            )
+            right = select(logits[parent + 1, :vocabulary], request, parent)
+            guess = right if rng.random() < 0.7 else rng.randrange(vocabulary)
+            if (parent, guess) not in zip(request.parents, request.guesses, strict=True):
+                request.guesses.append(guess)
+                request.parents.append(parent)
+        rows.append(logits[: request.rows])
+        requests.append(request)
+    return torch.cat(rows)[:, :vocabulary], requests  # a view, as of a padded head
+
+
+@pytest.mark.parametrize(
+    "backend", ["cpu", "hip-64", "hip-64-reversed", "hip-32", "hip-32-reversed"], indirect=True
+)
+def test_native_backends_equal_the_reference(backend):
+    deepest = 0
+    for seed in range(300 if backend.name == "cpu" else 40):
+        logits, requests = random_batch(seed)
+        expected = ReferenceBackend().accept(logits, requests)
+        assert backend.accept(logits, requests) == expected, seed
+        deepest = max(deepest, *(len(outcome.path) for outcome in expected))
+    assert deepest >= 4
+
+
+def test_the_reference_equals_the_rule_written_out():
+    for seed in range(300):
+        rng = random.Random(seed)
+        options, history = random_options(rng, 40), [rng.randrange(40) for _ in range(12)]
+        row = (
+            (3 * torch.randn(40, generator=torch.Generator().manual_seed(seed))).bfloat16().float()
+        )
+        request = Request(Settings(**options), history[:9], 5, history[9:], [-1, 0, 1])
+        assert select(row, request, 2) == oracle.select(row, history[:5], history[5:], **options), (
+            seed
+        )
+
+
+def test_ranking_equals_the_reference_and_leads_with_the_selected_token(cpu_backend):
+    for seed in range(60):
+        logits, requests = random_batch(seed)
+        logits = logits.float() + 1e-3 * torch.rand(
+            logits.shape, generator=torch.Generator().manual_seed(0)
+        )
+        nodes = [range(-1, len(request.guesses)) for request in requests]
+        wanted = [
+            (request, node) for request, own in zip(requests, nodes, strict=True) for node in own
+        ]
+        native, reference = (
+            b.rank(logits, requests, nodes, 4) for b in (cpu_backend, ReferenceBackend())
+        )
+        for row, pair, ours, theirs in zip(logits, wanted, native, reference, strict=True):
+            assert [c.token_id for c in ours] == [c.token_id for c in theirs]
+            assert [c.fitness for c in ours] == pytest.approx([c.fitness for c in theirs], abs=0.05)
+            assert ours[0].token_id == select(row, *pair)
+
+
+def test_the_lowest_id_wins_a_tie(backend):
+    row = torch.zeros(1000)
+    row[[31, 32, 63, 64, 999]] = 5
+    assert first_tokens(backend, row, [GREEDY]) == [31]
+
+
+@pytest.mark.parametrize("vocabulary", [1, 31, 33, 63, 65, 152064])
+def test_the_winner_is_found_in_any_lane(backend, vocabulary):
+    for winner in {0, min(47, vocabulary - 1), vocabulary - 1}:
+        row = torch.zeros(vocabulary)
+        row[winner] = 60
+        assert first_tokens(backend, row, [GREEDY, Settings(seed=5)]) == [winner, winner]
+
+
+@pytest.mark.parametrize("option", [{"top_k": 2}, {"top_p": 0.5}, {"min_p": math.exp(-1) - 1e-4}])
+def test_tokens_tied_at_a_threshold_all_survive(backend, option):
+    row = torch.tensor([-0.0, 1, 0, -0.5, 0, -9])
+    assert set(
+        first_tokens(backend, row, [Settings(seed=seed, **option) for seed in range(60)])
+    ) == {0, 1, 2, 4}
+
+
+def test_a_tiny_temperature_on_float16_does_not_overflow(backend):
+    row = torch.tensor([60000, -60000, 60032, 12], dtype=torch.float16)
+    assert (
+        first_tokens(
+            backend, row, [Settings(temperature=1e-4, top_p=0.9, seed=s) for s in range(4)]
+        )
+        == [2] * 4
+    )
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_bad_row_fails_only_the_walk_that_reaches_it(backend, bad):
+    good, broken, one_bad = (
+        torch.tensor([0.0, 1, 0]),
+        torch.full((3,), bad),
+        torch.tensor([9, 1, bad]),
+    )
+    requests = [
+        Request(GREEDY, [0], 1),
+        Request(GREEDY, [0], 1, [2], [-1]),  # behind a rejected guess
+        Request(GREEDY, [0], 1, [1], [-1]),  # behind an accepted one
+        Request(Settings(top_k=2), [0], 1),
+        Request(Settings(min_tokens=1, stop_ids=frozenset({0, 1, 2})), [0], 1),
+    ]
+    outcomes = backend.accept(
+        torch.stack([broken, good, broken, good, broken, one_bad, good]), requests
+    )
+    assert [(outcome.token_ids, outcome.failure) for outcome in outcomes] == [
+        ([], Failure.NOT_FINITE),
+        ([1], None),
+        ([1], Failure.NOT_FINITE),
+        ([], Failure.NOT_FINITE),
+        ([], Failure.ALL_MASKED),
+    ]
+
+
+def test_a_wrong_shape_is_refused_before_native_code_sees_it(backend):
+    with pytest.raises(ValueError, match="expected 2 contiguous rows"):
+        backend.accept(torch.zeros(1, 4), [Request(GREEDY, [0], 1, [1], [-1])])
+
+
+@pytest.mark.parametrize("backend", ["torch", "cpu", "hip-64"], indirect=True)
+def test_sampled_sequences_follow_the_target_and_a_planted_bias_does_not(backend):
+    """Two-token sequences of a Markov target, through a window that guesses every first token."""
+    logits = torch.randn(5, 4, generator=torch.Generator().manual_seed(3))
+    options = {"temperature": 0.8, "top_p": 0.93, "frequency_penalty": 0.5}
+
+    def probabilities(row, output):
+        mass = np.exp(oracle.distribution(row, [0], output, **options))
+        return mass / mass.sum()
+
+    expected = np.concatenate(
+        [p * probabilities(logits[1 + a], [a]) for a, p in enumerate(probabilities(logits[0], []))]
+    )
+
+    def p_value(samples, **planted):
+        requests = [
+            Request(Settings(seed=s, **options, **planted), [0], 1, range(4), [-1] * 4)
+            for s in range(samples)
+        ]
+        pairs = [
+            outcome.token_ids for outcome in backend.accept(logits.repeat(samples, 1), requests)
+        ]
+        counts = np.bincount([4 * first + second for first, second in pairs], minlength=16)
+        return (
+            chisquare(counts[expected > 0], samples * expected[expected > 0]).pvalue
+            if not counts[expected == 0].any()
+            else 0
+        )
+
+    samples = {"torch": 1500, "cpu": 20000, "hip": 300}[backend.name]
+    assert p_value(samples) > 0.01
+    assert p_value(samples, logit_bias={int(logits[0].argmax()): 14 / math.sqrt(samples)}) < 1e-3
+
+
+def test_a_missing_library_falls_back_and_says_so(monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr(cpu, "LIBRARY", tmp_path / "absent.so")
+    assert backend_for(torch.device("cpu")).name == "torch"
+    assert "No native acceptance on cpu" in caplog.text
+
+
+def test_the_start_up_check_catches_a_backend_that_ignores_temperature():
+    class AlwaysGreedy(ReferenceBackend):
+        def accept(self, logits, requests):
+            return super().accept(
+                logits, [Request(GREEDY, r.token_ids, 2, r.guesses, r.parents) for r in requests]
+            )
+
+    with pytest.raises(RuntimeError, match="differ from the reference"):
+        check_against_reference(AlwaysGreedy(), torch.device("cpu"))

@@ -1,0 +1,112 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from draftwire import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from draftwire.v1.options_pb2 import TokenLogprob
+from draftwire.v1.verifier_pb2 import GetModelInfoResponse, Verdict
+from draftwire_draft.text import Detokenizer, StopMatcher
+from draftwire_draft.transcript import Transcript
+from tests.support import tiny
+from tests.support.bench import start_message
+
+MIXED = "hello 한국어 문장, 漢字と仮名 👩‍👩‍👧 🇰🇷 world é"
+
+
+def verdict(token_ids, **fields):
+    return Verdict(accepted_token_ids=token_ids[:-1], correction_token_id=token_ids[-1], **fields)
+
+
+def transcript(tokenizer, output=(), text_bytes=0, **options):
+    model = GetModelInfoResponse(eos_token_ids=[tiny.EOS])
+    return Transcript(
+        tokenizer.backend_tokenizer, model, start_message([5], output, **options), text_bytes
+    )
+
+
+def test_mixed_scripts_split_at_every_boundary_join_to_one_decode(tokenizer):
+    ids = tokenizer.encode(" " + MIXED, add_special_tokens=False)
+    for split in range(1, len(ids)):
+        whole = transcript(tokenizer)
+        head = whole.respond(verdict(ids[:split])).text
+        tail = verdict(ids[split:], finish_reason=FINISH_REASON_LENGTH)
+        assert head + whole.respond(tail).text == " " + MIXED
+        assert (
+            head + transcript(tokenizer, ids[:split], len(head.encode())).respond(tail).text
+            == " " + MIXED
+        )
+
+
+def test_sentencepiece_keeps_its_leading_spaces(sentencepiece):
+    detokenizer = Detokenizer(sentencepiece.backend_tokenizer)
+    ids = sentencepiece.convert_tokens_to_ids(["▁hello", "<s>", "▁world", "▁", "▁a"])
+    assert [detokenizer.push(token) for token in ids] == [" hello", "", " world", " ", " a"]
+
+
+@given(
+    st.lists(
+        st.one_of(st.integers(0, 260), st.integers(110, 135), st.integers(0, 49151)), max_size=80
+    )
+)
+def test_any_ids_stream_to_their_full_decode(byte_level, ids):
+    detokenizer = Detokenizer(byte_level.backend_tokenizer)
+    streamed = "".join(map(detokenizer.push, ids)) + detokenizer.flush()
+    assert streamed == byte_level.backend_tokenizer.decode(ids)
+
+
+def test_a_long_run_of_invalid_bytes_streams_and_recovers(byte_level):
+    ids = byte_level.encode("한")[-1:] * 100 + byte_level.encode("한 ok")
+    detokenizer = Detokenizer(byte_level.backend_tokenizer)
+    pieces = [detokenizer.push(token) for token in ids]
+    assert len("".join(pieces[:100])) >= 97
+    assert "".join(pieces) == byte_level.decode(ids)
+
+
+@given(
+    st.lists(st.text("ab", min_size=1, max_size=4), max_size=3),
+    st.lists(st.text("abc", max_size=3)),
+)
+def test_stop_matching_equals_searching_the_whole_text(stops, pieces):
+    matcher, shown, text = StopMatcher(stops), "", ""
+    for piece in pieces:
+        shown, text = shown + matcher.push(piece), text + piece
+        if found := [text.index(stop) for stop in stops if stop in text]:
+            assert shown == text[: min(found)]
+            assert text[len(shown) :].startswith(matcher.matched)
+            return
+        assert matcher.matched is None
+        assert len(shown) == next(
+            i
+            for i in range(len(text) + 1)
+            if not text[i:] or any(s.startswith(text[i:]) for s in stops)
+        )
+    assert shown + matcher.flush() == text
+
+
+def test_a_stop_string_early_in_a_long_window_cuts_ids_logprobs_and_usage():
+    tokenizer = tiny.tokenizer()
+    ids = tokenizer.encode("abXYcdefghijklmno")
+    logprobs = [TokenLogprob(token_id=token) for token in ids]
+    window = verdict(ids, logprobs=logprobs, verified_nodes=16, finish_reason=FINISH_REASON_LENGTH)
+    response = transcript(tokenizer, stop_strings=["XY"]).respond(window)
+    assert (response.text, response.token_ids, list(response.logprobs)) == (
+        "ab",
+        ids[:4],
+        logprobs[:4],
+    )
+    finish = response.finish
+    assert (finish.reason, finish.stop_string) == (FINISH_REASON_STOP, "XY")
+    assert (finish.output_tokens, finish.accepted_tokens, finish.drafted_tokens) == (4, 4, 16)
+
+
+def test_stop_strings_pass_until_min_tokens():
+    tokenizer = tiny.tokenizer()
+    own = transcript(tokenizer, stop_strings=["XY"], min_tokens=3)
+    assert own.respond(verdict(tokenizer.encode("aXYbXYc"))).text == "aXYb"
+
+
+def test_a_stop_id_has_no_text_and_releases_what_was_held():
+    tokenizer = tiny.tokenizer()
+    ids = tokenizer.encode("aX!")
+    own = transcript(tokenizer, stop_strings=["XY"], stop_token_ids=ids[-1:])
+    response = own.respond(verdict(ids, finish_reason=FINISH_REASON_STOP))
+    assert (response.text, response.token_ids, response.accepted_text_bytes) == ("aX", ids, 1)

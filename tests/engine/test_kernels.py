@@ -1,0 +1,106 @@
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from draftwire_engine.attention import LayerOptions, TorchAttention
+from draftwire_engine.batch import Batch, Segment
+from draftwire_engine.blocks import blocks_for
+from draftwire_engine.cpu.attention import NativeAttention
+from draftwire_engine.cpu.layers import RMSNorm
+from draftwire_engine.cpu.matrix import Matrix
+from draftwire_engine.cpu.memory import Arena
+from draftwire_engine.kv_cache import CacheShape, KVCache
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.fixture(autouse=True)
+def seeded_on_two_threads():
+    torch.manual_seed(0)
+    torch.set_num_threads(2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("gated", [False, True])
+def test_products_equal_float64_at_any_shape(kernels, dtype, gated):
+    rng, arena = random.Random(0), Arena()
+    for rows in [*range(15), 25, 70]:
+        inputs, outputs = rng.randint(1, 130), 2 * rng.randint(1, 60)
+        weight, x = torch.randn(outputs, inputs).to(dtype), torch.randn(rows, inputs)
+        bias = torch.randn(outputs) if rows % 2 else torch.zeros(outputs)
+        expected = F.linear(x.double(), weight.double(), bias.double())
+        if gated:
+            gate, up = expected.chunk(2, dim=-1)
+            expected = F.silu(gate) * up
+        ours = Matrix(kernels, arena, weight, bias if rows % 2 else None, gated=gated)(x)
+        torch.testing.assert_close(ours.double(), expected, rtol=1e-4, atol=3e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_weight_widens_exactly(kernels, dtype):
+    weights = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    ours = Matrix(kernels, Arena(), weights[:, None])(torch.ones(1, 1))[0]
+    torch.testing.assert_close(ours, weights.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("quantise", [False, True])
+def test_a_row_has_the_same_bits_alone_in_a_batch_and_on_one_thread(kernels, quantise):
+    matrix = Matrix(kernels, Arena(), torch.randn(200, 300).bfloat16(), quantise=quantise)
+    x = torch.randn(29, 300)
+    together = matrix(x)
+    torch.set_num_threads(1)
+    assert torch.equal(torch.cat([matrix(row[None]) for row in x]), together)
+
+
+def test_eight_bit_products_are_close_even_beside_an_outlier(kernels):
+    weight, x = torch.randn(70, 333), torch.randn(9, 333)
+    weight[:, 5], x[:, 5], x[8] = 0, 30, 0
+    error = Matrix(kernels, Arena(), weight, quantise=True)(x) - x @ weight.T
+    assert error.norm() < 0.04 * (x @ weight.T).norm()
+    assert not error[8].any()
+
+
+def test_rms_norm(kernels):
+    weight, x = torch.randn(53), torch.randn(2, 20, 53)
+    torch.testing.assert_close(
+        RMSNorm(kernels, weight, 1e-3)(x), F.rms_norm(x, (53,), weight, 1e-3)
+    )
+
+
+def random_segments(rng):
+    free, segments = rng.sample(range(24), 24), []
+    for _ in range(rng.randint(1, 3)):
+        trunk, nodes = rng.randint(1, 70), rng.choice([0, 3, 20])
+        first_slot = rng.randrange(trunk + nodes)
+        parents = [rng.randint(max(-1, node - 3), node - 1) for node in range(nodes)]
+        blocks = [free.pop() for _ in range(blocks_for(trunk + nodes))]
+        segments.append(Segment(blocks, first_slot, [0] * (trunk + nodes - first_slot), parents))
+    return segments
+
+
+def test_native_attention_equals_masked_sdpa(kernels):
+    for seed in range(120):
+        rng = random.Random(seed)
+        kv_heads, group, dim = rng.randint(1, 3), rng.choice([1, 3, 4]), rng.choice([16, 48, 80])
+        options = LayerOptions(0.3, rng.choice([0, 1, 5, 20]), rng.choice([0, 1.5]))
+        batch = Batch(random_segments(rng))
+        ours, theirs = (
+            KVCache(CacheShape(1, kv_heads, dim, dim, torch.float32), 24, torch.device("cpu"))
+            for _ in "ab"
+        )
+        theirs.keys.copy_(ours.keys.normal_())
+        theirs.values.copy_(ours.values.normal_())
+        inputs = [
+            torch.randn(1, len(batch.token_ids), n, dim).transpose(1, 2)
+            for n in (kv_heads * group, kv_heads, kv_heads)
+        ]
+        torch.testing.assert_close(
+            NativeAttention(kernels, ours, batch)(*inputs, options),
+            TorchAttention(theirs, batch)(*inputs, options),
+            rtol=1e-4,
+            atol=1e-4,
+        )
+        assert torch.equal(ours.keys, theirs.keys)
+        assert torch.equal(ours.values, theirs.values)

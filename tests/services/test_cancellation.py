@@ -1,0 +1,105 @@
+"""A request's state lives exactly as long as its stream, with no help from the garbage collector."""
+
+import asyncio
+import gc
+
+import grpc
+import pytest
+
+from draftwire import build_request
+from draftwire.v1.generation_pb2_grpc import GenerationServiceStub
+from tests.support.services import eventually, passes_held, serve
+from tests.support.tiny import PROMPT
+
+STREAMS = 50
+SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+
+
+@pytest.fixture(scope="module")
+async def services(zoo):
+    long_context = zoo.model(max_position_embeddings=4096)
+    async with serve(long_context, long_context, max_running=STREAMS) as running:
+        yield running
+
+
+@pytest.fixture
+async def stub(services):
+    """Checks on the way out that nothing is left."""
+    scheduler, drafter = services.verifier.engine.scheduler, services.draft.drafter
+    gc.disable()
+    tasks = len(asyncio.all_tasks())
+    try:
+        async with grpc.aio.insecure_channel(services.draft.address, SMALL_WINDOW) as channel:
+            yield GenerationServiceStub(channel)
+            await eventually(lambda: not (scheduler.running or scheduler.queued or drafter.streams))
+            await eventually(lambda: len(asyncio.all_tasks()) <= tasks + 1)
+        for allocator in (scheduler.allocator, drafter.model.allocator):
+            await eventually(
+                lambda allocator=allocator: allocator.available == allocator.block_count
+            )
+            allocator.check_integrity([])
+    finally:
+        gc.enable()
+
+
+async def open_streams(stub, prompt, count=STREAMS, **options):
+    options = {"ignore_eos": True, "max_draft_tokens": 2, **options}
+    calls = [
+        stub.Generate(build_request(prompt, cache_salt=str(n), **options)) for n in range(count)
+    ]
+    for call in calls:
+        assert (await call.read()).HasField("start")
+    return calls
+
+
+def cancel(calls):
+    assert all([call.cancel() for call in calls])  # noqa: C419  every one, not up to the first False
+
+
+async def test_cancelled_while_queued(services, stub):
+    scheduler = services.verifier.engine.scheduler
+    calls = await open_streams(stub, PROMPT, 2 * STREAMS)
+    await eventually(lambda: len(scheduler.queued) == STREAMS)
+    cancel(calls[STREAMS:])
+    await eventually(lambda: not scheduler.queued)
+    assert len(scheduler.running) == STREAMS
+    cancel(calls[:STREAMS])
+
+
+async def test_cancelled_in_prefill(services, stub):
+    with passes_held(services, after=2) as held:
+        calls = await open_streams(stub, PROMPT * 200)
+        await eventually(held.is_set)
+        assert all(request.uncomputed > 1 for request in services.verifier.engine.scheduler.running)
+        cancel(calls)
+
+
+async def test_cancelled_while_decoding(stub):
+    calls = await open_streams(stub, PROMPT)
+    for call in calls * 3:
+        assert (await call.read()).token_ids
+    cancel(calls)
+
+
+async def test_cancelled_while_blocked_on_a_write(services, stub):
+    """Unread streams finish on the verifier, and their handlers stay blocked."""
+    tasks = len(asyncio.all_tasks())
+    calls = await open_streams(stub, PROMPT, top_logprobs=20, max_tokens=60, max_draft_tokens=0)
+    await eventually(lambda: not services.verifier.engine.scheduler.running)
+    reply = await services.client.generate(PROMPT, max_tokens=5, ignore_eos=True)
+    assert len(reply.token_ids) == 5
+    assert len(asyncio.all_tasks()) >= tasks + 2 * STREAMS
+    cancel(calls)
+
+
+async def test_a_deadline_reaches_the_verifier(services, stub):
+    with passes_held(services):
+        call = stub.Generate(build_request(PROMPT, ignore_eos=True), timeout=0.3)
+        assert await call.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+async def test_a_stop_string_stops_the_verifier(services, stub):
+    reply = await services.client.generate(
+        PROMPT, logit_bias={3: 100}, stop_strings="aaa", ignore_eos=True
+    )
+    assert reply.token_ids == [3, 3, 3]

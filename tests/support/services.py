@@ -1,0 +1,80 @@
+"""Both services in this process, talking over real sockets."""
+
+import asyncio
+import threading
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from draftwire import AsyncClient, transport
+from draftwire.config import DraftConfig, VerifierConfig
+from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
+from draftwire_cli.flags import fields_of
+from draftwire_draft import server as draft_server
+from draftwire_verifier import server as verifier_server
+
+ANY_PORT = "127.0.0.1:0"
+
+
+def verifier_config(target, **settings):
+    defaults = {
+        "target_model": target,
+        "listen": ANY_PORT,
+        "device": "cpu",
+        "threads": 1,
+        "max_batch_rows": 300,
+        "max_wait": 20,
+    }
+    return VerifierConfig(**defaults | fields_of(VerifierConfig, settings))
+
+
+def draft_config(draft, **settings):
+    model = {"draft_model": draft, "draft_device": "cpu", "draft_threads": 1} if draft else {}
+    defaults = {"listen": ANY_PORT, **model}
+    return DraftConfig(**defaults | fields_of(DraftConfig, settings))
+
+
+@dataclass
+class Services:
+    verifier: verifier_server.RunningVerifier
+    draft: draft_server.RunningDraft
+    client: AsyncClient
+    verifier_stub: Any
+
+
+@asynccontextmanager
+async def serve(target, draft=None, **settings):
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        verifier = await enter(verifier_server.running(verifier_config(target, **settings)))
+        drafting = await enter(
+            draft_server.running(draft_config(draft, verifier_address=verifier.address, **settings))
+        )
+        stub = VerifierServiceStub(await enter(transport.async_channel(verifier.address)))
+        yield Services(verifier, drafting, await enter(AsyncClient(drafting.address)), stub)
+
+
+async def eventually(condition, seconds=30):
+    async with asyncio.timeout(seconds):
+        while not condition():  # noqa: ASYNC110  the state belongs to other threads
+            await asyncio.sleep(0.01)
+
+
+@contextmanager
+def passes_held(services, after=0):
+    """Lets some passes run, then holds the next one until the block ends."""
+    runner, allowed = services.verifier.engine.runner, threading.Semaphore(after)
+    forward, held = runner.forward, threading.Event()
+
+    def gated(segments):
+        if not allowed.acquire(blocking=False):
+            held.set()
+            allowed.acquire()
+        return forward(segments)
+
+    runner.forward = gated
+    try:
+        yield held
+    finally:
+        del runner.forward
+        allowed.release()

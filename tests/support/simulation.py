@@ -1,0 +1,101 @@
+"""The real engine and drafter on a simulated clock, so that policy is tested without timing."""
+
+from dataclasses import replace
+
+from draftwire.durations import to_duration, to_seconds
+from draftwire.tree import Tree
+from draftwire.v1.verifier_pb2 import VerifyStarted
+from draftwire_draft.drafter import Drafter
+from draftwire_draft.model import DraftModel
+from draftwire_draft.server import load_draft
+from draftwire_verifier.admission import admit
+from draftwire_verifier.costs import PassCosts
+from draftwire_verifier.engine import Engine
+from draftwire_verifier.request import Hint
+from tests.support.bench import Bench, Run, start_message
+from tests.support.services import draft_config
+
+
+def pass_seconds(rows):
+    """Flat while memory limits it, then linear."""
+    return max(0.1 + 0.001 * rows, 0.02 * rows)
+
+
+class Simulation:
+    """The two services take turns, as they do on shared cores."""
+
+    def __init__(self, target, draft, step_seconds=0.005, round_trip=0.0, **settings):
+        self._round_trip = round_trip
+        self.now, self.draft_rows, self.step_seconds = 0.0, 0, step_seconds
+        bench = Bench(target)
+        self.target, runner = bench.target, bench.target.runner
+        bench.scheduler.costs = PassCosts({rows: pass_seconds(rows) for rows in range(1, 65)})
+        self._charge(runner, pass_seconds)
+        self.engine = Engine(
+            runner, bench.scheduler, self.target.info.vocabulary_size, lambda: self.now
+        )
+
+        config, model = draft_config(draft, **settings), None
+        if draft:
+            model = DraftModel(load_draft(config).runner, self.target.info.vocabulary_size)
+            model.step_seconds, model.prefill_row_seconds, model.chunk_rows = (
+                step_seconds,
+                step_seconds / 8,
+                64,
+            )
+            self._charge(model.runner, self._draft_seconds)
+            config = replace(config, draft_ahead=settings.get("draft_ahead", "off"))
+        self.drafter = Drafter(config, self.target.info, model, lambda: self.now)
+
+    def _draft_seconds(self, rows):
+        self.draft_rows += rows
+        return self.step_seconds * max(1, rows / 8)
+
+    def _charge(self, runner, seconds):
+        forward = runner.forward
+
+        def charged(segments):
+            self.now += seconds(sum(len(segment.token_ids) for segment in segments))
+            return forward(segments)
+
+        runner.forward = charged
+
+    def _submit(self, prompt, **options):
+        start, run = start_message(prompt, **options), Run()
+        plain = options.get("max_draft_tokens") == 0
+        start.max_wait.CopyFrom(to_duration(0 if plain else self.drafter.first_wait(start)))
+
+        def deliver(verdict):
+            run.deliver(verdict)
+            if stream and run.done:
+                self.drafter.close(stream)
+            elif stream:
+                if verdict.needs_window and stream.max_wait:
+                    self.now += self._round_trip
+                self.drafter.report(stream, verdict)
+
+        def send(window):
+            hint = Hint(
+                window.position,
+                Tree.from_window(window),
+                to_seconds(window.max_wait),
+                window.id,
+                self.now,
+            )
+            self.engine.offer(run.request, hint)
+
+        run.request = admit(start, self.target, deliver)
+        self.engine.add(run.request)
+        started = VerifyStarted(max_length=run.request.max_length, outlook=self.engine.outlook())
+        stream = None if plain else self.drafter.open(start, started, self._round_trip, send)
+        return run
+
+    def run(self, prompts, **options):
+        """Returns the runs, and the simulated seconds that they took together."""
+        began, runs = self.now, [self._submit(prompt, **options) for prompt in prompts]
+        while not all(run.done for run in runs):
+            while self.drafter.step() == 0:
+                pass
+            if not self.engine.step():
+                self.now += 0.001
+        return runs, self.now - began
