@@ -280,7 +280,9 @@ class Drafter:
             wanted = {stream: own.guesses for stream, own in growth.items() if own.guesses}
             required = {s: own for s, own in wanted.items() if s.node_limit is not None}
             # The first step is always taken, since it is what measures acceptance.
-            required |= {s: [s.tree.root] for s in streams if not (s.tree.root.expanded or s.copying)}
+            required |= {
+                s: [s.tree.root] for s in streams if not (s.tree.root.expanded or s.copying)
+            }
             price = (
                 sum(stream.outlook.tokens_per_second for stream in streams)
                 * policy.step_seconds.value
