@@ -13,7 +13,8 @@ from draftwire_draft.lookup import LONGEST_MATCH, Match
 _MODEL_WEIGHTS = (2.9, 1.15, 0.0, 0.3, 0.25)  # constant, fitness, first, matched, log match length
 _LOOKUP_WEIGHTS = (-1.2, 1.2)  # constant, log match length
 _LEARNING_RATE = 0.02
-_LOWEST_FITNESS = -12.0
+# Fitness grows with temperature. The bounds keep one hot request from throwing the shared weights.
+_LOWEST_FITNESS, _HIGHEST_FITNESS = -12.0, 6.0
 
 Features = dict[int, tuple[float, ...]]
 """For each token that may come next, the evidence for it."""
@@ -37,7 +38,8 @@ def features(evidence: Evidence) -> Features:
     found: Features = {}
     for rank, (token, value) in enumerate(fitness.items()):
         matched = (1.0, math.log(match.length)) if match and match.token_id == token else (0.0, 0.0)
-        found[token] = (1.0, max(value, _LOWEST_FITNESS), float(rank == 0), *matched)
+        bounded = min(max(value, _LOWEST_FITNESS), _HIGHEST_FITNESS)
+        found[token] = (1.0, bounded, float(rank == 0), *matched)
     return found
 
 

@@ -54,7 +54,7 @@ class Drafter:
         self._calibration = Calibration()
         self._competes = bool(model and hardware.compete(model.runner.describe(), target.runtime))
         self._mail: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._stopped, self._model_paid = False, True
+        self._stopped, self._model_paid, self._load = False, True, 0
         if model:
             logger.info(
                 "The draft %s the verifier's hardware.", "shares" if self._competes else "is not on"
@@ -124,7 +124,9 @@ class Drafter:
                 letter = self._mail.get_nowait()
             self._stopped = True
         except queue.Empty:
-            if due := [stream for stream in self.streams if stream.due]:
+            if due := [
+                stream for stream in self.streams if stream.due and not self._awaits_prefill(stream)
+            ]:
                 if (hold := self._hold_for_batch(due)) > 0:
                     return hold
                 self._draft_windows(due)
@@ -136,8 +138,9 @@ class Drafter:
     def _begin(self, stream: Stream, round_trip: float) -> None:
         self.streams.append(stream)
         self.policy.round_trip.add_seconds(round_trip)
-        for other in self.streams:  # the newest outlook knows the load
-            if not other.started:
+        load, self._load = self._load, stream.outlook.running_requests
+        for other in self.streams if load != self._load else [stream]:
+            if not other.started:  # it has had no verdict to tell it of the new load
                 other.outlook = stream.outlook
                 self._choose_model(other)
         self._send(stream, [])  # only to correct max_wait: guesses would delay the first token
@@ -207,15 +210,6 @@ class Drafter:
         self._model_paid = pays
         return pays
 
-    def _reserve(self, model: DraftModel, stream: Stream) -> bool:
-        """A stream whose model rests keeps its blocks only until another needs them."""
-        if model.reserve(stream):
-            return True
-        for other in self.streams:
-            if not other.uses_model:
-                model.release(other)
-        return model.reserve(stream)
-
     def _refresh(self, stream: Stream) -> None:
         room = stream.max_length - len(stream.token_ids) - 1
         stream.tree.refresh(min(room, max(stream.node_limit or 0, _AUTOMATIC_DEPTH)))
@@ -240,7 +234,7 @@ class Drafter:
             self._refresh(stream)
         if self.model:
             self._grow(
-                self.model, [stream for stream in guessing if self._caught_up(self.model, stream)]
+                self.model, [stream for stream in guessing if self._can_guess(self.model, stream)]
             )
         for stream in due:
             stream.due = False
@@ -261,13 +255,19 @@ class Drafter:
                     self._clock() + 1.5 * passes[min(len(stream.verifying), len(passes) - 1)]
                 )
 
-    def _caught_up(self, model: DraftModel, stream: Stream) -> bool:
-        """Whether the model can guess now. Only a fixed window waits for a long prefill."""
-        if not (stream.uses_model and self._reserve(model, stream)):
+    def _can_guess(self, model: DraftModel, stream: Stream) -> bool:
+        return (
+            stream.uses_model
+            and model.reserve(stream, self.streams)
+            and stream.uncomputed <= model.chunk_rows
+        )
+
+    def _awaits_prefill(self, stream: Stream) -> bool:
+        """Only a fixed window is held back for a long prefill. An automatic one goes without."""
+        model = self.model
+        if model is None or stream.node_limit is None or stream.copying or not stream.uses_model:
             return False
-        while stream.node_limit is not None and stream.uncomputed > model.chunk_rows:
-            model.prefill(stream)
-        return stream.uncomputed <= model.chunk_rows
+        return model.reserve(stream, self.streams) and stream.uncomputed > model.chunk_rows
 
     def _grow(self, model: DraftModel, streams: list[Stream]) -> None:
         """Steps the model while the expected gain is worth a step's time, or a fixed window is short."""
@@ -302,8 +302,8 @@ class Drafter:
             if s.uses_model and s.uncomputed > (model.chunk_rows if s.started else 1)
         ]
         for stream in sorted(behind, key=lambda stream: stream.uncomputed):
-            if not stream.copying and self._reserve(model, stream) and stream.uncomputed > 1:
-                model.prefill(stream)
+            if not stream.copying and model.reserve(stream, self.streams) and stream.uncomputed > 1:
+                model.prefill(stream, beside_target=self._competes and not stream.started)
                 return True
         return False
 
@@ -320,7 +320,7 @@ class Drafter:
         streams = [
             s
             for s in self.streams
-            if now < s.ahead_until and not s.probe_rounds and self._caught_up(model, s)
+            if now < s.ahead_until and not s.probe_rounds and self._can_guess(model, s)
         ]
         growth = {s: own for s in streams if (own := shaping.ahead_growth(s, model.deepest(s)))}
         grown = model.step(growth)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from draftwire.tree import Tree
@@ -101,9 +101,12 @@ class GuessTree:
             self._lookup.catch_up()
         self._update(self.root)
 
-    def expand(self, guess: Guess, candidates: Sequence[Candidate]) -> None:
-        guess.evidence = Evidence(candidates, guess.evidence.match)
-        self._update(guess)
+    def expand(self, ranked: Mapping[Guess, Sequence[Candidate]]) -> None:
+        """All evidence goes in first, or a node could be pruned and then made a second time."""
+        for guess, candidates in ranked.items():
+            guess.evidence = Evidence(candidates, guess.evidence.match)
+        for guess in ranked:
+            self._update(guess)
 
     def _update(self, top: Guess) -> None:
         stack = [top]

@@ -6,6 +6,8 @@ import statistics
 import time
 from collections.abc import Mapping, Sequence
 
+import torch
+
 import draftwire_accept
 from draftwire.tree import MAX_NODES
 from draftwire_draft.guesses import Guess, as_tree
@@ -51,14 +53,23 @@ class DraftModel:
         """The depth of the last node whose children lie inside the model's context; negative if none."""
         return self.runner.model.context_length - len(stream.token_ids) - 1
 
-    def reserve(self, stream: Stream) -> bool:
-        """Makes room for the committed tokens. A stream without room goes without the model."""
+    def reserve(self, stream: Stream, others: Sequence[Stream]) -> bool:
+        """Makes room for the committed tokens. A stream without room goes without the model.
+
+        A decoding stream takes blocks from those of `others` that rest or are still queued.
+        """
         table, token_ids = stream.table, stream.token_ids
-        if self.deepest(stream) >= 0:
-            if not table.blocks:
-                return self.allocator.open(table, token_ids, headroom=_TREE_HEADROOM)
-            if self.allocator.grow(table, len(token_ids)):
-                return True
+        for other in reversed(others) if stream.started else ():
+            if self.allocator.reachable(table) >= len(token_ids) + _TREE_HEADROOM * BLOCK_SLOTS:
+                break
+            if not (other.started and other.uses_model):
+                self.release(other)
+        if not table.blocks:
+            # One that has not started leaves more, or it would return at once after giving way.
+            headroom = _TREE_HEADROOM if stream.started else 2 * _TREE_HEADROOM + 1
+            return self.allocator.open(table, token_ids, headroom)
+        if self.allocator.grow(table, len(token_ids)):
+            return True
         self.release(stream)
         return False
 
@@ -74,19 +85,20 @@ class DraftModel:
         """Any id will do for one that only the target has: a draft cannot change the output."""
         return [token if token < self.runner.model.head_size else 0 for token in token_ids]
 
-    def prefill(self, stream: Stream) -> None:
-        """One chunk. The last token is left for the step that needs its logits."""
-        table = stream.table
+    def prefill(self, stream: Stream, beside_target: bool) -> None:
+        """One chunk. The last token is left for the step that needs its logits.
+
+        Beside the target's prefill it takes few threads, since two full teams on the same cores
+        spend their time slices waiting at barriers.
+        """
+        table, threads = stream.table, torch.get_num_threads()
         end = min(table.computed + self.chunk_rows, len(stream.token_ids) - 1)
-        self.runner.forward(
-            [
-                Segment(
-                    table.blocks,
-                    table.computed,
-                    self._known(stream.token_ids[table.computed : end]),
-                )
-            ]
-        )
+        token_ids = self._known(stream.token_ids[table.computed : end])
+        torch.set_num_threads(max(1, threads // 4) if beside_target else threads)
+        try:
+            self.runner.forward([Segment(table.blocks, table.computed, token_ids)])
+        finally:
+            torch.set_num_threads(threads)
         self.allocator.commit(table, stream.token_ids, end)
 
     def _segment(
@@ -144,6 +156,5 @@ class DraftModel:
             )
         )
         for stream, (_, guesses) in steps.items():
-            for guess in guesses:
-                stream.tree.expand(guess, next(ranked))
+            stream.tree.expand({guess: next(ranked) for guess in guesses})
         return list(steps)

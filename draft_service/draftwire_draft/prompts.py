@@ -15,6 +15,13 @@ from draftwire.errors import InvalidFieldError
 from draftwire.v1.generation_pb2 import ChatMessage, GenerateRequest
 
 _ROLE = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_SAMPLE_CHATS = (
+    "user",
+    "user assistant user",
+    "system user",
+    "developer user",
+    "user assistant tool",
+)
 
 
 def _alternatives(texts: Sequence[str]) -> re.Pattern[str]:
@@ -111,9 +118,10 @@ class PromptEncoder:
     def _control_ids(self) -> set[int]:
         """The special tokens, and turn markers that the checkpoint did not flag as special."""
         sample = ""
-        with suppress(InvalidFieldError):
-            turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
-            sample = self._render(turns, add_generation_prompt=False)
+        for roles in _SAMPLE_CHATS:
+            with suppress(InvalidFieldError):  # a template need not take every role
+                turns = [{"role": role, "content": "a"} for role in roles.split()]
+                sample += self._render(turns, add_generation_prompt=False)
         return {
             token_id
             for token_id, token in self._backend.get_added_tokens_decoder().items()

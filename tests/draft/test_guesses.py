@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -34,7 +35,7 @@ def test_lookup_and_model_guesses_merge_into_one_tree_that_survives_a_commit():
     token_ids = [1, 2, 3, 4, 5, 1, 2]
     tree = GuessTree(Calibration(), Lookup(token_ids), frozenset({9}), max_branches=8)
     tree.refresh(max_depth=3)
-    tree.expand(tree.root, [Candidate(9, -0.7), Candidate(3, -0.9)])
+    tree.expand({tree.root: [Candidate(9, -0.7), Candidate(3, -0.9)]})
     window = Tree.from_window(as_tree(tree.root.likeliest()).to_window(7))
     assert {guess.path for guess in tree.root.descendants()} == {(3,), (3, 4), (3, 4, 5), (9,)}
     assert window.chances() == sorted(window.chances(), reverse=True)
@@ -59,3 +60,11 @@ def test_services_compete_only_when_they_need_the_same_processors():
     assert compete(on("ab", 2), on("ab", 2))
     assert not compete(on("a", 1), on("b", 1))
     assert not compete(on("abcd", 2), on("abcd", 2))
+
+
+def test_a_very_hot_request_does_not_spoil_the_confidences_of_others():
+    usual, calibration = Evidence([Candidate(1, -0.6), Candidate(2, -0.9)]), Calibration()
+    before = calibration.confidences(usual)
+    for token in [1, 2, 1, 1] * 25:
+        calibration.learn(Evidence([Candidate(1, 9e6), Candidate(2, 8e6)]), token)
+    assert calibration.confidences(usual) == pytest.approx(before, abs=0.15)

@@ -25,9 +25,9 @@ class Simulation:
     """The two services take turns, as they do on shared cores."""
 
     def __init__(self, target, draft, step_seconds=0.005, round_trip=0.0, **settings):
-        self._round_trip = round_trip
+        self._round_trip, self._runs = round_trip, []
         self.now, self.draft_rows, self.step_seconds = 0.0, 0, step_seconds
-        bench = Bench(target)
+        bench = Bench(target, **settings)
         self.target, runner = bench.target, bench.target.runner
         bench.scheduler.costs = PassCosts({rows: pass_seconds(rows) for rows in range(1, 65)})
         self._charge(runner, pass_seconds)
@@ -60,7 +60,7 @@ class Simulation:
 
         runner.forward = charged
 
-    def _submit(self, prompt, **options):
+    def submit(self, prompt, **options):
         start, run = start_message(prompt, **options), Run()
         plain = options.get("max_draft_tokens") == 0
         start.max_wait.CopyFrom(to_duration(0 if plain else self.drafter.first_wait(start)))
@@ -88,14 +88,20 @@ class Simulation:
         self.engine.add(run.request)
         started = VerifyStarted(max_length=run.request.max_length, outlook=self.engine.outlook())
         stream = None if plain else self.drafter.open(start, started, self._round_trip, send)
+        self._runs.append(run)
         return run
 
-    def run(self, prompts, **options):
-        """Returns the runs, and the simulated seconds that they took together."""
-        began, runs = self.now, [self._submit(prompt, **options) for prompt in prompts]
-        while not all(run.done for run in runs):
+    def run_until(self, condition):
+        while not condition(self._runs):
             while self.drafter.step() == 0:
                 pass
             if not self.engine.step():
                 self.now += 0.001
-        return runs, self.now - began
+        return self._runs
+
+    def run(self, prompts, **options):
+        """Returns the runs, and the simulated seconds that they took together."""
+        began, self._runs = self.now, []
+        for prompt in prompts:
+            self.submit(prompt, **options)
+        return self.run_until(lambda runs: all(run.done for run in runs)), self.now - began
