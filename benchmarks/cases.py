@@ -154,25 +154,27 @@ def prefix_cache(rig: Rig) -> Figures:
 
 
 def scaling(rig: Rig) -> Figures:
-    """Ten times the streams, then ten times the context. Memory is the verifier's growth."""
+    """Ten times the streams, then ten times the context and output."""
     figures: Figures = {}
-    for name, sizes in (("streams", ((2, 32), (20, 32))), ("context", ((1, 200), (1, 2000)))):
+    growth = {"streams": ((2, 32, 20), (20, 32, 20)), "context": ((1, 200, 20), (1, 2000, 200))}
+    for name, sizes in growth.items():
         with rig.verifier(cache_gib=3) as verifier, rig.client(verifier.address) as client:
-            seconds, growth = [], []
-            for streams, length in sizes:
-                prompts = [rig.long_text(length, 41 * index) for index in range(streams)]
-                before = memory_gib(verifier, "VmRSS")
+            seconds, memory, tokens = [], [], []
+            for streams, prompt, output in sizes:
+                prompts = [rig.long_text(prompt, 41 * index) for index in range(streams)]
+                salt = secrets.token_hex(8)
                 run = generate_together(
-                    client,
-                    prompts,
-                    max_tokens=length // 8 + 16 * (streams > 1),
-                    ignore_eos=True,
-                    cache_salt=str(streams * length),
+                    client, prompts, max_tokens=output, ignore_eos=True, cache_salt=salt
                 )
                 seconds.append(run.last_token - run.sent)
-                growth.append(memory_gib(verifier, "VmRSS") - before)
+                memory.append(memory_gib(verifier, "VmRSS"))
+                tokens.append(streams * (prompt + output))
+            cache_gib = 3 * tokens[1] / verifier.model_info().cache_tokens
         figures[f"10 times the {name}: time"] = seconds[1] / seconds[0]
-        figures[f"10 times the {name}: memory"] = growth[1] / growth[0]
+        figures[f"10 times the {name}: memory"] = memory[1] / memory[0]
+        figures[f"10 times the {name}: added memory / its tokens' cache"] = (
+            memory[1] - memory[0]
+        ) / cache_gib
     return figures
 
 

@@ -18,7 +18,9 @@ def plot(results: dict[str, dict[str, float]], path: Path) -> None:
     figure = Figure(figsize=(10, 3.3), layout="constrained")
     rates, costs = figure.subplots(1, 2)
 
-    sides = {k.removesuffix(_RATE): v for k, v in results["one-stream"].items() if k.endswith(_RATE)}
+    sides = {
+        k.removesuffix(_RATE): v for k, v in results["one-stream"].items() if k.endswith(_RATE)
+    }
     names = sorted(sides, key=sides.__getitem__)
     labels = [name if "llama" in name else f"Draftwire, {name}" for name in names]
     colours = [_OTHER if "llama" in name else _OURS for name in names]
@@ -26,9 +28,16 @@ def plot(results: dict[str, dict[str, float]], path: Path) -> None:
     rates.set(title="One greedy stream", xlabel="tokens a second")
 
     profile = results["profile"]
-    passes = {int(m[1]): ms for k, ms in profile.items() if (m := re.fullmatch(r"pass of (\d+), ms", k))}
+    passes = {
+        int(m[1]): ms for k, ms in profile.items() if (m := re.fullmatch(r"pass of (\d+), ms", k))
+    }
     costs.plot(list(passes), list(passes.values()), "o-", color=_OURS, label="a pass of the target")
-    costs.axhline(profile["reading the weights, ms"], color=_OTHER, linestyle="--", label="reading its weights once")
+    costs.axhline(
+        profile["reading the weights, ms"],
+        color=_OTHER,
+        linestyle="--",
+        label="reading its weights once",
+    )
     costs.set(title="What extra rows cost", xlabel="rows", ylabel="milliseconds", ylim=(0, None))
     costs.legend(frameon=False)
     for axes in (rates, costs):

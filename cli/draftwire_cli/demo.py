@@ -12,9 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from draftwire import Client, Prompt, Reply, transport
-from draftwire.v1.verifier_pb2 import GetModelInfoRequest
-from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
+from draftwire import Client, Prompt, Reply
 from draftwire_cli.generate import failure
 from draftwire_cli.pair import Pair
 from draftwire_cli.terminal import printable
@@ -78,8 +76,7 @@ class Demo:
         return bool(checkpoints[0].tokenizer().chat_template)
 
     def _describe(self, pair: Pair) -> None:
-        with transport.channel(pair.verifier.address) as channel:
-            runtime = VerifierServiceStub(channel).GetModelInfo(GetModelInfoRequest()).runtime
+        runtime = pair.verifier.model_info().runtime
         self._console.print(
             f"The verifier runs on {runtime.device} in {runtime.dtype} "
             f"(kernels: {runtime.kernels}, acceptance: {runtime.acceptance_backend})."

@@ -17,6 +17,8 @@ from draftwire import transport
 from draftwire.config import DraftConfig, VerifierConfig
 from draftwire.errors import StartupError
 from draftwire.serving import GENERATION_SERVICE, SHUTDOWN_GRACE_SECONDS, VERIFIER_SERVICE, is_ready
+from draftwire.v1.verifier_pb2 import GetModelInfoRequest, GetModelInfoResponse
+from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
 from draftwire_cli.process import LIFELINE
 
 _POLL_SECONDS = 0.1
@@ -81,6 +83,11 @@ class Service:
         if (status := self.process.poll()) is not None:
             self._log_reader.join()
             raise StartupError(f"the {self.name} service exited with status {status}")
+
+    def model_info(self) -> GetModelInfoResponse:
+        """Of a verifier."""
+        with transport.channel(self.address) as channel:
+            return VerifierServiceStub(channel).GetModelInfo(GetModelInfoRequest())
 
     def wait_ready(self, *others: Service) -> None:
         with transport.channel(self.address) as channel:

@@ -1,9 +1,11 @@
+import random
+
 import pytest
 
 from draftwire.tree import Tree
 from draftwire_accept import Settings
 from draftwire_engine.blocks import BlockAllocator
-from draftwire_verifier.costs import PassCosts
+from draftwire_verifier.costs import PassCosts, denoise
 from draftwire_verifier.request import Hint, Request
 from draftwire_verifier.scheduler import Scheduler
 from tests.support.bench import chain
@@ -79,10 +81,15 @@ def test_an_automatic_window_shrinks_as_rows_stop_being_free(streams, nodes):
     assert {len(work.tree) for work in on.schedule(0)} == {nodes}
 
 
-def test_a_fixed_window_is_verified_whatever_it_costs():
+def test_a_fixed_window_is_verified_whatever_it_costs_its_own_request():
     on = scheduler()
     decoding(on, window=likely(*[0.1] * 256), node_limit=256)
     assert len(on.schedule(0)[0].tree) == 256
+    decoding(on)
+    assert len(on.schedule(0)[0].tree) in (
+        97,
+        98,
+    )  # beside another request, a pass stays within 2 s
 
 
 def test_guesses_never_preempt():
@@ -116,3 +123,12 @@ def test_costs_follow_the_passes_and_shrug_off_one_bad_measurement():
     for _ in range(50):
         table.observe_pass(4, 0.3)
     assert table.seconds(4) == pytest.approx(0.3, rel=0.01)
+
+
+def test_denoising_recovers_the_curve_and_keeps_a_real_step():
+    rng = random.Random(0)
+    truth = {rows: pass_seconds(rows) for rows in (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)}
+    noisy = {rows: [s, *(s * rng.uniform(0.9, 1.3) for _ in range(3))] for rows, s in truth.items()}
+    table = denoise(noisy)
+    assert table[5] / table[1] == pytest.approx(truth[5] / truth[1], abs=0.08)
+    assert denoise(noisy | {7: [0.3, 0.31, 0.32, 0.33]})[7] == 0.3

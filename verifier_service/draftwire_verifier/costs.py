@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import math
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from draftwire.v1.verifier_pb2 import Outlook
 from draftwire_engine.batch import Segment
@@ -13,10 +14,10 @@ from draftwire_engine.blocks import BLOCK_SLOTS, blocks_for
 from draftwire_engine.runner import Runner
 
 _MEASURED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 2048)
-_SWEEPS = 3
+_SWEEPS = 4
 _LINEAR_FROM = 3.0  # a pass this many times the cheapest is compute-bound, so the rest extrapolates
 _OUTLOOK_NODES = 32
-_SCALE_RATE, _SHAPE_RATE, _SPEEDUP_RATE = 0.2, 0.04, 0.04
+_SCALE_RATE, _SHAPE_RATE, _SPEEDUP_RATE = 0.2, 0.02, 0.04
 
 
 class PassCosts:
@@ -78,6 +79,26 @@ class PassCosts:
         )
 
 
+def denoise(samples: Mapping[int, Sequence[float]]) -> dict[int, float]:
+    """A time for each size, from a few noisy ones.
+
+    A size that looked slow by chance would never be tried again. So a curve is fitted to all
+    samples, flat up to a knee and then linear, and a size leaves it only as far as all its own
+    samples do.
+    """
+
+    def fit(knee: float, sharpness: int) -> tuple[float, dict[int, float]]:
+        shape = {rows: (1 + (rows / knee) ** sharpness) ** (1 / sharpness) for rows in samples}
+        levels = [math.log(seconds / shape[rows]) for rows in samples for seconds in samples[rows]]
+        level = statistics.median(levels)
+        error = sum(abs(other - level) for other in levels)
+        return error, {rows: math.exp(level) * value for rows, value in shape.items()}
+
+    fits = (fit(1.1**step, sharpness) for step in range(90) for sharpness in (1, 2, 4, 8))
+    _, curve = min(fits, key=lambda candidate: candidate[0])
+    return {rows: min(max(curve[rows], min(own)), max(own)) for rows, own in samples.items()}
+
+
 def measure(runner: Runner, max_rows: int) -> PassCosts:
     """Times passes on the still empty cache, which also warms the model up."""
 
@@ -99,4 +120,4 @@ def measure(runner: Runner, max_rows: int) -> PassCosts:
     for _ in range(_SWEEPS - 1):
         for rows, seconds in samples.items():
             seconds.append(timed(rows))
-    return PassCosts({rows: statistics.median(seconds) for rows, seconds in samples.items()})
+    return PassCosts(denoise(samples))

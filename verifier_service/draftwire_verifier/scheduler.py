@@ -11,7 +11,7 @@ from draftwire_engine.blocks import BlockAllocator
 from draftwire_verifier.costs import PassCosts
 from draftwire_verifier.request import Request
 
-_PREFILL_SECONDS = 2.0  # the longest pass, which is how long a new or cancelled request can wait
+_LONGEST_PASS = 2.0  # seconds, which is how long a new or cancelled request can wait
 _PREFILL_STALL = (
     4.0  # beside running streams, a pass with prefill takes at most this many of theirs
 )
@@ -95,7 +95,7 @@ class Scheduler:
         prefilling = [request for request in self.running if request.uncomputed > 1]
         if not prefilling:
             return []
-        seconds = _PREFILL_SECONDS
+        seconds = _LONGEST_PASS
         if decoding := len(self.running) - len(prefilling):
             seconds = min(seconds, _PREFILL_STALL * self.costs.seconds(decoding))
         affordable = self.costs.rows_within(seconds, self._max_rows) - rows_taken
@@ -123,9 +123,12 @@ class Scheduler:
                     (*n, index) for n in _ranked_nodes(request)
                 )
 
-        chosen = sorted(asked_for)[: self._max_rows - rows]
+        limit = self._max_rows
+        if len(self.running) > 1:  # one request's huge window must not stall the others
+            limit = max(rows, self.costs.rows_within(_LONGEST_PASS, limit))
+        chosen = sorted(asked_for)[: limit - rows]
         rows += len(chosen)
-        if weighed := sorted(weighed)[: self._max_rows - rows]:
+        if weighed := sorted(weighed)[: limit - rows]:
             seconds = [self.costs.seconds(rows + count) for count in range(len(weighed) + 1)]
             price = len(self.running) * self.costs.tokens_per_second(len(self.running))
             chosen += weighed[: worthwhile([-chance for chance, _, _ in weighed], seconds, price)]

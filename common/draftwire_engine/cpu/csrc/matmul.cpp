@@ -1,7 +1,5 @@
 // Matrix products for few rows. Each weight is read from memory once, in its stored width, and is
 // widened in registers, so rows are nearly free until arithmetic overtakes memory bandwidth.
-#include <omp.h>
-
 #include <algorithm>
 
 #include "kernels.h"
@@ -187,8 +185,7 @@ void multiply_as(const Matrix& matrix, const float* x, int rows, float* y, bool 
                    matrix.inputs - group * kInputGroup, prepared[first * groups + group * count + row]);
   }
 
-#pragma omp for schedule(guided)
-  for (int panel = 0; panel < panels; ++panel) {
+  const auto multiply_panel = [&](int panel) {
     const char* weights = matrix.panels + panel * panel_bytes;
     for (int tile = 0; tile < tiles; ++tile) {
       // Later tiles find the panel in cache, so each fetches a share of the next one instead.
@@ -204,6 +201,13 @@ void multiply_as(const Matrix& matrix, const float* x, int rows, float* y, bool 
       for (int row = 0; row < count; ++row)
         write_row(matrix, panel, sums + row * kPanelColumns, y + (first + row) * matrix.outputs, accumulate);
     }
+  };
+  if (tiles <= 2) {  // memory limits it, and long runs prefetch best
+#pragma omp for schedule(guided)
+    for (int panel = 0; panel < panels; ++panel) multiply_panel(panel);
+  } else {  // short runs, so that a thread that loses its core holds up little
+#pragma omp for schedule(dynamic, 2)
+    for (int panel = 0; panel < panels; ++panel) multiply_panel(panel);
   }
 }
 
