@@ -11,20 +11,23 @@ from draftwire.v1.generation_pb2_grpc import GenerationServiceStub
 from tests.support.services import eventually, passes_held, serve
 from tests.support.tiny import PROMPT
 
-STREAMS = 50
+STREAMS, CONTEXT = 50, 4096
 SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 
 
 @pytest.fixture(scope="module")
 async def services(zoo):
-    long_context = zoo.model(max_position_embeddings=4096)
+    long_context = zoo.model(max_position_embeddings=CONTEXT)
     async with serve(long_context, long_context, max_running=STREAMS) as running:
         yield running
 
 
 @pytest.fixture
-async def stub(services):
-    """Checks on the way out that nothing is left."""
+async def stub(services, monkeypatch):
+    """Checks on the way out that nothing is left, and that no request just ran to the context's end."""
+    engine, requests = services.verifier.engine, []
+    add = engine.add
+    monkeypatch.setattr(engine, "add", lambda request: requests.append(request) or add(request))
     scheduler, drafter = services.verifier.engine.scheduler, services.draft.drafter
     gc.disable()
     tasks = len(asyncio.all_tasks())
@@ -38,6 +41,7 @@ async def stub(services):
                 lambda allocator=allocator: allocator.available == allocator.block_count
             )
             allocator.check_integrity([])
+        assert max(len(request.token_ids) for request in requests) < CONTEXT
     finally:
         gc.enable()
 
@@ -94,12 +98,12 @@ async def test_cancelled_while_blocked_on_a_write(services, stub):
 
 async def test_a_deadline_reaches_the_verifier(services, stub):
     with passes_held(services):
-        call = stub.Generate(build_request(PROMPT, ignore_eos=True), timeout=0.3)
+        call = stub.Generate(build_request(PROMPT, ignore_eos=True), timeout=1)
         assert await call.code() == grpc.StatusCode.DEADLINE_EXCEEDED
 
 
 async def test_a_stop_string_stops_the_verifier(services, stub):
     reply = await services.client.generate(
-        PROMPT, logit_bias={3: 100}, stop_strings="aaa", ignore_eos=True
+        PROMPT, logit_bias={3: 100}, stop_strings="aaa", ignore_eos=True, max_draft_tokens=1
     )
     assert reply.token_ids == [3, 3, 3]
