@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/draftwire demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -19,12 +19,15 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/buf lint protos
 	$(BIN)/buf format --diff --exit-code protos
+	$(BIN)/buf breaking protos --against protos/baseline.binpb
 
 hip: .venv/installed
 	PYTHON=$(BIN)/python hip_ext/build.sh build/hip
 
 stubs: .venv/installed-dev
 	$(BIN)/python scripts/generate_stubs.py common
+	$(BIN)/buf breaking protos --against protos/baseline.binpb
+	$(BIN)/buf build protos --exclude-source-info --output protos/baseline.binpb
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -8,11 +8,13 @@ import statistics
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from opentelemetry import trace
+
 from benchmarks import in_process
-from benchmarks.delay import delayed
 from benchmarks.llama_cpp import SPECULATIVE_SETTINGS
 from benchmarks.measure import (
     Figures,
@@ -24,6 +26,8 @@ from benchmarks.measure import (
     interleave,
     prefill_rate,
 )
+from benchmarks.observers import OtlpReceiver
+from benchmarks.proxy import Proxy
 from benchmarks.rig import Rig, memory_gib
 from draftwire import Client
 
@@ -89,7 +93,7 @@ def many_streams(rig: Rig) -> Figures:
         sides = _both(generate_together, client)
         two = against_plain(interleave(sides, pairs))
         return _prefixed("2 streams", two) | _prefixed(
-            "16 streams", against_plain(interleave(sides, [sixteen] * 2))
+            "16 streams", against_plain(interleave(sides, [sixteen] * 6))
         )
 
 
@@ -99,7 +103,7 @@ def hard_conditions(rig: Rig) -> Figures:
         useless = stack.enter_context(tempfile.TemporaryDirectory())
         in_process.save_random_twin(rig.draft_model, useless)
         near = stack.enter_context(rig.verifier(cache_gib=3)).address
-        far = stack.enter_context(delayed(near, 0.1))
+        far = stack.enter_context(Proxy(near, 0.1)).address
         clients = {
             "useless draft": stack.enter_context(rig.client(near, draft_model=useless)),
             "useless draft, no lookup": stack.enter_context(
@@ -120,7 +124,7 @@ def own_cores(rig: Rig) -> Figures:
     verifier_core, draft_core, *_ = sorted(os.sched_getaffinity(0))
     with ExitStack() as stack:
         verifier = stack.enter_context(rig.verifier(cache_gib=3, core=verifier_core))
-        far = stack.enter_context(delayed(verifier.address, 0.05))
+        far = stack.enter_context(Proxy(verifier.address, 0.05)).address
         ahead = stack.enter_context(rig.client(far, draft_core))
         without = stack.enter_context(rig.client(far, draft_core, draft_ahead="off"))
         rig.cache_prompts(ahead, without)
@@ -178,6 +182,39 @@ def scaling(rig: Rig) -> Figures:
     return figures
 
 
+def tracing(rig: Rig) -> Figures:
+    """A pair with every span and metric exported, against itself unsampled and a pair with none."""
+
+    def under_a_trace(client: Client, sampled: bool, prompt: Sequence[int]) -> Timing:
+        ids = secrets.randbits(128), secrets.randbits(64)
+        parent = trace.SpanContext(*ids, is_remote=True, trace_flags=trace.TraceFlags(sampled))
+        with trace.use_span(trace.NonRecordingSpan(parent)):
+            return generate(client, prompt)
+
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        receiver = enter(OtlpReceiver())
+        # Exports are frequent, so that their cost falls on the side that caused it.
+        variables = (f"OTEL_EXPORTER_OTLP_ENDPOINT={receiver.url}", "OTEL_BSP_SCHEDULE_DELAY=250")
+        watched = replace(rig, launcher=("env", *variables))
+        silent = enter(rig.client(enter(rig.verifier(cache_gib=3)).address))
+        exporting = enter(watched.client(enter(watched.verifier(cache_gib=3)).address))
+        rig.cache_prompts(silent, exporting)
+        receiver.spans.clear()
+        sides: dict[str, Side] = {
+            "no telemetry": partial(generate, silent),
+            "unsampled": partial(under_a_trace, exporting, False),
+            "traced": partial(under_a_trace, exporting, True),
+        }
+        timings = interleave(sides, rig.prompts * 2)
+    rates = {name: decode_rate(own) for name, own in timings.items()}
+    return {f"{name}: tokens/s": rate for name, rate in rates.items()} | {
+        "traced / unsampled": rates["traced"] / rates["unsampled"],
+        "traced / no telemetry": rates["traced"] / rates["no telemetry"],
+        "spans a generation": len(receiver.spans) / len(timings["traced"]),
+    }
+
+
 CASES: dict[str, Callable[[Rig], Figures]] = {
     "one-stream": one_stream,
     "sampled": sampled,
@@ -186,5 +223,6 @@ CASES: dict[str, Callable[[Rig], Figures]] = {
     "own-cores": own_cores,
     "prefix-cache": prefix_cache,
     "scaling": scaling,
+    "tracing": tracing,
     "profile": in_process.profile,
 }

@@ -38,8 +38,9 @@ def plot(results: dict[str, dict[str, float]], path: Path) -> None:
         linestyle="--",
         label="reading its weights once",
     )
-    costs.set(title="What extra rows cost", xlabel="rows", ylabel="milliseconds", ylim=(0, None))
-    costs.legend(frameon=False)
+    costs.set(title="What extra rows cost", xlabel="rows", ylabel="milliseconds")
+    costs.set(xticks=list(passes), ylim=(0, 1.1 * max(passes.values())))
+    costs.legend(frameon=False, loc="lower right")
     for axes in (rates, costs):
         axes.spines[["top", "right"]].set_visible(False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "draftwire"}):

@@ -18,10 +18,6 @@ from draftwire_cli.pair import Service, free_address
 from draftwire_engine.checkpoint import Checkpoint
 
 
-def _pinned(core: int | None) -> list[str]:
-    return [] if core is None else ["taskset", "--cpu-list", str(core)]
-
-
 def read_questions(path: Path) -> list[str]:
     """The first turn of each Spec-Bench question."""
     questions = []
@@ -47,6 +43,10 @@ class Rig:
     draft_model: str
     questions: Sequence[str]
     llama_cpp: LlamaCpp | None
+    launcher: Sequence[str] = ()
+
+    def _pinned(self, core: int | None) -> list[str]:
+        return [*self.launcher, *(() if core is None else ("taskset", "--cpu-list", str(core)))]
 
     @cached_property
     def prompts(self) -> list[list[int]]:
@@ -64,7 +64,7 @@ class Rig:
         config = VerifierConfig(
             target_model=self.target_model, listen=free_address(), cache_size=cache_gib << 30
         )
-        with Service(config, "warning", launcher=_pinned(core)) as service:
+        with Service(config, "warning", launcher=self._pinned(core)) as service:
             service.wait_ready()
             yield service
 
@@ -75,7 +75,7 @@ class Rig:
         """A client of a new draft service."""
         settings: dict[str, Any] = {"draft_model": self.draft_model, **flags}
         config = DraftConfig(verifier_address=verifier_address, listen=free_address(), **settings)
-        with Service(config, "warning", launcher=_pinned(core)) as service:
+        with Service(config, "warning", launcher=self._pinned(core)) as service:
             service.wait_ready()
             with Client(service.address) as client:
                 yield client

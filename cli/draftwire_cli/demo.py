@@ -31,22 +31,26 @@ class Demo:
     def __init__(self) -> None:
         self._console = Console(highlight=False, soft_wrap=True)
         self._status = self._console.status("Starting the services")
+        self._ready = False
 
     def log(self, line: str) -> None:
         """Shows a service's progress in one line, and anything worse in full."""
         if not (info := _INFO_LINE.fullmatch(line)):
             self._console.print(Text(printable(line), "yellow"))
+        elif self._ready:
+            return
         elif self._console.is_terminal:
             self._status.update(Text(info[1]))
         else:
             self._console.print(Text(info[1]))
 
     def run(self, pair: Pair, question: str, max_tokens: int) -> None:
-        has_template = self._download(pair.models)
+        has_template = self._download(pair)
         prompt: Prompt = [{"role": "user", "content": question}] if has_template else question
         with pair:
             with self._status:
                 pair.wait_ready()
+            self._ready = True
             try:
                 self._describe(pair)
                 self._console.print(Text.assemble(("\nPrompt: ", "bold"), printable(question)))
@@ -64,12 +68,12 @@ class Demo:
                 raise failure(error, pair.draft.address) from error
         self._compare(speculative, plain)
 
-    def _download(self, models: list[str]) -> bool:
+    def _download(self, pair: Pair) -> bool:
         """Here and not in the services, so that progress shows. Returns whether the target can chat."""
-        self._console.print(Text(f"Fetching {' and '.join(models)}"))
+        self._console.print(Text(f"Fetching {' and '.join(name for name, _ in pair.models)}"))
         from draftwire_engine.checkpoint import Checkpoint
 
-        checkpoints = [Checkpoint.find(name) for name in models]
+        checkpoints = [Checkpoint.of(pair.verifier.config, *model) for model in pair.models]
         for checkpoint in checkpoints:
             size = sum(path.stat().st_size for path in checkpoint.weight_files)
             self._console.print(Text(f"{checkpoint.name}: {size / 1e9:.2f} GB of weights"))

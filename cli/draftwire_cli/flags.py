@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import click
 
-from draftwire.config import DraftConfig, VerifierConfig
+from draftwire.config import DraftConfig, ServiceConfig, VerifierConfig
+from draftwire.transport import split_addresses
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -51,44 +52,142 @@ def seconds(text: str | float) -> float:
     return float(text)
 
 
+def _at_least(shortest: float) -> Callable[[str | float], float]:
+    def checked(text: str | float) -> float:
+        if seconds(text) < shortest:
+            raise ValueError(f"must be at least {shortest:g} seconds")
+        return float(text)
+
+    return checked
+
+
 def address(text: str) -> str:
-    if "," in text:
-        raise ValueError("give one address; put a proxy before several")
     port = text.rpartition(":")[2]
-    if not text.startswith("unix:") and not (
-        ":" in text and port.isdecimal() and int(port) < 1 << 16
-    ):
+    is_host_and_port = ":" in text and "," not in text and port.isdecimal() and int(port) < 1 << 16
+    if not (is_host_and_port or text.startswith(("unix:", "ipv4:", "ipv6:"))):
         raise ValueError(f"{text!r} is not HOST:PORT")
     return text
 
 
-def address_flag(name: str, default: str, help_text: str) -> Callable[[F], F]:
+def addresses(text: str) -> str:
+    return ",".join(map(address, split_addresses(text)))
+
+
+def address_flag(name: str, default: str | None, help_text: str) -> Callable[[F], F]:
     return flag(name, type=address, metavar="HOST:PORT", default=default, help=help_text)
+
+
+def addresses_flag(name: str, default: str | None, help_text: str) -> Callable[[F], F]:
+    return flag(name, type=addresses, metavar="HOST:PORT[,...]", default=default, help=help_text)
+
+
+def _file_flag(name: str, help_text: str) -> Callable[[F], F]:
+    return flag(name, type=click.Path(exists=True, dir_okay=False), help=help_text)
+
+
+def _seconds_flag(
+    name: str, default: float, help_text: str, shortest: float = 0
+) -> Callable[[F], F]:
+    return flag(name, type=_at_least(shortest), metavar="SECONDS", default=default, help=help_text)
 
 
 _POSITIVE = click.IntRange(min=1)
 _DEVICES = "auto, cpu, cuda or cuda:N; torch calls an AMD GPU cuda too."
 
-log_level = flag(
-    "--log-level",
-    type=click.Choice(["debug", "info", "warning", "error"]),
-    default="info",
-    help="What to log.",
+logging = _group(
+    flag(
+        "--log-level",
+        type=click.Choice(["debug", "info", "warning", "error"]),
+        default="info",
+        help="What to log.",
+    ),
+    flag("--log-format", type=click.Choice(["text", "json"]), default="text", help="How to log."),
+)
+
+serving = _group(
+    address_flag("--metrics-listen", None, "Serve Prometheus metrics here."),
+    address_flag("--health-listen", None, "Also serve gRPC health here, without TLS."),
+    _file_flag("--tls-cert", "Serve TLS with this PEM certificate chain."),
+    _file_flag("--tls-key", "Its PEM key."),
+    _file_flag("--tls-client-ca", "Require client certificates from these authorities."),
+    flag("--token", help="Require this bearer token. Prefer the variable, which ps does not show."),
+    _file_flag("--token-file", "Require one of the bearer tokens in this file, one to a line."),
+    flag(
+        "--behind-mesh/--no-behind-mesh", help="A mesh does TLS and access control, so do not warn."
+    ),
+    _seconds_flag(
+        "--grace-period", ServiceConfig.grace_period, "How long streams may run on after SIGTERM."
+    ),
+    _seconds_flag(
+        "--hang-timeout", ServiceConfig.hang_timeout, "A longer step fails liveness.", shortest=0.1
+    ),
+)
+
+loading = _group(
+    flag("--trust-remote-code/--no-trust-remote-code", help="Run a checkpoint's own Python code."),
+    flag(
+        "--allow-pickle/--no-allow-pickle", help="Load pickled weights if there are no safetensors."
+    ),
+)
+
+
+def credentials(prefix: str, peer: str) -> Callable[[F], F]:
+    """The arguments of `Credentials`."""
+    return _group(
+        flag(
+            f"--{prefix}tls/--no-{prefix}tls", help=f"Use TLS with {peer}. The next four imply it."
+        ),
+        _file_flag(f"--{prefix}tls-ca", "Trust these authorities instead of the public ones."),
+        flag(
+            f"--{prefix}tls-name", metavar="NAME", help="The name that its certificate must have."
+        ),
+        _file_flag(f"--{prefix}client-cert", "Present this PEM certificate."),
+        _file_flag(f"--{prefix}client-key", "Its PEM key."),
+        flag(f"--{prefix}token", help=f"The bearer token for {peer}."),
+        _file_flag(f"--{prefix}token-file", "A file whose first line is that token."),
+    )
+
+
+generating = _group(
+    flag(
+        "--max-streams",
+        type=_POSITIVE,
+        default=DraftConfig.max_streams,
+        help="More generations than this are refused.",
+    ),
+    _seconds_flag(
+        "--stall-timeout",
+        DraftConfig.stall_timeout,
+        "Leave a verifier that is silent, or in one pass, for longer.",
+        shortest=0.2,
+    ),
+    _seconds_flag(
+        "--failover-timeout",
+        DraftConfig.failover_timeout,
+        "How long a running generation waits for another verifier.",
+    ),
+    flag(
+        "--speculation-file",
+        type=click.Path(dir_okay=False),
+        help="While this file says off, all decoding is plain. It is read every second.",
+    ),
 )
 
 
 def target_model(**attributes: Any) -> Callable[[F], F]:
-    return flag(
-        "--target-model", metavar="MODEL", help="A Hugging Face name or a folder.", **attributes
+    return _group(
+        flag(
+            "--target-model", metavar="MODEL", help="A Hugging Face name or a folder.", **attributes
+        ),
+        flag("--target-revision", metavar="REVISION", help="Its commit, tag or branch."),
     )
 
 
 def draft_model(**attributes: Any) -> Callable[[F], F]:
-    return flag(
-        "--draft-model",
-        metavar="MODEL",
-        help="A small model with the target's tokenizer.",
-        **attributes,
+    help_text = "A small model with the target's tokenizer."
+    return _group(
+        flag("--draft-model", metavar="MODEL", help=help_text, **attributes),
+        flag("--draft-revision", metavar="REVISION", help="Its commit, tag or branch."),
     )
 
 
@@ -119,17 +218,19 @@ verifier_tuning = _group(
         help="More requests than this queue.",
     ),
     flag(
+        "--max-queued",
+        type=click.IntRange(min=0),
+        default=VerifierConfig.max_queued,
+        help="More requests than this, beyond --max-running, are refused.",
+    ),
+    flag(
         "--max-batch-rows",
         type=_POSITIVE,
         default=VerifierConfig.max_batch_rows,
         help="The most rows in a pass.",
     ),
-    flag(
-        "--max-wait",
-        type=seconds,
-        metavar="SECONDS",
-        default=VerifierConfig.max_wait,
-        help="The longest that a stream may wait for a window.",
+    _seconds_flag(
+        "--max-wait", VerifierConfig.max_wait, "The longest that a stream may wait for a window."
     ),
 )
 

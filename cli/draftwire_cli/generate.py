@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from typing import Any
 
 import click
 import grpc
 from google.protobuf.json_format import MessageToJson
+from opentelemetry import trace
 
-from draftwire import Client, Prompt, build_request
+from draftwire import Client, Credentials, Prompt, build_request
+from draftwire.telemetry import export
 from draftwire.transport import DRAFT_ADDRESS
-from draftwire_cli.flags import address_flag, flag, seconds
+from draftwire_cli.flags import addresses_flag, credentials, flag, seconds
 from draftwire_cli.terminal import printable
 
 
@@ -31,6 +34,15 @@ def failure(error: grpc.RpcError, address: str) -> click.ClickException:
     return click.ClickException(f"{error.code().name}: {printable(error.details() or '')}{hint}")
 
 
+def take_credentials(values: dict[str, Any]) -> Credentials:
+    """Removes the flags of `flags.credentials` from `values`."""
+    names = inspect.signature(Credentials).parameters
+    try:
+        return Credentials(**{name: values.pop(name) for name in names})
+    except (OSError, ValueError) as error:
+        raise click.UsageError(str(error)) from error
+
+
 def _prompt(text: str, system: str | None, raw: bool) -> Prompt:
     if text == "-":
         text = sys.stdin.read()
@@ -44,7 +56,7 @@ def _prompt(text: str, system: str | None, raw: bool) -> Prompt:
 
 @click.command()
 @click.argument("prompt")
-@address_flag("--address", DRAFT_ADDRESS, "The draft service.")
+@addresses_flag("--address", DRAFT_ADDRESS, "The draft services.")
 @flag("--system", help="A system message.")
 @flag("--raw", is_flag=True, help="Continue PROMPT as text, without the chat template.")
 @flag("--json", "as_json", is_flag=True, help="Print each response as a line of JSON.")
@@ -71,6 +83,8 @@ def _prompt(text: str, system: str | None, raw: bool) -> Prompt:
 @flag("--top-logprobs", type=int, help="Alternatives for each token. Needs --json.")
 @flag("--max-draft-tokens", type=int, help="Guesses a pass. 0 is plain decoding. Unset: automatic.")
 @flag("--cache-salt", help="Share cached prefixes only with requests that give this salt.")
+@flag("--request-id", help="Names the call in the services' logs and spans.")
+@credentials("", "the draft services")
 def generate(
     prompt: str,
     address: str,
@@ -78,19 +92,23 @@ def generate(
     raw: bool,
     as_json: bool,
     timeout: float | None,
+    request_id: str | None,
     **options: Any,
 ) -> None:
     """Stream the reply to PROMPT ("-" reads standard input)."""
     if options["top_logprobs"] is not None and not as_json:
         raise click.UsageError("--top-logprobs needs --json")
     options["logit_bias"] = dict(options["logit_bias"])
+    access = take_credentials(options)
     try:
         request = build_request(_prompt(prompt, system, raw), **options)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
-    with Client(address) as client:
+    with export.tracing("draftwire-client") as traces, Client(address, access) as client:
+        if traces:
+            trace.set_tracer_provider(traces)
         try:
-            for response in client.stream(request, timeout=timeout):
+            for response in client.stream(request, timeout=timeout, request_id=request_id):
                 if as_json:
                     print(
                         MessageToJson(response, preserving_proto_field_name=True, indent=None),
@@ -101,3 +119,5 @@ def generate(
                     print(text, end="\n" if response.HasField("finish") else "", flush=True)
         except grpc.RpcError as error:
             raise failure(error, address) from error
+        except ValueError as error:
+            raise click.UsageError(str(error)) from error

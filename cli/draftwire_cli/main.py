@@ -11,7 +11,7 @@ from draftwire.errors import StartupError
 from draftwire.transport import DRAFT_ADDRESS, VERIFIER_ADDRESS
 from draftwire_cli import flags, process
 from draftwire_cli.generate import generate
-from draftwire_cli.pair import Pair, free_address
+from draftwire_cli.pair import Pair, free_address, pair_configs
 
 
 class Commands(click.Group):
@@ -37,38 +37,37 @@ main.add_command(generate)
 @flags.target_model(required=True)
 @flags.address_flag("--listen", VERIFIER_ADDRESS, "Where to serve VerifierService.")
 @flags.verifier_tuning
-@flags.log_level
-def verifier(log_level: str, **values: Any) -> None:
+@flags.loading
+@flags.serving
+@flags.logging
+def verifier(log_level: str, log_format: str, **values: Any) -> None:
     """Run the verifier service, which hosts the target model."""
     config = VerifierConfig(**values)
-    process.prepare(log_level)
+    process.prepare(log_level, log_format)
     from draftwire_verifier.server import running
 
     process.serve_until_signalled(running(config))
 
 
 @main.command()
-@flags.address_flag("--verifier-address", VERIFIER_ADDRESS, "The verifier to draft for.")
+@flags.addresses_flag(
+    "--verifier-address", VERIFIER_ADDRESS, "Verifiers or proxies. A name means all its addresses."
+)
 @flags.draft_model()
 @flags.address_flag("--listen", DRAFT_ADDRESS, "Where to serve GenerationService.")
 @flags.draft_tuning
-@flags.log_level
-def draft(log_level: str, **values: Any) -> None:
+@flags.loading
+@flags.generating
+@flags.serving
+@flags.credentials("verifier-", "the verifiers")
+@flags.logging
+def draft(log_level: str, log_format: str, **values: Any) -> None:
     """Run the draft service, which clients call."""
     config = DraftConfig(**values)
-    process.prepare(log_level)
+    process.prepare(log_level, log_format)
     from draftwire_draft.server import running
 
     process.serve_until_signalled(running(config))
-
-
-def _pair(values: dict[str, Any], listen: str, log_level: str, **options: Any) -> Pair:
-    inner = free_address()
-    verifier_config = VerifierConfig(**flags.fields_of(VerifierConfig, values), listen=inner)
-    draft_config = DraftConfig(
-        **flags.fields_of(DraftConfig, values), listen=listen, verifier_address=inner
-    )
-    return Pair(verifier_config, draft_config, log_level, **options)
 
 
 @main.command()
@@ -77,11 +76,15 @@ def _pair(values: dict[str, Any], listen: str, log_level: str, **options: Any) -
 @flags.address_flag("--listen", DRAFT_ADDRESS, "Where to serve GenerationService.")
 @flags.verifier_tuning
 @flags.draft_tuning
-@flags.log_level
-def serve(listen: str, log_level: str, **values: Any) -> None:
+@flags.loading
+@flags.generating
+@flags.serving
+@flags.address_flag("--verifier-metrics-listen", None, "Serve the verifier's metrics here.")
+@flags.logging
+def serve(log_level: str, log_format: str, **values: Any) -> None:
     """Run both services, as two processes."""
     process.exit_on_signals()
-    with _pair(values, listen, log_level) as pair:
+    with Pair(*pair_configs(values), log_level=log_level, log_format=log_format) as pair:
         pair.watch()
 
 
@@ -96,10 +99,12 @@ def serve(listen: str, log_level: str, **values: Any) -> None:
 @flags.flag("--max-tokens", type=click.IntRange(min=2), default=128, help="The longest reply.")
 @flags.verifier_tuning
 @flags.draft_tuning
+@flags.loading
 def demo(prompt: str, max_tokens: int, **values: Any) -> None:
     """Compare speculative with plain decoding on this machine."""
     from draftwire_cli.demo import Demo
 
     process.exit_on_signals(status=130)
     show = Demo()
-    show.run(_pair(values, free_address(), "info", on_log=show.log), prompt, max_tokens)
+    configs = pair_configs({**values, "listen": free_address(), "grace_period": 0})
+    show.run(Pair(*configs, on_log=show.log), prompt, max_tokens)

@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import secrets
 import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Self
+from typing import Any, Self
 
-from draftwire import transport
+from draftwire import Credentials, transport
 from draftwire.config import DraftConfig, VerifierConfig
 from draftwire.errors import StartupError
-from draftwire.serving import GENERATION_SERVICE, SHUTDOWN_GRACE_SECONDS, VERIFIER_SERVICE, is_ready
+from draftwire.serving import GENERATION_SERVICE, VERIFIER_SERVICE, health_of
 from draftwire.v1.verifier_pb2 import GetModelInfoRequest, GetModelInfoResponse
 from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
+from draftwire_cli.flags import ENVIRONMENT_PREFIX, fields_of
 from draftwire_cli.process import LIFELINE
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _WATCH_SECONDS, _EXIT_SECONDS = 0.1, 0.5, 12.0
+_OUTWARD = {
+    *("listen", "health_listen", "metrics_listen", "behind_mesh"),
+    *("tls_cert", "tls_key", "tls_client_ca", "token", "token_file"),
+}
 
 
 def free_address() -> str:
@@ -30,15 +36,26 @@ def free_address() -> str:
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def _arguments(config: VerifierConfig | DraftConfig) -> list[str]:
-    arguments = []
-    for field, value in dataclasses.asdict(config).items():
-        name = field.replace("_", "-")
-        if isinstance(value, bool):
-            arguments.append(f"--{name}" if value else f"--no-{name}")
-        elif value is not None:
-            arguments.append(f"--{name}={value}")
-    return arguments
+def pair_configs(values: Mapping[str, Any]) -> tuple[VerifierConfig, DraftConfig]:
+    """Listeners and access are the draft service's. The verifier takes calls from it alone."""
+    inner, token = free_address(), secrets.token_hex(16)
+    verifier = {k: v for k, v in fields_of(VerifierConfig, values).items() if k not in _OUTWARD}
+    metrics = values.get("verifier_metrics_listen")
+    return (
+        VerifierConfig(**verifier, listen=inner, token=token, metrics_listen=metrics),
+        DraftConfig(**fields_of(DraftConfig, values), verifier_address=inner, verifier_token=token),
+    )
+
+
+def _environment(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Settings travel in variables, since a command line would show tokens to every user."""
+    environment = {**os.environ, LIFELINE: "1"}
+    for name, value in settings.items():
+        variable = ENVIRONMENT_PREFIX + name.upper()
+        environment.pop(variable, None)
+        if value is not None:
+            environment[variable] = str(value)
+    return environment
 
 
 class Service:
@@ -48,16 +65,20 @@ class Service:
         self,
         config: VerifierConfig | DraftConfig,
         log_level: str = "info",
+        log_format: str = "text",
         on_log: Callable[[str], None] | None = None,
         launcher: Sequence[str] = (),
     ) -> None:
         is_verifier = isinstance(config, VerifierConfig)
         self.name = "verifier" if is_verifier else "draft"
-        self.address = config.listen
+        self.config, self.address = config, config.listen
         self._health_name = VERIFIER_SERVICE if is_verifier else GENERATION_SERVICE
         # -P: a folder in the working directory must not shadow an installed package.
         self._command = [*launcher, sys.executable, "-P", "-m", "draftwire_cli", self.name]
-        self._command += [*_arguments(config), f"--log-level={log_level}"]
+        self._settings = dataclasses.asdict(config) | {
+            "log_level": log_level,
+            "log_format": log_format,
+        }
         self._on_log = on_log
 
     def __enter__(self) -> Self:
@@ -65,7 +86,7 @@ class Service:
             self._command,
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE if self._on_log else None,
-            env={**os.environ, LIFELINE: "1"},
+            env=_environment(self._settings),
             encoding="utf-8",
             errors="replace",
             process_group=0,  # Ctrl-C reaches only the parent, which stops the services in order
@@ -87,11 +108,14 @@ class Service:
     def model_info(self) -> GetModelInfoResponse:
         """Of a verifier."""
         with transport.channel(self.address) as channel:
-            return VerifierServiceStub(channel).GetModelInfo(GetModelInfoRequest())
+            metadata = tuple(Credentials(token=self.config.token).metadata())
+            return VerifierServiceStub(channel).GetModelInfo(
+                GetModelInfoRequest(), metadata=metadata
+            )
 
     def wait_ready(self, *others: Service) -> None:
-        with transport.channel(self.address) as channel:
-            while not is_ready(channel, self._health_name):
+        with transport.channel(self.config.health_listen or self.address) as channel:
+            while not health_of(channel, self._health_name):
                 for service in (self, *others):
                     service.check()
                 time.sleep(_POLL_SECONDS)
@@ -100,7 +124,7 @@ class Service:
         with self.process:  # closes the pipes, and waits
             self.process.terminate()
             try:
-                self.process.wait(SHUTDOWN_GRACE_SECONDS + 5)
+                self.process.wait(self.config.grace_period + _EXIT_SECONDS)
             except subprocess.TimeoutExpired:
                 self.process.kill()
             self._log_reader.join()
@@ -109,16 +133,11 @@ class Service:
 class Pair:
     """A verifier and its draft service. If either ends, the other is stopped."""
 
-    def __init__(
-        self,
-        verifier: VerifierConfig,
-        draft: DraftConfig,
-        log_level: str = "info",
-        on_log: Callable[[str], None] | None = None,
-    ) -> None:
-        self.models = [name for name in (verifier.target_model, draft.draft_model) if name]
-        self.verifier = Service(verifier, log_level, on_log)
-        self.draft = Service(draft, log_level, on_log)
+    def __init__(self, verifier: VerifierConfig, draft: DraftConfig, **logging: Any) -> None:
+        self.verifier, self.draft = Service(verifier, **logging), Service(draft, **logging)
+        self.models = [(verifier.target_model, verifier.target_revision)]
+        if draft.draft_model:
+            self.models.append((draft.draft_model, draft.draft_revision))
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -131,10 +150,14 @@ class Pair:
         self.draft.wait_ready(self.verifier)
 
     def watch(self) -> None:
-        while True:
-            self.verifier.check()
-            self.draft.check()
-            time.sleep(2 * _POLL_SECONDS)
+        """Probes reach only the draft service, so the verifier's liveness is checked here."""
+        with transport.channel(self.verifier.address) as channel:
+            while True:
+                self.verifier.check()
+                self.draft.check()
+                if health_of(channel, "") is False:
+                    raise StartupError("the verifier service is no longer alive")
+                time.sleep(_WATCH_SECONDS)
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()

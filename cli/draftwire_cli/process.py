@@ -13,6 +13,9 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from draftwire.errors import StartupError
+from draftwire.telemetry.logs import FORMATTERS
+
+logger = logging.getLogger(__name__)
 
 LIFELINE = "DRAFTWIRE_LIFELINE"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -26,11 +29,14 @@ _ENVIRONMENT = {
 }
 
 
-def prepare(log_level: str) -> None:
+def prepare(log_level: str, log_format: str = "text") -> None:
     """Call before torch is imported."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(FORMATTERS[log_format]())
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
     for package in (
         "draftwire",
         "draftwire_accept",
@@ -61,24 +67,31 @@ def exit_on_signals(status: int = 0) -> None:
 async def _serve(service: AbstractAsyncContextManager[Any]) -> None:
     task = asyncio.current_task()
     assert task is not None
+
+    def stop(number: int) -> None:
+        if not task.cancelling():
+            task.cancel()
+        elif number == signal.SIGINT:  # a second Ctrl-C does not wait for the streams
+            os._exit(130)
+
     for number in _SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(
-            number, lambda: task.cancelling() or task.cancel()
-        )
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
     async with service as running:
         gc.freeze()  # a full collection over torch's and transformers' objects would stall a pass
-        await running.loop_ended
+        for ended in (await asyncio.wait(running.vital, return_when=asyncio.FIRST_COMPLETED))[0]:
+            ended.result()
 
 
 def serve_until_signalled(service: AbstractAsyncContextManager[Any]) -> None:
-    status = 0
+    status = 1
     try:
         asyncio.run(_serve(service))
     except asyncio.CancelledError:
-        pass
+        status = 0
     except StartupError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        status = 1
+        logger.error("%s", error)
+    except Exception:
+        logger.exception("The service failed.")
     # A load may still be running in native code, where normal finalisation would abort or wait.
     sys.stderr.flush()
     os._exit(status)

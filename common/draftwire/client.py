@@ -2,137 +2,134 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from contextlib import aclosing
-from dataclasses import dataclass
-from typing import Any, Self, TypedDict, Unpack, cast
+import asyncio
+import itertools
+import random
+import time
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from contextlib import aclosing, closing
+from typing import Any, Generic, Self, TypeVar, Unpack
 
 import grpc
 
 from draftwire import transport
+from draftwire.credentials import Credentials
+from draftwire.messages import Options, Prompt, Reply, build_request
+from draftwire.resumption import Resumption
 from draftwire.v1 import generation_pb2 as pb
 from draftwire.v1.generation_pb2_grpc import GenerationServiceStub
-from draftwire.v1.options_pb2 import (
-    SamplingOptions,
-    SpeculationOptions,
-    StoppingOptions,
-    TokenLogprob,
-)
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]] | pb.GenerateRequest
-"""Text to continue, token ids, chat messages with `role` and `content`, or a whole request."""
+Channel = TypeVar("Channel", grpc.Channel, grpc.aio.Channel)
+
+RESUME_SECONDS = 60.0
 
 
-class Options(TypedDict, total=False):
-    """The request's fields, as documented in protos/draftwire/v1. None means unset."""
+class _Services(Generic[Channel]):
+    """The draft services that a client takes turns with."""
 
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    seed: int | None
-    choice: int | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    top_logprobs: int | None
-    logit_bias: Mapping[int, float] | None
-    max_tokens: int | None
-    min_tokens: int | None
-    stop_strings: Sequence[str] | None
-    stop_token_ids: Sequence[int] | None
-    ignore_eos: bool | None
-    max_draft_tokens: int | None
-    resume: pb.Resume | None
-    cache_salt: str | None
+    def __init__(
+        self, channels: Sequence[Channel], credentials: Credentials | None, resume_timeout: float
+    ) -> None:
+        self.channels: Sequence[Channel] = channels
+        self.closed = False
+        self._stubs: list[Any] = [GenerationServiceStub(channel) for channel in channels]
+        self._credentials, self._resume_timeout = credentials or Credentials(), resume_timeout
+        self._turns = itertools.count(random.randrange(len(channels)))
 
+    def calls(self, resumption: Resumption) -> Iterator[Any]:
+        first = next(self._turns)
+        for attempt in itertools.count(first):
+            yield self._stubs[attempt % len(self._stubs)].Generate(
+                resumption.request,
+                timeout=resumption.timeout,
+                metadata=(*resumption.metadata, *self._credentials.metadata()),
+            )
 
-_GROUP_OF_OPTION = {
-    name: group
-    for group, message in (
-        ("sampling", SamplingOptions),
-        ("stopping", StoppingOptions),
-        ("speculation", SpeculationOptions),
-    )
-    for name in message.DESCRIPTOR.fields_by_name
-}
-
-
-def _with_prompt(prompt: Prompt) -> pb.GenerateRequest:
-    if isinstance(prompt, pb.GenerateRequest):
-        return pb.GenerateRequest.FromString(prompt.SerializeToString())
-    if isinstance(prompt, str):
-        return pb.GenerateRequest(text=prompt)
-    if len(prompt) and isinstance(prompt[0], Mapping):
-        messages = [pb.ChatMessage(**turn) for turn in cast("Sequence[Mapping[str, str]]", prompt)]
-        return pb.GenerateRequest(chat=pb.Chat(messages=messages))
-    return pb.GenerateRequest(tokens=pb.Tokens(ids=cast("Sequence[int]", prompt)))
-
-
-def build_request(prompt: Prompt, **options: Unpack[Options]) -> pb.GenerateRequest:
-    """The request that the clients send for a prompt and options."""
-    request = _with_prompt(prompt)
-    for name, value in options.items():
-        if name not in Options.__annotations__:
-            raise TypeError(f"unknown option {name!r}")
-        if name == "stop_strings" and isinstance(value, str):
-            value = [value]  # protobuf would take each character for a stop string
-        fields: dict[str, Any] = {name: value}
-        if group := _GROUP_OF_OPTION.get(name):
-            fields = {group: fields}
-        try:
-            request.MergeFrom(pb.GenerateRequest(**fields))
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{name}: {error}") from None
-    return request
-
-
-@dataclass(frozen=True)
-class Reply:
-    """A whole generation."""
-
-    text: str
-    token_ids: list[int]
-    logprobs: list[TokenLogprob]
-    start: pb.GenerationStart
-    finish: pb.GenerationFinish
-
-    @classmethod
-    def join(cls, responses: Iterable[pb.GenerateResponse]) -> Self:
-        pieces = list(responses)
-        return cls(
-            text="".join(piece.text for piece in pieces),
-            token_ids=[token for piece in pieces for token in piece.token_ids],
-            logprobs=[logprob for piece in pieces for logprob in piece.logprobs],
-            start=pieces[0].start,
-            finish=pieces[-1].finish,
+    def follow(
+        self, request: pb.GenerateRequest, timeout: float | None, request_id: str | None
+    ) -> closing[Resumption]:
+        return closing(
+            Resumption(request, timeout, request_id, self._resume_timeout, len(self._stubs))
         )
+
+    def backoff(self, resumption: Resumption, failure: grpc.RpcError) -> float:
+        """Raises `failure` if it is final."""
+        if self.closed or (delay := resumption.backoff(failure)) is None:
+            raise failure
+        return delay
+
+
+def _channels(
+    target: str | Channel,
+    connect: Callable[[str, Credentials | None, float], Channel],
+    credentials: Credentials | None,
+    stall_timeout: float,
+) -> list[Channel]:
+    if stall_timeout < 2:  # the services take a ping every half second at most
+        raise ValueError("stall_timeout must be at least 2 seconds")
+    if isinstance(target, str):
+        addresses = transport.split_addresses(target)
+        return [connect(address, credentials, stall_timeout) for address in addresses]
+    if stall_timeout != transport.STALL_SECONDS or (credentials and credentials.for_channel()):
+        raise ValueError("TLS and stall_timeout belong to the channel; set them on yours")
+    return [target]
 
 
 class Client:
-    """A blocking client. Threads may share one. Pass a channel to use credentials of your own."""
+    """A blocking client. Threads may share one.
 
-    def __init__(self, target: str | grpc.Channel = transport.DRAFT_ADDRESS) -> None:
-        self._channel = transport.channel(target) if isinstance(target, str) else target
-        self._stub = GenerationServiceStub(self._channel)
+    `target` is one or more addresses with commas between them, or a channel. When a draft service
+    dies, or answers no ping for `stall_timeout` seconds, its generations resume on the next. They
+    keep trying for `resume_timeout` seconds; 0 turns that off.
+    """
+
+    def __init__(
+        self,
+        target: str | grpc.Channel = transport.DRAFT_ADDRESS,
+        credentials: Credentials | None = None,
+        *,
+        resume_timeout: float = RESUME_SECONDS,
+        stall_timeout: float = transport.STALL_SECONDS,
+    ) -> None:
+        channels = _channels(target, transport.channel, credentials, stall_timeout)
+        self._services = _Services(channels, credentials, resume_timeout)
 
     def stream(
-        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        *,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        **options: Unpack[Options],
     ) -> Generator[pb.GenerateResponse, None, None]:
         """Yields the reply as it arrives. Closing the generator cancels the generation."""
-        call = self._stub.Generate(build_request(prompt, **options), timeout=timeout)
-        try:
-            yield from call
-        finally:
-            call.cancel()
+        services = self._services
+        with services.follow(build_request(prompt, **options), timeout, request_id) as resumption:
+            for call in services.calls(resumption):
+                try:
+                    yield from filter(resumption.is_news, call)
+                    return
+                except grpc.RpcError as failure:
+                    if resumption.finished:
+                        return
+                    time.sleep(services.backoff(resumption, failure))
+                finally:
+                    call.cancel()
 
     def generate(
-        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        *,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        **options: Unpack[Options],
     ) -> Reply:
-        return Reply.join(self.stream(prompt, timeout=timeout, **options))
+        return Reply.join(self.stream(prompt, timeout=timeout, request_id=request_id, **options))
 
     def close(self) -> None:
-        self._channel.close()
+        self._services.closed = True
+        for channel in self._services.channels:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -144,37 +141,57 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Create it inside the event loop that will use it."""
 
-    def __init__(self, target: str | grpc.aio.Channel = transport.DRAFT_ADDRESS) -> None:
-        self._channel = transport.async_channel(target) if isinstance(target, str) else target
-        self._stub = GenerationServiceStub(self._channel)
+    def __init__(
+        self,
+        target: str | grpc.aio.Channel = transport.DRAFT_ADDRESS,
+        credentials: Credentials | None = None,
+        *,
+        resume_timeout: float = RESUME_SECONDS,
+        stall_timeout: float = transport.STALL_SECONDS,
+    ) -> None:
+        channels = _channels(target, transport.async_channel, credentials, stall_timeout)
+        self._services = _Services(channels, credentials, resume_timeout)
 
     async def stream(
         self,
         prompt: Prompt,
         *,
         timeout: float | None = None,  # noqa: ASYNC109  a gRPC deadline, which the server sees
+        request_id: str | None = None,
         **options: Unpack[Options],
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         """Yields the reply as it arrives. Closing the generator cancels the generation."""
-        call = self._stub.Generate(build_request(prompt, **options), timeout=timeout)
-        try:
-            async for response in call:
-                yield response
-        finally:
-            call.cancel()
+        services = self._services
+        with services.follow(build_request(prompt, **options), timeout, request_id) as resumption:
+            for call in services.calls(resumption):
+                try:
+                    async for response in call:
+                        if resumption.is_news(response):
+                            yield response
+                    return
+                except grpc.RpcError as failure:
+                    if resumption.finished:
+                        return
+                    await asyncio.sleep(services.backoff(resumption, failure))
+                finally:
+                    call.cancel()
 
     async def generate(
         self,
         prompt: Prompt,
         *,
         timeout: float | None = None,  # noqa: ASYNC109
+        request_id: str | None = None,
         **options: Unpack[Options],
     ) -> Reply:
-        async with aclosing(self.stream(prompt, timeout=timeout, **options)) as responses:
+        responses = self.stream(prompt, timeout=timeout, request_id=request_id, **options)
+        async with aclosing(responses):
             return Reply.join([response async for response in responses])
 
     async def close(self) -> None:
-        await self._channel.close()
+        self._services.closed = True
+        for channel in self._services.channels:
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self

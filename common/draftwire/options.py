@@ -13,6 +13,7 @@ from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_LENGTH = 1024
 MAX_SALT_LENGTH = 256
+MAX_STOP_IDS = MAX_BIASED_IDS = 1024
 MAX_BIAS = 1e9
 _MAX_INT = 2**31 - 1
 
@@ -48,6 +49,11 @@ def check_range(field: str, value: float, low: float, high: float) -> None:
         raise InvalidFieldError(field, f"must be {bounds}, not {value:g}")
 
 
+def check_count(field: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise InvalidFieldError(field, f"has {count} entries; the limit is {limit}")
+
+
 def check_token_ids(field: str, ids: Collection[int], vocabulary_size: int) -> None:
     for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < vocabulary_size:
@@ -62,6 +68,7 @@ def check_sampling(sampling: SamplingOptions, vocabulary_size: int) -> None:
             check_range(f"sampling.{field.name}", value, *_SAMPLING_RANGES[field.name])
     if sampling.HasField("top_p") and sampling.top_p == 0:
         raise InvalidFieldError("sampling.top_p", "must be above 0")
+    check_count("sampling.logit_bias", len(sampling.logit_bias), MAX_BIASED_IDS)
     check_token_ids("sampling.logit_bias", sampling.logit_bias, vocabulary_size)
     for token, bias in sampling.logit_bias.items():
         check_range(f"sampling.logit_bias[{token}]", bias, -MAX_BIAS, MAX_BIAS)
@@ -80,9 +87,9 @@ def _check_stopping(stopping: StoppingOptions, vocabulary_size: int) -> None:
     if stopping.HasField("max_tokens"):
         check_range("stopping.max_tokens", stopping.max_tokens, 1, _MAX_INT)
     check_range("stopping.min_tokens", stopping.min_tokens, 0, stopping.max_tokens or _MAX_INT)
+    check_count("stopping.stop_token_ids", len(stopping.stop_token_ids), MAX_STOP_IDS)
     check_token_ids("stopping.stop_token_ids", stopping.stop_token_ids, vocabulary_size)
-    if len(stopping.stop_strings) > MAX_STOP_STRINGS:
-        raise InvalidFieldError("stopping.stop_strings", f"at most {MAX_STOP_STRINGS} are allowed")
+    check_count("stopping.stop_strings", len(stopping.stop_strings), MAX_STOP_STRINGS)
     if not all(0 < len(text) <= MAX_STOP_STRING_LENGTH for text in stopping.stop_strings):
         raise InvalidFieldError(
             "stopping.stop_strings", f"each must have 1 to {MAX_STOP_STRING_LENGTH} characters"

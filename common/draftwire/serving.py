@@ -5,59 +5,114 @@ from __future__ import annotations
 import asyncio
 import functools
 import logging
-from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, Self, TypeVar
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from draftwire import transport
+from draftwire.access import Access, TokenCheck
+from draftwire.config import ServiceConfig
 from draftwire.errors import RequestError, StartupError
+from draftwire.gate import Gate
+from draftwire.tasks import in_background
 
 logger = logging.getLogger(__name__)
 
 GENERATION_SERVICE = "draftwire.v1.GenerationService"
 VERIFIER_SERVICE = "draftwire.v1.VerifierService"
-SHUTDOWN_GRACE_SECONDS = 5.0
-_MAX_DETAILS = 500
+_FLUSH_SECONDS = 1.0  # for the last statuses to leave
+_WATCH_SECONDS = 0.2
 
 T = TypeVar("T")
 Handler = Callable[[Any, Any, Any], Coroutine[Any, Any, T]]
 
 
+def _bind(
+    server: grpc.aio.Server, address: str, credentials: grpc.ServerCredentials | None = None
+) -> str:
+    try:
+        if credentials:
+            port = server.add_secure_port(address, credentials)
+        else:
+            port = server.add_insecure_port(address)
+    except RuntimeError:
+        raise StartupError(f"cannot listen on {address}: it is in use or invalid") from None
+    return address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{port}"
+
+
 class Listener:
     """Binds at once, so that a taken port is reported before any model loads.
 
-    Health reports SERVING for "" while the process is alive, and for the service's own name while
-    it is ready.
+    In health, "" is liveness and the service's own name is readiness.
     """
 
-    def __init__(self, service: str, address: str) -> None:
-        self.server = grpc.aio.server(options=transport.SERVER_OPTIONS)
-        self._service = service
-        self._health: Any = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+    def __init__(self, service: str, config: ServiceConfig, access: Access) -> None:
+        self._service, self._grace = service, config.grace_period
+        self.server = grpc.aio.server(
+            interceptors=[TokenCheck(access)], options=transport.SERVER_OPTIONS
+        )
         services = [service, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(services, self.server)
-        try:
-            port = self.server.add_insecure_port(address)
-        except RuntimeError:
-            raise StartupError(f"cannot listen on {address}: it is in use or invalid") from None
-        is_socket_file = address.startswith("unix:")
-        self.address = address if is_socket_file else f"{address.rpartition(':')[0]}:{port}"
+        self.address = _bind(self.server, config.listen, access.server_credentials())
+        access.warn_if_open(self.address)
+        self._servers = [self.server]
+        if config.health_listen:  # Kubernetes' gRPC probes do not speak TLS
+            self._servers.append(grpc.aio.server(options=transport.SERVER_OPTIONS))
+            _bind(self._servers[-1], config.health_listen)
+        self._health: Any = health.aio.HealthServicer()
+        for server in self._servers:
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        self._states = {"": True}
 
-    async def start(self) -> None:
-        await self._health.set(self._service, health_pb2.HealthCheckResponse.NOT_SERVING)
-        await self.server.start()
+    async def __aenter__(self) -> Self:
+        await self._report(self._service, False)
+        for server in self._servers:
+            await server.start()
+        return self
 
-    async def set_ready(self) -> None:
-        await self._health.set(self._service, health_pb2.HealthCheckResponse.SERVING)
-        logger.info("%s is ready on %s", self._service, self.address)
-
-    async def stop(self, grace: float = SHUTDOWN_GRACE_SECONDS) -> None:
+    async def __aexit__(self, *_: object) -> None:
         await self._health.enter_graceful_shutdown()
-        await self.server.stop(grace)
+        for server in self._servers:
+            await server.stop(_FLUSH_SECONDS)
+
+    async def _report(self, name: str, is_good: bool) -> bool:
+        """Returns whether that is news."""
+        if self._states.get(name) == is_good:
+            return False
+        self._states[name], status = is_good, health_pb2.HealthCheckResponse
+        await self._health.set(name, status.SERVING if is_good else status.NOT_SERVING)
+        return True
+
+    @asynccontextmanager
+    async def serving(
+        self, gate: Gate, is_alive: Callable[[], bool], can_serve: Callable[[], bool]
+    ) -> AsyncIterator[None]:
+        """Opens the gate and keeps health current. At the end, drains it."""
+
+        async def update() -> None:
+            if await self._report("", alive := is_alive()) and not alive:
+                logger.error("Liveness fails: the model's thread is dead, or past --hang-timeout.")
+            if await self._report(self._service, ready := gate.is_open and can_serve()):
+                state = "ready" if ready else "not ready"
+                logger.info("%s is %s on %s", self._service, state, self.address)
+
+        async def watch() -> None:
+            while True:
+                await asyncio.sleep(_WATCH_SECONDS)
+                await update()
+
+        gate.open()
+        await update()
+        async with in_background(watch()):
+            try:
+                yield
+            finally:
+                await self._report(self._service, False)
+                await gate.drain(self._grace, can_serve)
 
 
 def reports_errors(handler: Handler[T]) -> Handler[T]:
@@ -68,46 +123,18 @@ def reports_errors(handler: Handler[T]) -> Handler[T]:
         try:
             return await handler(service, request, context)
         except RequestError as error:
-            # Longer details would overflow the trailers, and the caller would see another status.
-            await context.abort(error.code, str(error)[:_MAX_DETAILS])
+            await context.abort(error.code, str(error), error.trailers())
             raise
 
     return reporting
 
 
-def is_ready(channel: grpc.Channel, service: str) -> bool:
-    """Asks health once."""
+def health_of(channel: grpc.Channel, service: str) -> bool | None:
+    """Asks once. None if there is no answer."""
     request = health_pb2.HealthCheckRequest(service=service)
     stub: Any = health_pb2_grpc.HealthStub(channel)
     try:
         response = stub.Check(request, timeout=2)
     except grpc.RpcError:
-        return False
+        return None
     return bool(response.status == health_pb2.HealthCheckResponse.SERVING)
-
-
-def from_any_thread(queue: asyncio.Queue[T]) -> Callable[[T], None]:
-    """A function that puts an item into the running loop's `queue`."""
-    loop = asyncio.get_running_loop()
-
-    def put(item: T) -> None:
-        loop.call_soon_threadsafe(queue.put_nowait, item)
-
-    return put
-
-
-async def run_together(
-    main: Coroutine[Any, Any, None], *helpers: Coroutine[Any, Any, None]
-) -> None:
-    """Runs `main` to its end. A helper may finish early; its error ends `main`. No task is left."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in (main, *helpers)]
-    try:
-        pending = set(tasks)
-        while tasks[0] in pending:
-            done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

@@ -10,31 +10,51 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from draftwire.config import ServiceConfig
 from draftwire.errors import StartupError
 from draftwire_engine.support import check_config
 
 logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
-_WEIGHTS = "model*.safetensors"
+_WEIGHTS, _PICKLES, _CODE = "model*.safetensors", "pytorch_model*.bin", "*.py"
 _HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
-def _fetch(name: str, patterns: list[str]) -> Path:
+def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
     if Path(name).is_dir():
         return Path(name)
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
+        )
     except Exception as error:  # the hub raises its own, its HTTP client's, and ValueError
         cause = str(error).strip().partition("\n")[0]
         raise StartupError(f"{name} is not a folder, and did not download: {cause}") from error
+
+
+def _stored_types(path: Path) -> set[str]:
+    """In safetensors' names."""
+    try:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                return {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+        names = {dtype: name for name, dtype in _HALF_TYPES.items()}
+        tensors = torch.load(path, "meta", weights_only=True).values()
+        return {names.get(tensor.dtype, "F32") for tensor in tensors if tensor.is_floating_point()}
+    except (EOFError, OSError, RuntimeError, SafetensorError, UnpicklingError) as error:
+        raise StartupError(f"{path} cannot be read: {error}") from error
 
 
 def _sha256(path: Path) -> str:
@@ -50,37 +70,66 @@ class Checkpoint:
     name: str
     folder: Path
     config: Any
+    trust_remote_code: bool = False
+    allow_pickle: bool = False
 
     @classmethod
-    def find(cls, name: str) -> Checkpoint:
+    def find(
+        cls,
+        name: str,
+        revision: str | None = None,
+        *,
+        trust_remote_code: bool = False,
+        allow_pickle: bool = False,
+    ) -> Checkpoint:
         """Takes a folder or a Hugging Face name. Refuses a model before its weights download."""
-        folder = _fetch(name, _SMALL_FILES)
+        if revision and Path(name).is_dir():
+            raise StartupError(f"{name} is a folder, so it has no revision {revision}")
+        folder = _fetch(
+            name, revision, [*_SMALL_FILES, _CODE] if trust_remote_code else _SMALL_FILES
+        )
         if not (folder / "config.json").is_file():
             raise StartupError(f"{name} has no config.json")
         try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            remote = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
+            own_class = (
+                get_class_from_dynamic_module(remote, folder)
+                if remote and trust_remote_code
+                else None
+            )
         except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise StartupError(
+                    f"{name} has code of its own, which needs --trust-remote-code"
+                ) from error
             raise StartupError(f"the config.json of {name} cannot be used: {error}") from error
-        check_config(name, config)
-        return cls(name, folder, config)
+        check_config(name, config, own_class)
+        return cls(name, folder, config, trust_remote_code, allow_pickle)
+
+    @classmethod
+    def of(cls, config: ServiceConfig, name: str, revision: str | None) -> Checkpoint:
+        """`find`, with what the service's flags allow."""
+        return cls.find(
+            name,
+            revision,
+            trust_remote_code=config.trust_remote_code,
+            allow_pickle=config.allow_pickle,
+        )
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        """Downloads them on first use."""
-        files = sorted(_fetch(self.name, [_WEIGHTS]).glob(_WEIGHTS))
-        if not files:
-            raise StartupError(f"{self.name} has no {_WEIGHTS}; pickled weights are not loaded")
-        return files
+        """Downloads them on first use, from the same commit: the hub's cache names a folder by it."""
+        for pattern in (_WEIGHTS, _PICKLES) if self.allow_pickle else (_WEIGHTS,):
+            if files := sorted(_fetch(self.name, self.folder.name, [pattern]).glob(pattern)):
+                return files
+        if self.allow_pickle:
+            raise StartupError(f"{self.name} has no {_WEIGHTS} and no {_PICKLES}")
+        raise StartupError(f"{self.name} has no {_WEIGHTS}; pickled weights need --allow-pickle")
 
     def stored_dtype(self) -> torch.dtype:
         """The narrowest type that holds every weight exactly. config.json can be wrong about it."""
-        found = set()
-        for path in self.weight_files:
-            try:
-                with safe_open(path, "pt") as file:
-                    found |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"{path} cannot be read: {error}") from error
+        found = {name for path in self.weight_files for name in _stored_types(path)}
         floating = {name for name in found if name.startswith(("F", "BF"))}
         return (
             _HALF_TYPES.get(floating.pop(), torch.float32) if len(floating) == 1 else torch.float32
@@ -88,7 +137,8 @@ class Checkpoint:
 
     def weights_digest(self) -> str:
         with ThreadPoolExecutor() as pool:
-            digests = pool.map(_sha256, [self.folder / "config.json", *self.weight_files])
+            code = sorted(self.folder.glob(_CODE)) if self.trust_remote_code else []
+            digests = pool.map(_sha256, [self.folder / "config.json", *code, *self.weight_files])
             return hashlib.sha256("".join(digests).encode()).hexdigest()
 
     def generation_config(self) -> dict[str, Any]:
@@ -105,7 +155,9 @@ class Checkpoint:
         if not any(self.folder.glob("token*")) and not any(self.folder.glob("vocab*")):
             raise StartupError(f"{self.name} has no tokenizer files")
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(
+                self.folder, trust_remote_code=self.trust_remote_code
+            )
         except Exception as error:
             raise StartupError(f"the tokenizer of {self.name} does not load: {error}") from error
         if not hasattr(tokenizer, "backend_tokenizer"):

@@ -32,8 +32,8 @@ def _read(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> A
             checkpoint.weight_files[0].parent,
             dtype=dtype,
             attn_implementation="eager",
-            use_safetensors=True,
-            trust_remote_code=False,
+            use_safetensors=checkpoint.weight_files[0].suffix == ".safetensors",
+            trust_remote_code=checkpoint.trust_remote_code,
             output_loading_info=True,
         )
         module, report = loaded

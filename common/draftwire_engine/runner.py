@@ -98,6 +98,12 @@ class Runner:
             processors_used=used,
         )
 
+    def fast_paths(self) -> dict[str, bool]:
+        return {
+            "kernels": self.model.kernels != "torch",
+            "acceptance": self.backend.name != "torch",
+        }
+
     def log_summary(self, name: str) -> None:
         runtime, blocks = self.describe(), self.cache.block_count
         logger.info(

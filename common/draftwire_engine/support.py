@@ -20,10 +20,10 @@ class UnsupportedModelError(StartupError):
         super().__init__(f"{name} ({config.model_type}) is not supported: {reason}")
 
 
-def _objection(config: Any) -> str | None:
-    if config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+def _objection(config: Any, own_class: Any) -> str | None:
+    model_class: Any = own_class or MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if config.is_encoder_decoder or model_class is None:
         return "it is not a decoder-only language model"
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
     if others := set(layer_types) - _LAYER_TYPES:
         names = " and ".join(sorted(others))
@@ -41,8 +41,9 @@ def _objection(config: Any) -> str | None:
     return None
 
 
-def check_config(name: str, config: Any) -> None:
-    if reason := _objection(config):
+def check_config(name: str, config: Any, own_class: Any = None) -> None:
+    """`own_class` is the model's class, if the checkpoint brings its own code."""
+    if reason := _objection(config, own_class):
         raise UnsupportedModelError(name, config, reason)
 
 

@@ -12,6 +12,8 @@ from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 
+_STOP_SECONDS = 3.0
+
 
 class Worker:
     """Runs jobs one after another. As a daemon, it cannot hold up exit during a long download.
@@ -39,7 +41,7 @@ class Worker:
             yield asyncio.shield(ended)
         finally:
             stop()
-            await ended
+            await asyncio.wait([ended], timeout=_STOP_SECONDS)  # a hung step would never end
 
     def __enter__(self) -> Self:
         return self

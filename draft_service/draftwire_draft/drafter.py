@@ -12,13 +12,14 @@ from functools import partial
 from draftwire import options
 from draftwire.config import DraftConfig
 from draftwire.durations import to_duration, to_seconds
+from draftwire.pulse import Pulse
 from draftwire.v1.verifier_pb2 import (
     GetModelInfoResponse,
     Outlook,
+    Runtime,
     Verdict,
     VerifyStart,
     VerifyStarted,
-    Window,
 )
 from draftwire_draft import shaping
 from draftwire_draft.confidence import Calibration
@@ -26,7 +27,7 @@ from draftwire_draft.guesses import Guess, GuessTree, as_tree
 from draftwire_draft.lookup import Lookup
 from draftwire_draft.model import DraftModel
 from draftwire_draft.policy import PROBE_ROUNDS, Policy
-from draftwire_draft.stream import Stream
+from draftwire_draft.stream import Offer, Stream
 from draftwire_draft.transcript import committed_ids
 from draftwire_engine import hardware
 from draftwire_engine.blocks import BlockTable
@@ -44,39 +45,40 @@ class Drafter:
     def __init__(
         self,
         config: DraftConfig,
-        target: GetModelInfoResponse,
         model: DraftModel | None,
         clock: Callable[[], float] = time.monotonic,
+        on_round_trip: Callable[[float], None] = lambda seconds: None,
     ) -> None:
-        self.model, self.streams = model, list[Stream]()
+        self.model, self.streams, self.pulse = model, list[Stream](), Pulse()
         self.policy = Policy(model.step_seconds, model.prefill_row_seconds) if model else Policy()
-        self._config, self._target, self._clock = config, target, clock
+        self.model_pays = True
+        self._config, self._clock, self._on_round_trip = config, clock, on_round_trip
         self._calibration = Calibration()
-        self._competes = bool(model and hardware.compete(model.runner.describe(), target.runtime))
+        self._runtime = model.runner.describe() if model else Runtime()
         self._mail: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._stopped, self._model_paid, self._load = False, True, 0
-        if model:
-            logger.info(
-                "The draft %s the verifier's hardware.", "shares" if self._competes else "is not on"
-            )
+        self._stopped, self._load = False, 0
 
-    def first_wait(self, start: VerifyStart) -> float:
+    @staticmethod
+    def first_wait(start: VerifyStart, verifier: GetModelInfoResponse) -> float:
         """The start message's max_wait. A fixed window is waited for as long as the verifier allows."""
         fixed = options.node_limit(start.speculation) is not None
-        return to_seconds(self._target.max_wait) if fixed else _FIRST_WAIT
+        return to_seconds(verifier.max_wait) if fixed else _FIRST_WAIT
 
     def open(
         self,
         start: VerifyStart,
         started: VerifyStarted,
+        verifier: GetModelInfoResponse,
         round_trip: float,
-        send: Callable[[Window | None], None],
+        send: Callable[[Offer | None], object],
+        *,
+        model_fits: bool = True,
     ) -> Stream:
         token_ids = [*start.prompt_token_ids, *start.output_token_ids]
         lookup = Lookup(token_ids) if self._config.lookup else None
-        ending_ids = options.ending_ids(start.stopping, self._target)
+        ending_ids = options.ending_ids(start.stopping, verifier)
         stream = Stream(
-            settings=settings_for(start, self._target),
+            settings=settings_for(start, verifier),
             token_ids=token_ids,
             prompt_length=len(start.prompt_token_ids),
             max_length=started.max_length,
@@ -86,6 +88,9 @@ class Drafter:
             outlook=started.outlook,
             max_wait=to_seconds(start.max_wait),
             send=send,
+            vocabulary_size=verifier.vocabulary_size,
+            model_fits=model_fits,
+            competes=hardware.compete(self._runtime, verifier.runtime),
         )
         self._mail.put(partial(self._begin, stream, round_trip))
         return stream
@@ -117,23 +122,30 @@ class Drafter:
 
         Returns how long to wait for mail before the next step; None is without limit.
         """
+        if self._read_mail(pause):
+            return None
+        if due := [s for s in self.streams if s.due and not self._awaits_prefill(s)]:
+            if (hold := self._hold_for_batch(due)) > 0:
+                return hold
+            self._draft_windows(due)
+            return 0.0
+        if self.model and (self._prefill(self.model) or self._draft_ahead(self.model)):
+            return 0.0
+        return None
+
+    def _read_mail(self, pause: float | None) -> bool:
+        """Returns whether to stop."""
+        self.pulse.rest()
         try:
             letter = self._mail.get(timeout=pause)
             while letter is not None:
+                self.pulse.beat()
                 letter()
                 letter = self._mail.get_nowait()
             self._stopped = True
         except queue.Empty:
-            if due := [
-                stream for stream in self.streams if stream.due and not self._awaits_prefill(stream)
-            ]:
-                if (hold := self._hold_for_batch(due)) > 0:
-                    return hold
-                self._draft_windows(due)
-                return 0.0
-            if self.model and (self._prefill(self.model) or self._draft_ahead(self.model)):
-                return 0.0
-        return None
+            self.pulse.beat()
+        return self._stopped
 
     def _begin(self, stream: Stream, round_trip: float) -> None:
         self.streams.append(stream)
@@ -155,9 +167,9 @@ class Drafter:
         if stream not in self.streams:
             return
         if (sent := stream.sent_at.get(verdict.window_id)) is not None:
-            self.policy.round_trip.add_seconds(
-                max(0.0, received - sent - to_seconds(verdict.timings.window_age))
-            )
+            round_trip = max(0.0, received - sent - to_seconds(verdict.timings.window_age))
+            self.policy.round_trip.add_seconds(round_trip)
+            self._on_round_trip(round_trip)
             stream.sent_at = {
                 id_: at for id_, at in stream.sent_at.items() if id_ > verdict.window_id
             }
@@ -176,18 +188,18 @@ class Drafter:
             stream.verifying = [
                 g for g in shaping.window_below(stream, stream.tree.root) if g in offered
             ]
-            stream.ahead_until = self._ahead_until(idle_seconds=0.0)
+            stream.ahead_until = self._ahead_until(stream, idle_seconds=0.0)
 
     def _choose_model(self, stream: Stream) -> None:
         policy, outlook = self.policy, stream.outlook
         stream.probe_rounds = max(0, stream.probe_rounds - (stream.uncomputed <= _AUTOMATIC_DEPTH))
-        if self.model is None or self.model.deepest(stream) < 0:
+        if self.model is None or not stream.model_fits or self.model.deepest(stream) < 0:
             stream.uses_model = False
         elif stream.node_limit is not None:
             stream.uses_model = True
         elif not policy.rows_to_spare(outlook):
             stream.uses_model = False
-        elif self._model_pays(outlook):
+        elif self._weigh_model(outlook):
             stream.uses_model = True
         else:
             if (
@@ -198,16 +210,16 @@ class Drafter:
                 stream.probe_rounds = 1 + PROBE_ROUNDS  # the first asks the verifier to wait
             stream.uses_model = stream.probe_rounds > 0
 
-    def _model_pays(self, outlook: Outlook) -> bool:
+    def _weigh_model(self, outlook: Outlook) -> bool:
         pays = self.policy.model_pays(outlook)
-        if pays != self._model_paid:
+        if pays != self.model_pays:
             logger.info(
                 "The draft model %s: %s, beside a pass of %.1f ms.",
                 "resumes" if pays else "rests",
                 self.policy,
                 1e3 * outlook.pass_seconds[0],
             )
-        self._model_paid = pays
+        self.model_pays = pays
         return pays
 
     def _refresh(self, stream: Stream) -> None:
@@ -219,11 +231,9 @@ class Drafter:
         and the streams would go on taking turns where they could share each pass.
         """
         near = self.policy.round_trip.value < due[0].outlook.pass_seconds[0] / 4
-        if not (
-            self._competes and near and any(stream.uses_model and stream.max_wait for stream in due)
-        ):
+        if not (near and any(s.competes and s.uses_model and s.max_wait for s in due)):
             return 0.0
-        return max(stream.in_flight_until for stream in self.streams) - self._clock()
+        return max(s.in_flight_until for s in self.streams if s.competes) - self._clock()
 
     def _draft_windows(self, due: list[Stream]) -> None:
         guessing = [
@@ -241,6 +251,7 @@ class Drafter:
             stream.verifying = (
                 shaping.window_below(stream, stream.tree.root) if stream in guessing else []
             )
+            stream.unreported_seconds += self._clock() - started
             self._send(stream, stream.verifying, must_answer=stream.max_wait > 0)
             if stream.tree.root.expanded:
                 waited = self._clock() - started + self.policy.round_trip.value
@@ -248,7 +259,9 @@ class Drafter:
                 self.policy.worth_of_waiting.add(
                     surplus - stream.outlook.tokens_per_second * waited
                 )
-            stream.ahead_until = self._ahead_until(idle_seconds=self.policy.round_trip.value / 2)
+            stream.ahead_until = self._ahead_until(
+                stream, idle_seconds=self.policy.round_trip.value / 2
+            )
             if stream.max_wait:
                 passes = stream.outlook.pass_seconds
                 stream.in_flight_until = (
@@ -303,15 +316,15 @@ class Drafter:
         ]
         for stream in sorted(behind, key=lambda stream: stream.uncomputed):
             if not stream.copying and model.reserve(stream, self.streams) and stream.uncomputed > 1:
-                model.prefill(stream, beside_target=self._competes and not stream.started)
+                model.prefill(stream, beside_target=stream.competes and not stream.started)
                 return True
         return False
 
-    def _ahead_until(self, idle_seconds: float) -> float:
+    def _ahead_until(self, stream: Stream, idle_seconds: float) -> float:
         """Drafting ahead is free on the draft's own hardware, and on shared cores while they idle."""
         if self._config.draft_ahead == "off":
             return 0.0
-        if self._config.draft_ahead == "on" or not self._competes:
+        if self._config.draft_ahead == "on" or not stream.competes:
             return math.inf
         return self._clock() + idle_seconds - self.policy.step_seconds.value
 
@@ -324,6 +337,8 @@ class Drafter:
         ]
         growth = {s: own for s in streams if (own := shaping.ahead_growth(s, model.deepest(s)))}
         grown = model.step(growth)
+        for stream in grown:
+            stream.unreported_seconds += self._clock() - now
         for stream in streams:
             if stream not in grown:
                 stream.ahead_until = 0.0
@@ -354,4 +369,5 @@ class Drafter:
         window.id = stream.windows_sent
         window.max_wait.CopyFrom(to_duration(max_wait))
         stream.max_wait, stream.sent_at[window.id] = max_wait, self._clock()
-        stream.send(window)
+        seconds, stream.unreported_seconds = stream.unreported_seconds, 0.0
+        stream.send(Offer(window, seconds))

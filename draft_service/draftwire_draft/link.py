@@ -3,105 +3,147 @@
 from __future__ import annotations
 
 import asyncio
+import enum
 import time
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import grpc
 
-from draftwire import options, transport
-from draftwire.durations import to_duration
+from draftwire import transport
+from draftwire.durations import to_seconds
 from draftwire.errors import RequestError
-from draftwire.serving import from_any_thread
-from draftwire.v1.verifier_pb2 import Verdict, VerifyRequest, VerifyStart, Window
-from draftwire_draft.drafter import Drafter
-from draftwire_draft.stream import Stream
+from draftwire.tasks import in_background
+from draftwire.v1.verifier_pb2 import Progress, Verdict, VerifyRequest, VerifyResponse, VerifyStart
+from draftwire_draft.speculation import Speculation
+
+MAX_UNREAD = 512
+_STATUS_SECONDS = 0.1
 
 
-class VerifierLink:
-    """Verdicts go straight to the drafter, so a slow client never delays a window."""
+class Cause(enum.StrEnum):
+    BROKEN = "broken"
+    STALLED = "stalled"
+    HANDED_OVER = "handed_over"
+    BUSY = "busy"
+    OTHER_MODEL = "other_model"
+    SLOW_CLIENT = "slow_client"
 
-    def __init__(
-        self, stub: Any, drafter: Drafter | None, start: VerifyStart, timeout: float | None
-    ) -> None:
-        self._drafter = drafter if options.node_limit(start.speculation) != 0 else None
-        self._start = start
-        if self._drafter:
-            start.max_wait.CopyFrom(to_duration(self._drafter.first_wait(start)))
-        self._call = stub.Verify(timeout=timeout)
-        self._windows: asyncio.Queue[Window | None] = asyncio.Queue()
-        self._verdicts: asyncio.Queue[Verdict | RequestError] = asyncio.Queue()
-        self._started_or_failed = asyncio.Event()
-        self._start_sent = 0.0
-        self._stream: Stream | None = None
-        self._accepted = False
 
-    def tasks(self) -> list[Coroutine[Any, Any, None]]:
-        return [self._write(), self._read()]
+class InterruptedStreamError(Exception):
+    """The generation can go on in another stream."""
 
-    async def started(self) -> None:
-        """Returns once the verifier has taken the request."""
-        await self._started_or_failed.wait()
-        if not self._accepted:
-            await self.next_verdict()
+    def __init__(self, cause: Cause, message: str, code: grpc.StatusCode) -> None:
+        super().__init__(message)
+        self.cause, self.code = cause, code
+
+
+def _classify(failure: grpc.aio.AioRpcError) -> Exception:
+    code, message = failure.code(), f"verifier: {failure.details()}"
+    error = RequestError.from_rpc(failure)
+    if error is None:  # from gRPC or a proxy; only a message that is too large would fail anywhere
+        if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in message:
+            return RequestError(code, message)
+        return InterruptedStreamError(Cause.BROKEN, f"{message} ({code.name})", code)
+    causes = {
+        grpc.StatusCode.FAILED_PRECONDITION: Cause.OTHER_MODEL,
+        grpc.StatusCode.RESOURCE_EXHAUSTED: Cause.BUSY,
+        grpc.StatusCode.UNAVAILABLE: Cause.BROKEN
+        if error.retry_after is None
+        else Cause.HANDED_OVER,
+    }
+    return (
+        InterruptedStreamError(causes[code], message, code)
+        if code in causes
+        else RequestError(code, message)
+    )
+
+
+def _stall(message: str) -> InterruptedStreamError:
+    return InterruptedStreamError(Cause.STALLED, message, grpc.StatusCode.DEADLINE_EXCEEDED)
+
+
+class Link:
+    """A failure is queued behind the verdicts, so that all that was committed arrives."""
+
+    def __init__(self, call: Any, speculation: Speculation, stall_timeout: float) -> None:
+        self._call, self._speculation, self._stall_timeout = call, speculation, stall_timeout
+        self._verdicts: asyncio.Queue[Verdict | Exception] = asyncio.Queue()
+        self._answered = asyncio.Event()
+        self._start_sent = time.monotonic()
+        self.accepted = False
+
+    @asynccontextmanager
+    async def opened(self, start: VerifyStart) -> AsyncIterator[None]:
+        """Enters once the verifier has taken the request. Leaving stops the generation."""
+        async with in_background(self._write(start), self._read()):
+            await self._answered.wait()
+            if not self.accepted:
+                await self.next_verdict()
+            yield
 
     async def next_verdict(self) -> Verdict:
         verdict = await self._verdicts.get()
-        if isinstance(verdict, RequestError):
+        if isinstance(verdict, Exception):
             raise verdict
         return verdict
 
+    async def let_finish(self) -> None:
+        """After the last verdict. A cancel would show as a reset in the verifier's and proxies' counts."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_STATUS_SECONDS):
+                await self._verdicts.get()
+
     def close(self) -> None:
-        """Stops the generation, if it is still running."""
         self._call.cancel()
-        self._stop_drafting()
+        self._speculation.end()
 
-    def _stop_drafting(self) -> None:
-        if self._drafter and self._stream:
-            self._drafter.close(self._stream)
-        self._drafter = self._stream = None
-
-    async def _write(self) -> None:
-        await transport.send(self._call, VerifyRequest(start=self._start))
+    async def _write(self, start: VerifyStart) -> None:
+        await transport.send(self._call, VerifyRequest(start=start))
         self._start_sent = time.monotonic()
-        while self._drafter and (window := await self._windows.get()) is not None:
-            if self._windows.empty():  # else a newer one replaces it
-                await transport.send(self._call, VerifyRequest(window=window))
+        while (window := await self._speculation.next_window()) is not None:
+            await transport.send(self._call, VerifyRequest(window=window))
         await transport.half_close(self._call)
 
     async def _read(self) -> None:
-        error = RequestError(
-            grpc.StatusCode.INTERNAL, "the verifier ended the stream without finishing"
-        )
+        loop = asyncio.get_running_loop()
+        ending: Exception
         try:
-            async for response in self._call:
-                if response.HasField("started"):
-                    self._accepted = True
-                    self._started_or_failed.set()
-                    if self._drafter:
-                        round_trip = time.monotonic() - self._start_sent
-                        self._stream = self._drafter.open(
-                            self._start,
-                            response.started,
-                            round_trip,
-                            from_any_thread(self._windows),
-                        )
-                elif response.HasField("verdict"):
-                    if response.verdict.finish_reason:
-                        self._stop_drafting()
-                    elif self._drafter and self._stream:
-                        self._drafter.report(self._stream, response.verdict)
-                    self._verdicts.put_nowait(response.verdict)
+            async with asyncio.timeout(self._stall_timeout) as silence:
+                async for response in self._call:
+                    silence.reschedule(loop.time() + self._stall_timeout)
+                    self._take(response)
+            message = "the verifier ended the stream without finishing"
+            ending = InterruptedStreamError(Cause.BROKEN, message, grpc.StatusCode.UNKNOWN)
+        except TimeoutError:
+            ending = _stall(f"the verifier was silent for {self._stall_timeout:g} s")
         except grpc.aio.AioRpcError as failure:
-            # To the client, a verifier that was stopped is unavailable: it did not cancel anything.
-            code = (
-                grpc.StatusCode.UNAVAILABLE
-                if failure.code() == grpc.StatusCode.CANCELLED
-                else failure.code()
-            )
-            error = RequestError(code, f"verifier: {failure.details()}")
-        self._stop_drafting()
-        self._verdicts.put_nowait(
-            error
-        )  # behind the verdicts, so that all that was committed arrives
-        self._started_or_failed.set()
+            ending = _classify(failure)
+        except Exception as error:
+            ending = error
+        finally:
+            self.close()
+        self._verdicts.put_nowait(ending)
+        self._answered.set()
+
+    def _take(self, response: VerifyResponse) -> None:
+        match response.WhichOneof("message"):
+            case "started":
+                self._check(response.started.progress)
+                self.accepted = True
+                self._answered.set()
+                self._speculation.begin(response.started, time.monotonic() - self._start_sent)
+            case "heartbeat":
+                self._check(response.heartbeat.progress)
+            case "verdict":
+                self._speculation.report(response.verdict)
+                self._verdicts.put_nowait(response.verdict)
+                if self._verdicts.qsize() >= MAX_UNREAD:  # it resumes once the client has caught up
+                    raise InterruptedStreamError(
+                        Cause.SLOW_CLIENT, "the client reads slowly", grpc.StatusCode.CANCELLED
+                    )
+
+    def _check(self, progress: Progress) -> None:
+        if (age := to_seconds(progress.step_age)) > self._stall_timeout:
+            raise _stall(f"the verifier has been in one pass for {age:.0f} s")

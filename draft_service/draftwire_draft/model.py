@@ -26,10 +26,9 @@ class DraftModel:
     step, where a few more rows cost little, so the cache can never be stale.
     """
 
-    def __init__(self, runner: Runner, vocabulary_size: int) -> None:
+    def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.allocator = BlockAllocator(runner.cache.block_count)
-        self._vocabulary_size = vocabulary_size
         rows = min(32, runner.model.context_length, runner.cache.block_count * BLOCK_SLOTS)
         self.step_seconds = self._time(1)
         self.prefill_row_seconds = max(self._time(rows) - self.step_seconds, 1e-6) / rows
@@ -150,11 +149,10 @@ class DraftModel:
             nodes.append(
                 [stream.cached_guesses.index(guess) if guess.path else -1 for guess in guesses]
             )
-        ranked = iter(
-            self.runner.backend.rank(
-                logits[:, : self._vocabulary_size], requests, nodes, CANDIDATES
-            )
-        )
+        vocabulary = min(
+            stream.vocabulary_size for stream in steps
+        )  # they differ only in a rollout
+        ranked = iter(self.runner.backend.rank(logits[:, :vocabulary], requests, nodes, CANDIDATES))
         for stream, (_, guesses) in steps.items():
             stream.tree.expand({guess: next(ranked) for guess in guesses})
         return list(steps)

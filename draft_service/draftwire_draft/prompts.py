@@ -12,8 +12,10 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from draftwire.errors import InvalidFieldError
+from draftwire.options import check_count
 from draftwire.v1.generation_pb2 import ChatMessage, GenerateRequest
 
+MAX_MESSAGES = 4096
 _ROLE = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _SAMPLE_CHATS = (
     "user",
@@ -130,6 +132,8 @@ class PromptEncoder:
 
     def encode(self, request: GenerateRequest) -> tuple[str, list[int]]:
         """The name of the prompt's field, and its ids."""
+        if request.resume.prompt_token_ids:
+            return "resume.prompt_token_ids", list(request.resume.prompt_token_ids)
         match request.WhichOneof("prompt"):
             case "tokens":
                 return "tokens.ids", list(request.tokens.ids)
@@ -162,6 +166,7 @@ class PromptEncoder:
             raise InvalidFieldError("chat", "the target has no chat template; send text or tokens")
         if not messages:
             raise InvalidFieldError("chat.messages", "there must be at least one")
+        check_count("chat.messages", len(messages), MAX_MESSAGES)
         self._check_length("chat.messages", sum(len(m.role) + len(m.content) for m in messages))
         for index, message in enumerate(messages):
             if not _ROLE.fullmatch(message.role):

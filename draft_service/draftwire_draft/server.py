@@ -3,106 +3,130 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
-from draftwire import transport
+from opentelemetry.metrics import Meter
+
+from draftwire.access import Access
 from draftwire.config import DraftConfig
+from draftwire.errors import StartupError
+from draftwire.gate import Gate
 from draftwire.serving import GENERATION_SERVICE, Listener
-from draftwire.tree import MAX_NODES
+from draftwire.tasks import in_background
+from draftwire.telemetry import Telemetry, export
+from draftwire.telemetry.calls import Calls
+from draftwire.telemetry.instruments import gauge, gauges
 from draftwire.v1.generation_pb2_grpc import add_GenerationServiceServicer_to_server
-from draftwire.v1.verifier_pb2 import GetModelInfoResponse
-from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
-from draftwire_draft import handshake
 from draftwire_draft.drafter import Drafter
+from draftwire_draft.fleet import Fleet
+from draftwire_draft.generation import Backing
+from draftwire_draft.loading import LoadedDraft, load_draft
+from draftwire_draft.metrics import DraftMetrics
 from draftwire_draft.model import DraftModel
-from draftwire_draft.prompts import PromptEncoder
-from draftwire_draft.service import Backing, GenerationService
-from draftwire_engine import hardware
-from draftwire_engine.blocks import blocks_for
-from draftwire_engine.checkpoint import Checkpoint
-from draftwire_engine.loading import load_model
-from draftwire_engine.runner import Runner
+from draftwire_draft.routing import Router
+from draftwire_draft.service import GenerationService
+from draftwire_draft.speculation import Drafting, Switch
+from draftwire_draft.target import Target
 from draftwire_engine.worker import Worker
 
-_MOST_STREAMS = 64  # only caps a tiny model's cache, which would otherwise fill its whole budget
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class RunningDraft:
     address: str
     drafter: Drafter | None
-    loop_ended: asyncio.Future[None]  # only an error ends it early
+    fleet: Fleet
+    vital: list[asyncio.Future[None]]  # only an error ends one of these early
 
 
-@dataclass(frozen=True)
-class LoadedDraft:
-    name: str
-    runner: Runner
-    vocabulary: dict[str, int]
-
-
-def load_draft(config: DraftConfig) -> LoadedDraft | None:
-    if config.draft_model is None:
+def _build_drafter(
+    config: DraftConfig, draft: LoadedDraft | None, metrics: DraftMetrics
+) -> Drafter | None:
+    if not (draft or config.lookup):
         return None
-    device = hardware.choose_device(config.draft_device)
-    hardware.claim(device, config.draft_threads)
-    checkpoint = Checkpoint.find(config.draft_model)
-    vocabulary = checkpoint.tokenizer().get_vocab()
-    model = load_model(checkpoint, device, quantise=config.draft_quantization == "auto")
-    most_blocks = _MOST_STREAMS * blocks_for(model.context_length + MAX_NODES)
-    runner = Runner(model, config.draft_cache_size, most_blocks)
-    runner.log_summary(config.draft_model)
-    return LoadedDraft(config.draft_model, runner, vocabulary)
+    model = DraftModel(draft.runner) if draft else None
+    return Drafter(config, model, on_round_trip=metrics.network_time.record)
 
 
-def _pair(
-    config: DraftConfig,
-    draft: LoadedDraft | None,
-    target: GetModelInfoResponse,
-    files: dict[str, bytes],
-) -> Backing:
-    tokenizer, model = handshake.load_tokenizer(files), None
-    if draft:
-        handshake.check_vocabularies(tokenizer.get_vocab(), draft.vocabulary, draft.name)
-        model = DraftModel(draft.runner, target.vocabulary_size)
-    drafter = Drafter(config, target, model) if model or config.lookup else None
-    return Backing(
-        target,
-        tokenizer.backend_tokenizer,
-        PromptEncoder(tokenizer, target.context_length),
-        drafter,
+def _watch(meter: Meter, backing: Backing, gate: Gate) -> None:
+    def verifiers() -> dict[str, float]:
+        replicas = list(backing.fleet.replicas)
+        up = sum(bool(replica.models) and not replica.suspect for replica in replicas)
+        return {"up": up, "down": len(replicas) - up}
+
+    drafter, switch = backing.drafting.drafter, backing.drafting.switch
+    gauges(meter, "draftwire.verifiers", "The verifiers' addresses.", "state", verifiers)
+    gauge(meter, "draftwire.streams", "Open generations.", lambda: len(gate))
+    gauge(
+        meter,
+        "draftwire.speculation.enabled",
+        "0 if it is switched off, or there is no drafter.",
+        lambda: bool(drafter) and switch.is_on,
     )
+    if drafter and (model := drafter.model):
+        gauge(
+            meter,
+            "draftwire.draft_model.resting",
+            "1 while the draft model does not pay.",
+            lambda: not drafter.model_pays,
+        )
+        gauge(
+            meter,
+            "draftwire.draft_cache.usage",
+            "The share of the draft's blocks that streams hold.",
+            lambda: 1 - model.allocator.available / model.allocator.block_count,
+        )
+        description = "1 if in use, and 0 if it fell back to torch."
+        gauges(meter, "draftwire.fast_path", description, "path", model.runner.fast_paths)
 
 
 @asynccontextmanager
-async def running(config: DraftConfig) -> AsyncIterator[RunningDraft]:
+async def running(
+    config: DraftConfig, telemetry: Telemetry | None = None
+) -> AsyncIterator[RunningDraft]:
     """Listens at once, and enters when the service is ready."""
-    listener = Listener(GENERATION_SERVICE, config.listen)
-    async with AsyncExitStack() as cleanup:
-        worker = cleanup.enter_context(Worker("drafter"))
-        text_thread = cleanup.enter_context(ThreadPoolExecutor(1, "text"))
-        channel = await cleanup.enter_async_context(
-            transport.async_channel(config.verifier_address)
-        )
-        verifier = VerifierServiceStub(channel)
-        service = GenerationService(verifier, text_thread)
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        if telemetry is None:
+            telemetry = stack.enter_context(
+                export.exporting("draftwire-draft", config.metrics_listen)
+            )
+        fleet, switch = Fleet(config), Switch(config.speculation_file)
+        gate = Gate("draft service", config.max_streams, "--max-streams")
+        metrics = DraftMetrics(telemetry.meter)
+        service = GenerationService(gate, Calls(telemetry), metrics)
+        listener = Listener(GENERATION_SERVICE, config, Access(config, telemetry.meter))
         add_GenerationServiceServicer_to_server(cast(Any, service), listener.server)
-        await listener.start()
-        cleanup.push_async_callback(listener.stop)
+        worker = stack.enter_context(Worker("drafter"))
+        text_thread = stack.enter_context(ThreadPoolExecutor(1, "text"))
+        await enter(listener)
 
         draft = await worker.run(lambda: load_draft(config))
-        target, files = await handshake.fetch_target(verifier, config.verifier_address)
-        backing = await worker.run(lambda: _pair(config, draft, target, files))
-        loop_ended: asyncio.Future[None] = asyncio.Future()
-        if drafter := backing.drafter:
-            loop_ended = await cleanup.enter_async_context(
-                worker.looping(drafter.run, drafter.stop)
-            )
-            cleanup.push_async_callback(listener.stop)  # first, so that running streams can finish
-        service.backing = backing
-        await listener.set_ready()
-        yield RunningDraft(listener.address, drafter, loop_ended)
+        logger.info("Waiting for a verifier at %s", config.verifier_address)
+        describe = partial(Target.build, draft=draft.vocabulary if draft else None)
+        vital: list[asyncio.Future[None]] = [*await enter(in_background(fleet.run(describe)))]
+        either: list[asyncio.Future[Any]] = [fleet.first_target, *vital]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        for ended in filter(asyncio.Future.done, vital):
+            ended.result()
+        if mismatch := fleet.first_target.result().mismatch:
+            raise StartupError(mismatch)
+        # The draft is timed now that the verifier has warmed up, in case they share cores.
+        drafter = await worker.run(lambda: _build_drafter(config, draft, metrics))
+        if drafter:
+            vital.append(await enter(worker.looping(drafter.run, drafter.stop)))
+        service.backing = Backing(config, fleet, Router(), Drafting(drafter, switch), text_thread)
+        _watch(telemetry.meter, service.backing, gate)
+
+        def is_alive() -> bool:
+            return not (drafter and drafter.pulse.age > config.hang_timeout)
+
+        await enter(listener.serving(gate, is_alive, lambda: fleet.is_available))
+        yield RunningDraft(listener.address, drafter, fleet, vital)

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from draftwire.v1.verifier_pb2 import Outlook, Window
 from draftwire_accept import Settings
 from draftwire_draft.guesses import Guess, GuessTree
 from draftwire_draft.policy import SURE_GUESS
 from draftwire_engine.blocks import BlockTable
+
+
+class Offer(NamedTuple):
+    window: Window
+    seconds: float  # spent on drafting since the last offer
 
 
 @dataclass(eq=False)
@@ -23,7 +29,10 @@ class Stream:
     table: BlockTable
     outlook: Outlook
     max_wait: float  # as the verifier last heard it
-    send: Callable[[Window | None], None]  # None hands the stream over to plain decoding
+    send: Callable[[Offer | None], object]  # None says that drafting failed
+    vocabulary_size: int
+    model_fits: bool  # the draft model's tokenizer is the target's
+    competes: bool  # the draft model shares its verifier's hardware
 
     cached_guesses: list[Guess] = field(default_factory=list)  # in the slots after the trunk
     started: bool = False  # its first token has come
@@ -38,6 +47,7 @@ class Stream:
     in_flight_until: float = 0.0  # its verdict is expected by then
     sent_at: dict[int, float] = field(default_factory=dict)  # by window id, until it is echoed
     windows_sent: int = 0
+    unreported_seconds: float = 0.0
 
     @property
     def uncomputed(self) -> int:

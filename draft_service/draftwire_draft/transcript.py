@@ -80,8 +80,9 @@ class Transcript:
         response.logprobs.extend(verdict.logprobs[: len(response.token_ids)])
 
         usage = self._usage
-        usage.cached_tokens = verdict.cached_tokens
-        if usage.target_passes:
+        if not usage.target_passes:
+            usage.cached_tokens = verdict.cached_tokens
+        else:
             for total, part in (
                 (usage.verify_time, verdict.timings.forward_pass),
                 (usage.wait_time, verdict.timings.before_pass),

@@ -13,7 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 from draftwire import transport
-from draftwire.serving import GENERATION_SERVICE, is_ready
+from draftwire.serving import GENERATION_SERVICE, health_of
 from draftwire_cli import flags
 from draftwire_cli.main import main
 from draftwire_cli.pair import free_address
@@ -32,7 +32,7 @@ def serving(target, draft):
     ) as process:
         try:
             with transport.channel(address) as channel:
-                while not is_ready(channel, GENERATION_SERVICE):
+                while not health_of(channel, GENERATION_SERVICE):
                     with pytest.raises(subprocess.TimeoutExpired):
                         process.wait(0.2)
             yield process, address, psutil.Process(process.pid).children()
@@ -150,7 +150,12 @@ def test_every_flag_has_a_variable_and_help():
         (["verifier", "--target-model=m", "--listen=50051"], "not HOST:PORT"),
         (["verifier", "--target-model=m", "--max-wait=nan"], "not a number of seconds"),
         (["verifier", "--target-model=m", "--max-batch-rows=4"], "at least --max-running"),
-        (["draft", "--verifier-address=127.0.0.1:1,127.0.0.1:2"], "give one address"),
+        (["draft", "--verifier-address=127.0.0.1:1,other"], "'other' is not HOST:PORT"),
+        (["draft", "--listen=127.0.0.1:1,127.0.0.1:2"], "not HOST:PORT"),
+        (["draft", "--stall-timeout=0"], "at least 0.2 seconds"),
+        (["draft", f"--tls-cert={__file__}"], "go together"),
+        (["generate", f"--tls-ca={__file__}", "a"], "holds no PEM certificate"),
+        (["generate", "--request-id=a b", "a"], "request_id"),
         (["draft", "--draft-threads=2"], "--draft-threads needs --draft-model"),
         (["generate", "--top-logprobs=1", "a"], "needs --json"),
         (["generate", "--seed=-1", "a"], "seed"),

@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 
 from draftwire import build_request
 from draftwire.errors import InvalidFieldError, StartupError
-from draftwire_draft.handshake import check_vocabularies, load_tokenizer
 from draftwire_draft.prompts import PromptEncoder
+from draftwire_draft.target import load_tokenizer
+from draftwire_draft.vocabulary import DraftVocabulary
 from draftwire_verifier.target import tokenizer_files
 from tests.support import tiny
 
@@ -91,9 +92,9 @@ def test_a_tokenizer_file_cannot_leave_its_folder():
 
 
 def test_extra_tokens_on_either_side_are_allowed(caplog):
-    check_vocabularies({"a": 0}, {"a": 0, "b": 1}, "draft")
+    assert DraftVocabulary("draft", {"a": 0, "b": 1}).mismatch_with({"a": 0}) is None
     assert not caplog.text
-    check_vocabularies({"a": 0, "b": 1}, {"a": 0}, "draft")
+    assert DraftVocabulary("draft", {"a": 0}).mismatch_with({"a": 0, "b": 1}) is None
     assert "lacks 1 of the target's tokens" in caplog.text
 
 

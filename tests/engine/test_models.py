@@ -190,7 +190,7 @@ def test_broken_checkpoints_name_the_cause(zoo, tmp_path):
     with pytest.raises(StartupError, match="cannot be read"):
         load(folder)
     weights.rename(folder / "pytorch_model.bin")
-    with pytest.raises(StartupError, match="pickled weights are not loaded"):
+    with pytest.raises(StartupError, match="pickled weights need --allow-pickle"):
         load(folder)
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchmarks.delay import delayed
 from benchmarks.measure import Timing, against_plain, interleave
+from benchmarks.proxy import Proxy
 from benchmarks.rig import read_questions
 from draftwire import AsyncClient
 from draftwire.v1.generation_pb2 import GenerationFinish
@@ -46,7 +46,7 @@ def test_a_prompts_file_may_come_from_windows_and_a_bad_line_is_named(tmp_path):
 
 
 async def test_the_delaying_proxy_carries_a_generation(pair, oracle):
-    with delayed(pair.draft.address, 0.02) as address:
-        async with AsyncClient(address) as client:
+    with Proxy(pair.draft.address, 0.02) as far:
+        async with AsyncClient(far.address) as client:
             reply = await client.generate(PROMPT, max_tokens=8, temperature=0, ignore_eos=True)
     assert reply.token_ids == oracle.generate(PROMPT, 8, temperature=0, ignore_eos=True)

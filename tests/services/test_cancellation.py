@@ -71,7 +71,7 @@ async def test_cancelled_while_queued(services, stub):
 
 
 async def test_cancelled_in_prefill(services, stub):
-    with passes_held(services, after=2) as held:
+    with passes_held(services.verifier, after=2) as held:
         calls = await open_streams(stub, PROMPT * 200)
         await eventually(held.is_set)
         assert all(request.uncomputed > 1 for request in services.verifier.engine.scheduler.running)
@@ -97,7 +97,7 @@ async def test_cancelled_while_blocked_on_a_write(services, stub):
 
 
 async def test_a_deadline_reaches_the_verifier(services, stub):
-    with passes_held(services):
+    with passes_held(services.verifier):
         call = stub.Generate(build_request(PROMPT, ignore_eos=True), timeout=1)
         assert await call.code() == grpc.StatusCode.DEADLINE_EXCEEDED
 

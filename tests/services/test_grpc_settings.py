@@ -4,37 +4,29 @@ import asyncio
 import socket
 import struct
 import time
-from contextlib import AsyncExitStack
 
 import grpc
 import pytest
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
-from grpc_health.v1.health_pb2_grpc import HealthStub
+from grpc_health.v1.health_pb2 import HealthCheckResponse
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
-from draftwire import AsyncClient, transport
+from draftwire import transport
 from draftwire.errors import StartupError
-from draftwire.serving import GENERATION_SERVICE, VERIFIER_SERVICE, Listener
-from draftwire_cli.pair import free_address
+from draftwire.serving import GENERATION_SERVICE, VERIFIER_SERVICE
 from draftwire_draft import server as draft_server
-from draftwire_verifier import server as verifier_server
-from tests.support.services import draft_config, eventually, passes_held, verifier_config
+from tests.support.services import draft_config, eventually, health, passes_held
 from tests.support.tiny import PROMPT
 
 SERVING, NOT_SERVING = HealthCheckResponse.SERVING, HealthCheckResponse.NOT_SERVING
 SETTINGS, PING, GOAWAY = 4, 6, 7
 
 
-async def health(address, service):
-    async with transport.async_channel(address) as channel:
-        request = HealthCheckRequest(service=service)
-        return (await HealthStub(channel).Check(request, timeout=10, wait_for_ready=True)).status
-
-
-async def test_a_second_server_on_a_port_fails(pair):
+@pytest.mark.parametrize("flag", ["listen", "health_listen", "metrics_listen"])
+async def test_a_second_server_on_a_port_fails(pair, flag):
     with pytest.raises(StartupError, match="in use"):
-        Listener(GENERATION_SERVICE, pair.draft.address)
+        async with draft_server.running(draft_config(None, **{flag: pair.draft.address})):
+            pass
 
 
 def ping_replies(address, pings):
@@ -75,7 +67,7 @@ async def test_keepalive_pings_are_welcome_where_a_default_server_hangs_up(pair)
 
 
 async def test_health_and_new_requests_are_answered_during_a_three_second_pass(pair):
-    with passes_held(pair) as held:
+    with passes_held(pair.verifier) as held:
         reply = asyncio.create_task(pair.client.generate(PROMPT, max_tokens=2, ignore_eos=True))
         await eventually(held.is_set)
         for _ in range(6):
@@ -109,37 +101,3 @@ async def test_reflection_describes_both_services(pair):
             service.rpartition(".")[2].encode()
             in file.file_descriptor_response.file_descriptor_proto[0]
         )
-
-
-async def test_the_draft_may_start_first_and_outlives_a_restart_of_the_verifier(zoo, target):
-    draft_address, verifier_address = free_address(), free_address()
-
-    def verifier(folder):
-        return verifier_server.running(verifier_config(folder, listen=verifier_address))
-
-    async def outcome():
-        try:
-            return len((await client.generate(PROMPT, max_tokens=3, ignore_eos=True)).token_ids)
-        except grpc.aio.AioRpcError as error:
-            return error.code().name
-
-    async def once_connected():
-        while (result := await outcome()) == "UNAVAILABLE":  # noqa: ASYNC110
-            await asyncio.sleep(0.1)
-        return result
-
-    async with AsyncExitStack() as stack:
-        config = draft_config(None, listen=draft_address, verifier_address=verifier_address)
-        starting = asyncio.create_task(stack.enter_async_context(draft_server.running(config)))
-        assert await health(draft_address, "") == SERVING
-        assert await health(draft_address, GENERATION_SERVICE) == NOT_SERVING
-        async with AsyncClient(draft_address) as client:
-            assert await outcome() == "UNAVAILABLE"
-            async with verifier(target):
-                await starting
-                assert await outcome() == 3
-            assert await outcome() == "UNAVAILABLE"
-            async with verifier(target):
-                assert await once_connected() == 3
-            async with verifier(zoo.model(seed=9)):
-                assert await once_connected() == "FAILED_PRECONDITION"

@@ -70,6 +70,7 @@ class Run:
             self.error = message
         else:
             self.verdicts.append(message)
+            self.request.verdicts_written += 1
 
     @property
     def output(self):

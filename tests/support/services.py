@@ -6,6 +6,9 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
 from draftwire import AsyncClient, transport
 from draftwire.config import DraftConfig, VerifierConfig
 from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
@@ -24,13 +27,14 @@ def verifier_config(target, **settings):
         "threads": 1,
         "max_batch_rows": 300,
         "max_wait": 20,
+        "grace_period": 0,
     }
     return VerifierConfig(**defaults | fields_of(VerifierConfig, settings))
 
 
 def draft_config(draft, **settings):
     model = {"draft_model": draft, "draft_device": "cpu", "draft_threads": 1} if draft else {}
-    defaults = {"listen": ANY_PORT, **model}
+    defaults = {"listen": ANY_PORT, "grace_period": 0, **model}
     return DraftConfig(**defaults | fields_of(DraftConfig, settings))
 
 
@@ -43,15 +47,25 @@ class Services:
 
 
 @asynccontextmanager
-async def serve(target, draft=None, **settings):
+async def serve(target, draft=None, telemetry=None, **settings):
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        verifier = await enter(verifier_server.running(verifier_config(target, **settings)))
+        verifier = await enter(
+            verifier_server.running(verifier_config(target, **settings), telemetry)
+        )
         drafting = await enter(
-            draft_server.running(draft_config(draft, verifier_address=verifier.address, **settings))
+            draft_server.running(
+                draft_config(draft, verifier_address=verifier.address, **settings), telemetry
+            )
         )
         stub = VerifierServiceStub(await enter(transport.async_channel(verifier.address)))
         yield Services(verifier, drafting, await enter(AsyncClient(drafting.address)), stub)
+
+
+async def health(address, service):
+    async with transport.async_channel(address) as channel:
+        request = HealthCheckRequest(service=service)
+        return (await HealthStub(channel).Check(request, timeout=10, wait_for_ready=True)).status
 
 
 async def eventually(condition, seconds=30):
@@ -61,9 +75,9 @@ async def eventually(condition, seconds=30):
 
 
 @contextmanager
-def passes_held(services, after=0):
+def passes_held(verifier, after=0):
     """Lets some passes run, then holds the next one until the block ends."""
-    runner, allowed = services.verifier.engine.runner, threading.Semaphore(after)
+    runner, allowed = verifier.engine.runner, threading.Semaphore(after)
     forward, held = runner.forward, threading.Event()
 
     def gated(segments):

@@ -6,8 +6,8 @@ from draftwire.durations import to_duration, to_seconds
 from draftwire.tree import Tree
 from draftwire.v1.verifier_pb2 import VerifyStarted
 from draftwire_draft.drafter import Drafter
+from draftwire_draft.loading import load_draft
 from draftwire_draft.model import DraftModel
-from draftwire_draft.server import load_draft
 from draftwire_verifier.admission import admit
 from draftwire_verifier.costs import PassCosts
 from draftwire_verifier.engine import Engine
@@ -37,7 +37,7 @@ class Simulation:
 
         config, model = draft_config(draft, **settings), None
         if draft:
-            model = DraftModel(load_draft(config).runner, self.target.info.vocabulary_size)
+            model = DraftModel(load_draft(config).runner)
             model.step_seconds, model.prefill_row_seconds, model.chunk_rows = (
                 step_seconds,
                 step_seconds / 8,
@@ -45,7 +45,7 @@ class Simulation:
             )
             self._charge(model.runner, self._draft_seconds)
             config = replace(config, draft_ahead=settings.get("draft_ahead", "off"))
-        self.drafter = Drafter(config, self.target.info, model, lambda: self.now)
+        self.drafter = Drafter(config, model, lambda: self.now)
 
     def _draft_seconds(self, rows):
         self.draft_rows += rows
@@ -63,7 +63,9 @@ class Simulation:
     def submit(self, prompt, **options):
         start, run = start_message(prompt, **options), Run()
         plain = options.get("max_draft_tokens") == 0
-        start.max_wait.CopyFrom(to_duration(0 if plain else self.drafter.first_wait(start)))
+        start.max_wait.CopyFrom(
+            to_duration(0 if plain else self.drafter.first_wait(start, self.target.info))
+        )
 
         def deliver(verdict):
             run.deliver(verdict)
@@ -74,7 +76,8 @@ class Simulation:
                     self.now += self._round_trip
                 self.drafter.report(stream, verdict)
 
-        def send(window):
+        def send(offer):
+            window = offer.window
             hint = Hint(
                 window.position,
                 Tree.from_window(window),
@@ -87,7 +90,11 @@ class Simulation:
         run.request = admit(start, self.target, deliver)
         self.engine.add(run.request)
         started = VerifyStarted(max_length=run.request.max_length, outlook=self.engine.outlook())
-        stream = None if plain else self.drafter.open(start, started, self._round_trip, send)
+        stream = (
+            None
+            if plain
+            else self.drafter.open(start, started, self.target.info, self._round_trip, send)
+        )
         self._runs.append(run)
         return run
 

@@ -19,11 +19,21 @@ from draftwire_engine.settings import settings_for
 from draftwire_verifier.request import Hint, Request
 from draftwire_verifier.target import Target
 
+SHORTEST_HEARTBEAT = 0.05
+
 
 def _wait_seconds(field: str, wait: Duration, info: pb.GetModelInfoResponse) -> float:
     if to_seconds(wait) < 0:
         raise InvalidFieldError(field, "must not be negative")
     return min(to_seconds(wait), to_seconds(info.max_wait))
+
+
+def heartbeat_seconds(start: pb.VerifyStart) -> float | None:
+    if not start.HasField("heartbeat_interval"):
+        return None
+    if to_seconds(start.heartbeat_interval) < SHORTEST_HEARTBEAT:
+        raise InvalidFieldError("heartbeat_interval", f"must be at least {SHORTEST_HEARTBEAT:g} s")
+    return to_seconds(start.heartbeat_interval)
 
 
 def admit(start: pb.VerifyStart, target: Target, deliver: Callable[..., Any]) -> Request:

@@ -12,15 +12,19 @@ import grpc
 
 from draftwire.durations import to_duration
 from draftwire.errors import RequestError
-from draftwire.v1.verifier_pb2 import Outlook, Timings, Verdict
+from draftwire.pulse import Pulse
+from draftwire.v1.verifier_pb2 import Outlook, Progress, Timings, Verdict
 from draftwire_accept import Failure
+from draftwire_engine.batch import Segment
+from draftwire_engine.blocks import BlockTable
 from draftwire_engine.runner import Runner
-from draftwire_verifier.request import Hint, Request
+from draftwire_verifier.request import Hint, Paused, Request
 from draftwire_verifier.scheduler import Scheduler, Work
 from draftwire_verifier.verify import Result, verify
 
 logger = logging.getLogger(__name__)
 
+MAX_UNREAD = 512
 _GATHER_SHARE = 0.03
 _FAILURES = {
     Failure.NOT_FINITE: (grpc.StatusCode.INTERNAL, "the target's logits are NaN or infinite"),
@@ -32,7 +36,7 @@ _FAILURES = {
 
 
 class Engine:
-    """`add`, `offer`, `cancel`, `outlook` and `stop` are for other threads."""
+    """`run` and `step` are for its own thread, and the other methods for any."""
 
     def __init__(
         self,
@@ -41,7 +45,7 @@ class Engine:
         vocabulary_size: int,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.runner, self.scheduler = runner, scheduler
+        self.runner, self.scheduler, self.pulse = runner, scheduler, Pulse()
         self._vocabulary_size, self._clock = vocabulary_size, clock
         self._mail = threading.Condition()
         self._added: list[Request] = []
@@ -72,14 +76,22 @@ class Engine:
             self._stopped = True
             self._mail.notify()
 
-    def outlook(self) -> Outlook:
+    def waiting(self) -> int:
+        return len(self.scheduler.queued) + len(self._added)
+
+    def outlook(self, joining: int = 0) -> Outlook:
         scheduler = self.scheduler
-        requests = len(scheduler.running) + len(self._added)
+        requests = len(scheduler.running) + len(self._added) + joining
         return scheduler.costs.outlook(min(max(requests, 1), scheduler.max_running))
+
+    def progress(self) -> Progress:
+        return Progress(steps=self.pulse.steps, step_age=to_duration(self.pulse.age))
 
     def run(self) -> None:
         while not self._stopped:
+            self.pulse.beat()
             if not self.step():
+                self.pulse.rest()
                 self._sleep()
 
     def step(self) -> bool:
@@ -128,9 +140,12 @@ class Engine:
         except Exception:
             logger.exception("A pass of %d requests failed", len(plan))
             if len(plan) == 1:
+                self.scheduler.remove(plan[0].request)
+                self._check_model()
                 self._fail(plan[0].request, grpc.StatusCode.INTERNAL, "the target's pass failed")
                 return
             for work in plan:  # alone, so that only the request at fault is lost
+                self.pulse.beat()
                 self._run_pass([work])
             return
 
@@ -154,6 +169,15 @@ class Engine:
         outlook = self.outlook()
         for request, verdict, failure in verdicts:
             self._report(request, verdict, failure, outlook)
+
+    def _check_model(self) -> None:
+        """Raises if even one token fails. Then the device is at fault, and the requests should fail
+        over, not fail one after another.
+        """
+        table = BlockTable()
+        if self.scheduler.allocator.grow(table, 1):
+            float(self.runner.forward([Segment(table.blocks, 0, [0], (), (0,))])[0, 0])
+            self.scheduler.allocator.close(table)
 
     def _commit(self, work: Work, result: Result, started: float, now: float) -> Verdict:
         request, (path, token_ids, _) = work.request, result.outcome
@@ -200,6 +224,10 @@ class Engine:
             request.deliver(verdict)
         if failure and not verdict.finish_reason:  # a row behind the last token fails no one
             self._fail(request, *_FAILURES[failure])
+        elif request.passes - request.verdicts_written >= MAX_UNREAD and not verdict.finish_reason:
+            self.scheduler.remove(request)
+            request.waiting = False
+            request.deliver(Paused())
 
     def _fail(self, request: Request, code: grpc.StatusCode, message: str) -> None:
         self.scheduler.remove(request)

@@ -24,6 +24,13 @@ class Hint:
     arrived: float = 0.0
 
 
+class Paused:
+    """The request has left the engine until its verdicts have been read."""
+
+
+Delivery = Verdict | Paused | RequestError
+
+
 @dataclass(eq=False)
 class Request:
     settings: Settings
@@ -31,7 +38,7 @@ class Request:
     prompt_length: int
     max_length: int
     ending_ids: frozenset[int]
-    deliver: Callable[[Verdict | RequestError], None]
+    deliver: Callable[[Delivery], object]
     node_limit: int | None = None  # None is automatic
     top_logprobs: int | None = None
     max_wait: float = 0.0
@@ -42,7 +49,9 @@ class Request:
     late: bool = False
     waiting: bool = False
     last_commit: float = 0.0  # or its arrival
+    admitted_at: float | None = None
     passes: int = 0
+    verdicts_written: int = 0  # counted by its stream
     cached_tokens: int | None = None
     preemptions: int = 0
 

@@ -48,6 +48,7 @@ class Scheduler:
         self.max_running, self._max_rows = max_running, max_rows
         self.queued: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
+        self.preemptions = 0
 
     def remove(self, request: Request) -> None:
         """Does nothing for a request that has already left."""
@@ -59,7 +60,7 @@ class Scheduler:
     def schedule(self, now: float) -> list[Work]:
         """Empty if every request is waiting for a window."""
         self._make_room_to_decode(now)
-        self._admit()
+        self._admit(now)
         plan = [Work(r, 1) for r in self.running if r.uncomputed == 1 and not r.wait_left(now)]
         plan += self._prefill(rows_taken=len(plan))
         self._add_guesses(plan)
@@ -75,10 +76,11 @@ class Scheduler:
                 youngest = self.running.pop()
                 self.allocator.close(youngest.table)
                 youngest.preemptions += 1
+                self.preemptions += 1
                 youngest.waiting = False
                 self.queued.appendleft(youngest)
 
-    def _admit(self) -> None:
+    def _admit(self, now: float) -> None:
         while self.queued and len(self.running) < self.max_running:
             request = self.queued[0]
             # A spare block for each running request, or it would be preempted again at once.
@@ -86,7 +88,8 @@ class Scheduler:
                 request.table, request.token_ids, headroom=len(self.running)
             ):
                 return
-            if request.cached_tokens is None:
+            if request.admitted_at is None:
+                request.admitted_at = now
                 request.cached_tokens = min(request.table.computed, request.prompt_length)
             self.running.append(self.queued.popleft())
 

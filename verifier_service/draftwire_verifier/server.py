@@ -8,15 +8,20 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
+from draftwire.access import Access
 from draftwire.config import VerifierConfig
+from draftwire.gate import Gate
 from draftwire.serving import VERIFIER_SERVICE, Listener
+from draftwire.telemetry import Telemetry, export
+from draftwire.telemetry.calls import Calls
 from draftwire.v1.verifier_pb2_grpc import add_VerifierServiceServicer_to_server
 from draftwire_engine.blocks import BlockAllocator
 from draftwire_engine.worker import Worker
 from draftwire_verifier import costs
 from draftwire_verifier.engine import Engine
+from draftwire_verifier.metrics import VerifierMetrics
 from draftwire_verifier.scheduler import Scheduler
-from draftwire_verifier.service import VerifierService
+from draftwire_verifier.service import Loaded, VerifierService
 from draftwire_verifier.target import Target, load_target
 
 
@@ -24,7 +29,7 @@ from draftwire_verifier.target import Target, load_target
 class RunningVerifier:
     address: str
     engine: Engine
-    loop_ended: asyncio.Future[None]  # only an error ends it early
+    vital: list[asyncio.Future[None]]  # only an error ends one of these early
 
 
 def build_engine(config: VerifierConfig) -> tuple[Target, Engine]:
@@ -40,17 +45,32 @@ def build_engine(config: VerifierConfig) -> tuple[Target, Engine]:
 
 
 @asynccontextmanager
-async def running(config: VerifierConfig) -> AsyncIterator[RunningVerifier]:
+async def running(
+    config: VerifierConfig, telemetry: Telemetry | None = None
+) -> AsyncIterator[RunningVerifier]:
     """Listens at once, and enters when the service is ready."""
-    listener, service = Listener(VERIFIER_SERVICE, config.listen), VerifierService()
-    add_VerifierServiceServicer_to_server(cast(Any, service), listener.server)
-    async with AsyncExitStack() as cleanup:
-        worker = cleanup.enter_context(Worker("verifier"))
-        await listener.start()
-        cleanup.push_async_callback(listener.stop)
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        if telemetry is None:
+            telemetry = stack.enter_context(
+                export.exporting("draftwire-verifier", config.metrics_listen)
+            )
+        gate = Gate(
+            "verifier", config.max_running + config.max_queued, "--max-running, --max-queued"
+        )
+        service = VerifierService(gate, Calls(telemetry), config.hang_timeout)
+        listener = Listener(VERIFIER_SERVICE, config, Access(config, telemetry.meter))
+        add_VerifierServiceServicer_to_server(cast(Any, service), listener.server)
+        worker = stack.enter_context(Worker("verifier"))
+        await enter(listener)
+
         target, engine = await worker.run(lambda: build_engine(config))
-        loop_ended = await cleanup.enter_async_context(worker.looping(engine.run, engine.stop))
-        cleanup.push_async_callback(listener.stop)  # first, so that running streams can finish
-        service.open(target, engine)
-        await listener.set_ready()
-        yield RunningVerifier(listener.address, engine, loop_ended)
+        loop_ended = await enter(worker.looping(engine.run, engine.stop))
+        target.info.ready_since.GetCurrentTime()
+        service.loaded = Loaded(target, engine, VerifierMetrics(telemetry.meter, engine))
+
+        def is_alive() -> bool:
+            return not loop_ended.done() and engine.pulse.age <= config.hang_timeout
+
+        await enter(listener.serving(gate, is_alive, is_alive))
+        yield RunningVerifier(listener.address, engine, [loop_ended])

@@ -100,7 +100,7 @@ def _cache_bytes(config: VerifierConfig, device: torch.device) -> int:
 def load_target(config: VerifierConfig) -> Target:
     device = hardware.choose_device(config.device)
     hardware.claim(device, config.threads)
-    checkpoint = Checkpoint.find(config.target_model)
+    checkpoint = Checkpoint.of(config, config.target_model, config.target_revision)
     tokenizer = checkpoint.tokenizer()
     defaults = default_sampling(checkpoint.generation_config())
     model = load_model(checkpoint, device, config.dtype, fuse=config.fuse)
@@ -118,6 +118,7 @@ def load_target(config: VerifierConfig) -> Target:
         default_sampling=defaults,
         max_window_nodes=MAX_NODES,
         runtime=runner.describe(),
+        max_running=config.max_running,
     )
     info.max_wait.FromNanoseconds(round(config.max_wait * 1e9))
     info.fingerprint = _fingerprint(checkpoint, tokenizer, info)

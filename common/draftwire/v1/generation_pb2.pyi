@@ -95,7 +95,7 @@ class Chat(_message.Message):
     MESSAGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
-        """The turns so far, the oldest first. At least one."""
+        """The turns so far, the oldest first: 1 to 4,096."""
 
     def __init__(
         self,
@@ -168,21 +168,35 @@ class Resume(_message.Message):
 
     OUTPUT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     TEXT_BYTES_FIELD_NUMBER: _builtins.int
+    MODEL_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     text_bytes: _builtins.int
     """The UTF-8 bytes of text delivered so far. They are not sent again."""
+    model_fingerprint: _builtins.str
+    """From the first call's `start`. If set, only that model continues the reply, even during a
+    rollout; a service that does not know it answers FAILED_PRECONDITION.
+    """
     @_builtins.property
     def output_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every output id delivered so far. They are not sent again."""
+
+    @_builtins.property
+    def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """From the first call's `start`. If set, these stand for the prompt, whose template may render
+        differently by now, as when it prints the date.
+        """
 
     def __init__(
         self,
         *,
         output_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         text_bytes: _builtins.int = ...,
+        model_fingerprint: _builtins.str = ...,
+        prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["output_token_ids", b"output_token_ids", "text_bytes", b"text_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_fingerprint", b"model_fingerprint", "output_token_ids", b"output_token_ids", "prompt_token_ids", b"prompt_token_ids", "text_bytes", b"text_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -254,10 +268,13 @@ class GenerationStart(_message.Message):
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     MODEL_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     """The seed in use."""
     model_fingerprint: _builtins.str
     """Identifies the target's weights, data type, tokenizer and chat template."""
+    request_id: _builtins.str
+    """Names this call in both services' logs and spans: its x-request-id header, or a new id."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt as the target sees it."""
@@ -273,10 +290,11 @@ class GenerationStart(_message.Message):
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         sampling: _options_pb2.SamplingOptions | None = ...,
         model_fingerprint: _builtins.str = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_fingerprint", b"model_fingerprint", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_fingerprint", b"model_fingerprint", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -298,6 +316,8 @@ class GenerationFinish(_message.Message):
     STOP_STRING_FIELD_NUMBER: _builtins.int
     VERIFY_TIME_FIELD_NUMBER: _builtins.int
     WAIT_TIME_FIELD_NUMBER: _builtins.int
+    FAILOVERS_FIELD_NUMBER: _builtins.int
+    FALLBACK_FIELD_NUMBER: _builtins.int
     reason: _options_pb2.FinishReason.ValueType
     """Why it ended."""
     prompt_tokens: _builtins.int
@@ -314,6 +334,12 @@ class GenerationFinish(_message.Message):
     """Guesses that became output in this call."""
     stop_string: _builtins.str
     """The stop string that ended it, if one did."""
+    failovers: _builtins.int
+    """How often this call resumed because its verifier broke, stalled or handed it over."""
+    fallback: _builtins.str
+    """Why speculation was cut back against the request's wish, if it was: "draft_error",
+    "draft_stalled", "switched_off" or "tokenizer_mismatch". Only speed is affected.
+    """
     @_builtins.property
     def verify_time(self) -> _duration_pb2.Duration:
         """After the first token, the time in the target's passes."""
@@ -335,10 +361,12 @@ class GenerationFinish(_message.Message):
         stop_string: _builtins.str = ...,
         verify_time: _duration_pb2.Duration | None = ...,
         wait_time: _duration_pb2.Duration | None = ...,
+        failovers: _builtins.int = ...,
+        fallback: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["verify_time", b"verify_time", "wait_time", b"wait_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "stop_string", b"stop_string", "target_passes", b"target_passes", "verify_time", b"verify_time", "wait_time", b"wait_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "failovers", b"failovers", "fallback", b"fallback", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "stop_string", b"stop_string", "target_passes", b"target_passes", "verify_time", b"verify_time", "wait_time", b"wait_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -109,7 +109,7 @@ class SamplingOptions(_message.Message):
     """0 to 20. When set, each token comes with its logprob and this many alternatives."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
-        """Added to the logits of these ids. Each value is from -1e9 to 1e9."""
+        """Added to the logits of these ids, at most 1,024. Each value is from -1e9 to 1e9."""
 
     def __init__(
         self,
@@ -198,7 +198,7 @@ class StoppingOptions(_message.Message):
 
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Ids that end generation as EOS does. They appear in token_ids, never in text."""
+        """At most 1,024 ids that end generation as EOS does. They appear in token_ids, never in text."""
 
     def __init__(
         self,

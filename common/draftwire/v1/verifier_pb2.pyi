@@ -8,6 +8,7 @@ from draftwire.v1 import options_pb2 as _options_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
@@ -53,6 +54,10 @@ class GetModelInfoResponse(_message.Message):
     MAX_WINDOW_NODES_FIELD_NUMBER: _builtins.int
     MAX_WAIT_FIELD_NUMBER: _builtins.int
     RUNTIME_FIELD_NUMBER: _builtins.int
+    READY_SINCE_FIELD_NUMBER: _builtins.int
+    MAX_RUNNING_FIELD_NUMBER: _builtins.int
+    OPEN_STREAMS_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name or folder that the model was loaded from."""
     fingerprint: _builtins.str
@@ -65,6 +70,10 @@ class GetModelInfoResponse(_message.Message):
     """The tokens that the KV cache holds, for all requests together."""
     max_window_nodes: _builtins.int
     """The most nodes in one window."""
+    max_running: _builtins.int
+    """The most requests that share passes. Others queue."""
+    open_streams: _builtins.int
+    """The Verify streams that are open now, running or queued."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids that end generation."""
@@ -81,6 +90,14 @@ class GetModelInfoResponse(_message.Message):
     def runtime(self) -> Global___Runtime:
         """Where and how the model runs."""
 
+    @_builtins.property
+    def ready_since(self) -> _timestamp_pb2.Timestamp:
+        """When this verifier became ready. During a rollout, the later model is the new one."""
+
+    @_builtins.property
+    def progress(self) -> Global___Progress:
+        """What the engine is doing now."""
+
     def __init__(
         self,
         *,
@@ -94,14 +111,46 @@ class GetModelInfoResponse(_message.Message):
         max_window_nodes: _builtins.int = ...,
         max_wait: _duration_pb2.Duration | None = ...,
         runtime: Global___Runtime | None = ...,
+        ready_since: _timestamp_pb2.Timestamp | None = ...,
+        max_running: _builtins.int = ...,
+        open_streams: _builtins.int = ...,
+        progress: Global___Progress | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling", "max_wait", b"max_wait", "runtime", b"runtime"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling", "max_wait", b"max_wait", "progress", b"progress", "ready_since", b"ready_since", "runtime", b"runtime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "context_length", b"context_length", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "max_wait", b"max_wait", "max_window_nodes", b"max_window_nodes", "model", b"model", "runtime", b"runtime", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "context_length", b"context_length", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "max_running", b"max_running", "max_wait", b"max_wait", "max_window_nodes", b"max_window_nodes", "model", b"model", "open_streams", b"open_streams", "progress", b"progress", "ready_since", b"ready_since", "runtime", b"runtime", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetModelInfoResponse: _TypeAlias = GetModelInfoResponse  # noqa: Y015
+
+@_typing.final
+class Progress(_message.Message):
+    """Tells a busy engine from a stuck one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: _builtins.int
+    STEP_AGE_FIELD_NUMBER: _builtins.int
+    steps: _builtins.int
+    """How many steps the engine has begun, for all requests together."""
+    @_builtins.property
+    def step_age(self) -> _duration_pb2.Duration:
+        """How long the current step has taken. Zero while the engine is idle."""
+
+    def __init__(
+        self,
+        *,
+        steps: _builtins.int = ...,
+        step_age: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["step_age", b"step_age"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["step_age", b"step_age", "steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Progress: _TypeAlias = Progress  # noqa: Y015
 
 @_typing.final
 class Runtime(_message.Message):
@@ -244,6 +293,7 @@ class VerifyStart(_message.Message):
     SPECULATION_FIELD_NUMBER: _builtins.int
     MAX_WAIT_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_INTERVAL_FIELD_NUMBER: _builtins.int
     model_fingerprint: _builtins.str
     """If set, a verifier with another fingerprint answers FAILED_PRECONDITION."""
     cache_salt: _builtins.str
@@ -272,6 +322,12 @@ class VerifyStart(_message.Message):
     def max_wait(self) -> _duration_pb2.Duration:
         """How long to wait for a window after a commit that leaves no usable node. Unset is zero."""
 
+    @_builtins.property
+    def heartbeat_interval(self) -> _duration_pb2.Duration:
+        """Asks for a heartbeat whenever the stream has been silent for this long, at least 50 ms.
+        Unset: none.
+        """
+
     def __init__(
         self,
         *,
@@ -283,10 +339,11 @@ class VerifyStart(_message.Message):
         speculation: _options_pb2.SpeculationOptions | None = ...,
         max_wait: _duration_pb2.Duration | None = ...,
         cache_salt: _builtins.str = ...,
+        heartbeat_interval: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["max_wait", b"max_wait", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "max_wait", b"max_wait", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "max_wait", b"max_wait", "model_fingerprint", b"model_fingerprint", "output_token_ids", b"output_token_ids", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "heartbeat_interval", b"heartbeat_interval", "max_wait", b"max_wait", "model_fingerprint", b"model_fingerprint", "output_token_ids", b"output_token_ids", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -354,6 +411,7 @@ class VerifyResponse(_message.Message):
 
     STARTED_FIELD_NUMBER: _builtins.int
     VERDICT_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def started(self) -> Global___VerifyStarted:
         """The request is valid and queued."""
@@ -362,21 +420,54 @@ class VerifyResponse(_message.Message):
     def verdict(self) -> Global___Verdict:
         """Tokens were committed."""
 
+    @_builtins.property
+    def heartbeat(self) -> Global___Heartbeat:
+        """There is nothing new."""
+
     def __init__(
         self,
         *,
         started: Global___VerifyStarted | None = ...,
         verdict: Global___Verdict | None = ...,
+        heartbeat: Global___Heartbeat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "started", b"started", "verdict", b"verdict"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "message", b"message", "started", b"started", "verdict", b"verdict"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "started", b"started", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "message", b"message", "started", b"started", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["started", "verdict"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["started", "verdict", "heartbeat"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
 Global___VerifyResponse: _TypeAlias = VerifyResponse  # noqa: Y015
+
+@_typing.final
+class Heartbeat(_message.Message):
+    """Sent on a silent stream."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    QUEUED_FIELD_NUMBER: _builtins.int
+    queued: _builtins.bool
+    """The request is waiting for a place or for cache."""
+    @_builtins.property
+    def progress(self) -> Global___Progress:
+        """What the engine is doing now."""
+
+    def __init__(
+        self,
+        *,
+        progress: Global___Progress | None = ...,
+        queued: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "queued", b"queued"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Heartbeat: _TypeAlias = Heartbeat  # noqa: Y015
 
 @_typing.final
 class VerifyStarted(_message.Message):
@@ -387,6 +478,7 @@ class VerifyStarted(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     MAX_LENGTH_FIELD_NUMBER: _builtins.int
     OUTLOOK_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
     max_length: _builtins.int
     """The length, prompt included, at which generation will end."""
     @_builtins.property
@@ -397,16 +489,21 @@ class VerifyStarted(_message.Message):
     def outlook(self) -> Global___Outlook:
         """What guesses cost now."""
 
+    @_builtins.property
+    def progress(self) -> Global___Progress:
+        """What the engine is doing now."""
+
     def __init__(
         self,
         *,
         sampling: _options_pb2.SamplingOptions | None = ...,
         max_length: _builtins.int = ...,
         outlook: Global___Outlook | None = ...,
+        progress: Global___Progress | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["outlook", b"outlook", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["outlook", b"outlook", "progress", b"progress", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_length", b"max_length", "outlook", b"outlook", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_length", b"max_length", "outlook", b"outlook", "progress", b"progress", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -57,7 +57,7 @@ class VerifierServiceServicer:
     """
 
     def GetModelInfo(self, request, context):
-        """Describes the target, with its defaults and limits.
+        """Describes the target, with its defaults, limits and load. UNAVAILABLE unless it is ready.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

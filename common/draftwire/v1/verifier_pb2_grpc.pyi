@@ -34,7 +34,7 @@ class VerifierServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> VerifierServiceAsyncStub: ...
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_verifier_pb2.GetModelInfoRequest, _verifier_pb2.GetModelInfoResponse]
-    """Describes the target, with its defaults and limits."""
+    """Describes the target, with its defaults, limits and load. UNAVAILABLE unless it is ready."""
     GetTokenizer: _grpc.UnaryStreamMultiCallable[_verifier_pb2.GetTokenizerRequest, _verifier_pb2.GetTokenizerResponse]
     """Streams the target's tokenizer and chat template as Hugging Face files."""
     Verify: _grpc.StreamStreamMultiCallable[_verifier_pb2.VerifyRequest, _verifier_pb2.VerifyResponse]
@@ -48,7 +48,7 @@ class VerifierServiceAsyncStub(VerifierServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_verifier_pb2.GetModelInfoRequest, _verifier_pb2.GetModelInfoResponse]  # type: ignore[assignment]
-    """Describes the target, with its defaults and limits."""
+    """Describes the target, with its defaults, limits and load. UNAVAILABLE unless it is ready."""
     GetTokenizer: _aio.UnaryStreamMultiCallable[_verifier_pb2.GetTokenizerRequest, _verifier_pb2.GetTokenizerResponse]  # type: ignore[assignment]
     """Streams the target's tokenizer and chat template as Hugging Face files."""
     Verify: _aio.StreamStreamMultiCallable[_verifier_pb2.VerifyRequest, _verifier_pb2.VerifyResponse]  # type: ignore[assignment]
@@ -65,7 +65,7 @@ class VerifierServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _verifier_pb2.GetModelInfoRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_verifier_pb2.GetModelInfoResponse, _abc.Awaitable[_verifier_pb2.GetModelInfoResponse]]:
-        """Describes the target, with its defaults and limits."""
+        """Describes the target, with its defaults, limits and load. UNAVAILABLE unless it is ready."""
 
     @_abc_1.abstractmethod
     def GetTokenizer(

@@ -1,0 +1,58 @@
+"""Receives a service's OTLP export, and reads its Prometheus endpoint."""
+
+from __future__ import annotations
+
+import http.client
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, Self
+
+import grpc
+from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2, metrics_service_pb2_grpc
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
+from prometheus_client.parser import text_string_to_metric_families
+
+
+class OtlpReceiver:
+    def __init__(self) -> None:
+        self.spans: list[tuple[str, Span]] = []  # each with its service's name
+        self.metric_names: set[str] = set()
+        self._server = grpc.server(ThreadPoolExecutor(1))
+        services: Any = trace_service_pb2_grpc, metrics_service_pb2_grpc
+        services[0].add_TraceServiceServicer_to_server(self, self._server)
+        services[1].add_MetricsServiceServicer_to_server(self, self._server)
+        self.url = f"http://127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+
+    def Export(self, request: Any, context: object) -> Any:
+        if isinstance(request, metrics_service_pb2.ExportMetricsServiceRequest):
+            for scope in (own for each in request.resource_metrics for own in each.scope_metrics):
+                self.metric_names |= {metric.name for metric in scope.metrics}
+            return metrics_service_pb2.ExportMetricsServiceResponse()
+        for each in request.resource_spans:
+            names = {entry.key: entry.value.string_value for entry in each.resource.attributes}
+            for scope in each.scope_spans:
+                self.spans += [(names["service.name"], span) for span in scope.spans]
+        return trace_service_pb2.ExportTraceServiceResponse()
+
+    def __enter__(self) -> Self:
+        self._server.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._server.stop(0).wait()
+
+
+def scrape(address: str) -> dict[str, float]:
+    """Each series as `name{value,...}`, and each name's sum as `name`."""
+    with closing(http.client.HTTPConnection(address, timeout=30)) as connection:
+        connection.request("GET", "/metrics")
+        text = connection.getresponse().read().decode()
+    values: dict[str, float] = {}
+    for sample in (
+        own for family in text_string_to_metric_families(text) for own in family.samples
+    ):
+        values[sample.name] = values.get(sample.name, 0) + sample.value
+        if sample.labels:
+            values[f"{sample.name}{{{','.join(sample.labels.values())}}}"] = sample.value
+    return values

@@ -1,0 +1,42 @@
+"""Small asyncio tools that both services use."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def from_any_thread(function: Callable[[T], object]) -> Callable[[T], object]:
+    """Has the running loop call `function`."""
+    loop = asyncio.get_running_loop()
+    return lambda argument: loop.call_soon_threadsafe(function, argument)
+
+
+@asynccontextmanager
+async def in_background(
+    *jobs: Coroutine[Any, Any, None],
+) -> AsyncIterator[list[asyncio.Task[None]]]:
+    """Runs the jobs until the block ends. No task is left."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        yield tasks
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def run_together(
+    main: Coroutine[Any, Any, None], *helpers: Coroutine[Any, Any, None]
+) -> None:
+    """Runs `main` to its end. A helper may finish early; its error ends `main`."""
+    async with in_background(main, *helpers) as tasks:
+        pending = set(tasks)
+        while tasks[0] in pending:
+            done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()

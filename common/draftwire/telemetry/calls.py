@@ -1,0 +1,117 @@
+"""One served call: its span, its ids in the logs, its duration, and how it ended."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+import traceback
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+from opentelemetry import propagate, trace
+from opentelemetry.context import Context
+
+from draftwire.errors import RequestError
+from draftwire.telemetry import Telemetry, instruments, logs, spans
+
+logger = logging.getLogger(__name__)
+
+_DEADLINE_SLACK = 0.05  # the peer's timer can fire first
+_OUR_FAULT = {
+    grpc.StatusCode.ABORTED,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.UNAVAILABLE,
+}
+
+
+class Call:
+    def __init__(
+        self,
+        telemetry: Telemetry,
+        name: str,
+        attributes: spans.Attributes,
+        headers: Mapping[str, str],
+        timeout: float | None,
+    ) -> None:
+        self.began = time.monotonic()
+        self._deadline = math.inf if timeout is None else self.began + timeout
+        given = headers.get(spans.REQUEST_ID, "")
+        self.request_id = given if spans.REQUEST_ID_FORM.fullmatch(given) else uuid.uuid4().hex
+        parent = propagate.extract(headers, Context())
+        self.tracer = telemetry.tracer
+        self.span = self.tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes)
+        self.span.set_attribute("draftwire.request_id", self.request_id)
+        self.context = trace.set_span_in_context(self.span, parent)
+        self.timeline = spans.Timeline(self.tracer, self.span)
+
+    @property
+    def time_left(self) -> float | None:
+        return None if self._deadline == math.inf else max(self._deadline - time.monotonic(), 0)
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() > self._deadline - _DEADLINE_SLACK
+
+    def code_for(self, error: BaseException | None) -> grpc.StatusCode:
+        if error is None:
+            return grpc.StatusCode.OK
+        if isinstance(error, RequestError):
+            return error.code
+        # A write to a peer that has left can fail before the handler is cancelled.
+        if isinstance(error, asyncio.CancelledError | grpc.aio.InternalError):
+            overdue = self.is_overdue
+            return grpc.StatusCode.DEADLINE_EXCEEDED if overdue else grpc.StatusCode.CANCELLED
+        return grpc.StatusCode.INTERNAL
+
+
+class Calls:
+    def __init__(self, telemetry: Telemetry) -> None:
+        self._telemetry = telemetry
+        self._duration = instruments.seconds(
+            telemetry.meter, "rpc.server.call.duration", "Served generation streams."
+        )
+
+    @contextmanager
+    def rpc(self, method: str, context: Any) -> Iterator[Call]:
+        """The block raises only `RequestError`, or what cancelled it."""
+        attributes = spans.rpc_attributes(method)
+        headers = {
+            key: value for key, value in context.invocation_metadata() if isinstance(value, str)
+        }
+        call = Call(self._telemetry, method, attributes, headers, context.time_remaining())
+        failure: BaseException | None = None
+        with logs.tagged(call.request_id, call.span):
+            try:
+                yield call
+            except BaseException as error:
+                failure = error
+                if isinstance(error, RequestError | asyncio.CancelledError):
+                    raise
+                raise _unexpected(error, call) from None
+            finally:
+                code, seconds = call.code_for(failure), time.monotonic() - call.began
+                failed = code in _OUR_FAULT
+                spans.end_span(call.span, code, failed=failed)
+                self._duration.record(seconds, {**attributes, "rpc.status_code": code.name})
+                logger.log(
+                    logging.WARNING if failed else logging.INFO,
+                    "%s ended with %s after %.3f s%s",
+                    *(method.rpartition("/")[2], code.name, seconds),
+                    f": {failure.for_logs}" if isinstance(failure, RequestError) else "",
+                )
+                failure = None  # its traceback holds this frame, and so the whole request
+
+
+def _unexpected(error: BaseException, call: Call) -> RequestError:
+    """Logs where it happened and not its message, which could quote a prompt."""
+    code = call.code_for(error)
+    if code == grpc.StatusCode.INTERNAL:
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        logger.error("Unexpected %s:\n%s", type(error).__name__, frames)
+    return RequestError(code, f"{type(error).__name__} in request {call.request_id}")

@@ -1,0 +1,53 @@
+"""Turns --verifier-address into one address for each verifier."""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import logging
+import socket
+from contextlib import suppress
+from typing import NamedTuple
+
+from draftwire import transport
+
+logger = logging.getLogger(__name__)
+
+
+class Endpoint(NamedTuple):
+    address: str
+    authority: str | None = None  # the name that it was resolved from
+
+
+async def resolve(entry: str) -> list[Endpoint]:
+    """A name stands for all its addresses, as a headless service's does."""
+    name = entry.removeprefix("dns:///")
+    host, _, port = name.rpartition(":")
+    if name.startswith(("unix:", "ipv4:", "ipv6:")) or "://" in name or host == "localhost":
+        return [Endpoint(entry)]
+    with suppress(ValueError):
+        ipaddress.ip_address(host.strip("[]"))
+        return [Endpoint(name)]
+    records = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    hosts = sorted({str(record[4][0]) for record in records})
+    return [Endpoint(f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}", name) for ip in hosts]
+
+
+class Discovery:
+    def __init__(self, addresses: str) -> None:
+        self._found = {entry: list[Endpoint]() for entry in transport.split_addresses(addresses)}
+        self._failing: set[str] = set()
+
+    async def endpoints(self) -> set[Endpoint]:
+        """While a name does not resolve, its last addresses stand."""
+        await asyncio.gather(*map(self._refresh, self._found))
+        return {endpoint for found in self._found.values() for endpoint in found}
+
+    async def _refresh(self, entry: str) -> None:
+        try:
+            self._found[entry] = await resolve(entry)
+            self._failing.discard(entry)
+        except (OSError, UnicodeError) as error:
+            if entry not in self._failing:
+                logger.warning("%s does not resolve: %s", entry, error)
+            self._failing.add(entry)

@@ -1,0 +1,36 @@
+"""Loads the draft model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from draftwire.config import DraftConfig
+from draftwire.tree import MAX_NODES
+from draftwire_draft.vocabulary import DraftVocabulary
+from draftwire_engine import hardware
+from draftwire_engine.blocks import blocks_for
+from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.loading import load_model
+from draftwire_engine.runner import Runner
+
+_MOST_STREAMS = 64  # only caps a tiny model's cache, which would otherwise fill its whole budget
+
+
+@dataclass(frozen=True)
+class LoadedDraft:
+    runner: Runner
+    vocabulary: DraftVocabulary
+
+
+def load_draft(config: DraftConfig) -> LoadedDraft | None:
+    if config.draft_model is None:
+        return None
+    device = hardware.choose_device(config.draft_device)
+    hardware.claim(device, config.draft_threads)
+    checkpoint = Checkpoint.of(config, config.draft_model, config.draft_revision)
+    vocabulary = DraftVocabulary(config.draft_model, checkpoint.tokenizer().get_vocab())
+    model = load_model(checkpoint, device, quantise=config.draft_quantization == "auto")
+    most_blocks = _MOST_STREAMS * blocks_for(model.context_length + MAX_NODES)
+    runner = Runner(model, config.draft_cache_size, most_blocks)
+    runner.log_summary(config.draft_model)
+    return LoadedDraft(runner, vocabulary)

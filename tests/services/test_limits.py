@@ -1,0 +1,102 @@
+"""Past a limit the refusal names it, and a slow reader costs a bounded amount."""
+
+import asyncio
+
+import grpc
+import pytest
+
+from draftwire import Reply, build_request, transport
+from draftwire.errors import RequestError
+from draftwire.v1.generation_pb2_grpc import GenerationServiceStub
+from draftwire.v1.verifier_pb2 import VerifyRequest
+from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
+from draftwire_draft import link
+from draftwire_draft.transcript import committed_ids
+from draftwire_verifier import engine, stream
+from tests.support.bench import start_message
+from tests.support.cluster import essence, failure_of
+from tests.support.services import eventually, passes_held
+from tests.support.tiny import PROMPT
+
+SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+LONG = {"seed": 1, "ignore_eos": True, "top_logprobs": 20, "max_tokens": 500, "max_draft_tokens": 0}
+
+
+@pytest.mark.parametrize(("max_streams", "flag"), [(3, "--max-streams"), (9, "--max-queued")])
+async def test_a_full_service_refuses_at_once_and_says_when_to_retry(cluster, max_streams, flag):
+    verifier = await cluster.verifier(max_running=1, max_queued=2)
+    client = await cluster.client(await cluster.draft(verifier, max_streams=max_streams))
+    with passes_held(verifier):
+        streams = [client.stream(PROMPT, max_tokens=2) for _ in range(3)]
+        for responses in streams:
+            await anext(responses)
+        failure = await failure_of(client.generate(PROMPT))
+    error = RequestError.from_rpc(failure)
+    assert (error.code, error.retry_after) == (grpc.StatusCode.RESOURCE_EXHAUSTED, 1)
+    assert flag in str(error)
+    assert failure.trailing_metadata()["grpc-retry-pushback-ms"] == "1000"
+    for responses in streams:
+        assert [response async for response in responses][-1].HasField("finish")
+
+
+async def test_a_full_verifier_passes_requests_on_to_the_next(cluster):
+    verifiers = [await cluster.verifier(max_running=1, max_queued=0) for _ in range(2)]
+    client = await cluster.client(await cluster.draft(*verifiers))
+    replies = await asyncio.gather(
+        *(client.generate(PROMPT, **LONG | {"max_tokens": 50}) for _ in "ab")
+    )
+    assert essence(replies[0]) == essence(replies[1])
+
+
+@pytest.mark.parametrize(
+    ("complaint", "prompt", "options"),
+    [
+        ("sampling.logit_bias: has 1025", PROMPT, {"logit_bias": dict.fromkeys(range(1025), 1)}),
+        ("stopping.stop_token_ids: has 1025", PROMPT, {"stop_token_ids": [5] * 1025}),
+        ("chat.messages: has 4097", [{"role": "user", "content": ""}] * 4097, {}),
+        (str(transport.MAX_MESSAGE_BYTES), "a" * (transport.MAX_MESSAGE_BYTES + 1), {}),
+    ],
+    ids=["bias", "stop ids", "messages", "bytes"],
+)
+async def test_an_oversized_request_is_refused_by_name(pair, complaint, prompt, options):
+    assert complaint in (await failure_of(pair.client.generate(prompt, **options))).details()
+
+
+async def test_a_stream_that_never_starts_gives_up_its_place(pair, monkeypatch):
+    monkeypatch.setattr(stream, "START_SECONDS", 0.1)
+    call = pair.verifier_stub.Verify()
+    assert (await call.details()).startswith("start: it must come within")
+
+
+async def test_a_slow_client_is_parked_delays_no_one_on_its_channel_and_loses_nothing(
+    cluster, monkeypatch
+):
+    monkeypatch.setattr(link, "MAX_UNREAD", 20)
+    verifier = await cluster.verifier(pass_seconds=0.001)
+    draft, requests = await cluster.draft(verifier), []
+    add = verifier.engine.add
+    monkeypatch.setattr(verifier.engine, "add", lambda own: requests.append(own) or add(own))
+    async with grpc.aio.insecure_channel(draft.address, SMALL_WINDOW) as channel:
+        stub, request = GenerationServiceStub(channel), build_request(PROMPT, **LONG)
+        slow = stub.Generate(request)
+        await eventually(lambda: requests and requests[0].passes and not verifier.busy)
+        assert len(requests[0].token_ids) < 400
+        quick = Reply.join([response async for response in stub.Generate(request)])
+        late = Reply.join([response async for response in slow])
+    assert (essence(late), late.finish.failovers) == (essence(quick), 0)
+
+
+async def test_a_slow_drafter_is_paused_without_its_cache_and_loses_nothing(
+    cluster, oracle, monkeypatch
+):
+    monkeypatch.setattr(engine, "MAX_UNREAD", 20)
+    verifier = await cluster.verifier(pass_seconds=0.001)
+    allocator = verifier.engine.scheduler.allocator
+    async with grpc.aio.insecure_channel(verifier.address, SMALL_WINDOW) as channel:
+        call = VerifierServiceStub(channel).Verify()
+        await call.write(VerifyRequest(start=start_message(PROMPT, **LONG)))
+        await eventually(lambda: verifier.busy)
+        await eventually(lambda: allocator.available == allocator.block_count)
+        assert verifier.engine.pulse.steps < 400
+        output = [token async for response in call for token in committed_ids(response.verdict)]
+    assert output == oracle.generate(PROMPT, 500, seed=1, ignore_eos=True)

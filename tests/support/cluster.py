@@ -1,0 +1,99 @@
+"""Several services in this process, each behind a network of its own, started and stopped at will."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+import pytest
+
+from benchmarks.observers import scrape
+from benchmarks.proxy import Proxy
+from draftwire import AsyncClient, Reply
+from draftwire_cli.pair import free_address
+from draftwire_draft import server as draft_server
+from draftwire_verifier import server as verifier_server
+from tests.support.services import draft_config, eventually, verifier_config
+
+
+@dataclass
+class Node:
+    running: Any
+    config: Any
+    network: Proxy
+    stack: AsyncExitStack
+
+    def __getattr__(self, name):
+        return getattr(self.running, name)
+
+    async def stop(self):
+        await self.stack.aclose()
+
+    async def metrics(self):
+        return await asyncio.to_thread(scrape, self.config.metrics_listen)
+
+    @property
+    def busy(self):
+        return bool(self.engine.scheduler.running)
+
+
+def slow_down(runner, seconds):
+    forward = runner.forward
+    runner.forward = lambda segments: time.sleep(seconds) or forward(segments)
+
+
+class Cluster(AsyncExitStack):
+    def __init__(self, target):
+        super().__init__()
+        self._target = target
+
+    async def _node(self, server, config):
+        stack = await self.enter_async_context(AsyncExitStack())
+        running = await stack.enter_async_context(server.running(config))
+        return Node(running, config, self.enter_context(Proxy(running.address)), stack)
+
+    async def verifier(self, target=None, pass_seconds=0.005, **settings):
+        """Its passes are slow enough for a fault to land in the middle of a reply."""
+        node = await self._node(
+            verifier_server, verifier_config(target or self._target, **settings)
+        )
+        slow_down(node.engine.runner, pass_seconds)
+        return node
+
+    async def draft(self, *verifiers, model=None, metrics=False, **settings):
+        settings.setdefault("verifier_address", ",".join(v.network.address for v in verifiers))
+        config = draft_config(model, metrics_listen=free_address() if metrics else None, **settings)
+        node = await self._node(draft_server, config)
+        await eventually(lambda: sum(bool(r.models) for r in node.fleet.replicas) >= len(verifiers))
+        return node
+
+    async def client(self, *drafts, **settings):
+        addresses = ",".join(draft.network.address for draft in drafts)
+        return await self.enter_async_context(AsyncClient(addresses, **settings))
+
+
+async def disturbed(responses, fault, after=10):
+    """The reply, with `fault` awaited once so many tokens have come."""
+    seen = []
+    async with aclosing(responses):
+        async for response in responses:
+            seen.append(response)
+            if fault and sum(len(own.token_ids) for own in seen) >= after:
+                await fault()
+                fault = None
+    assert not fault, "the reply ended before the fault"
+    assert [own.HasField("start") for own in seen] == [True] + [False] * (len(seen) - 1)
+    return Reply.join(seen)
+
+
+def essence(reply):
+    finish = reply.finish
+    return reply.token_ids, reply.text, reply.logprobs, finish.reason, finish.output_tokens
+
+
+async def failure_of(call):
+    with pytest.raises(grpc.aio.AioRpcError) as caught:
+        await call
+    return caught.value
