@@ -1,0 +1,46 @@
+{{- if .Values.istio.enabled }}
+{{- if .Values.tls.existingSecret }}
+{{- fail "with istio.enabled the mesh does TLS, and must see the streams: unset tls.existingSecret" }}
+{{- end }}
+{{- range $service := eq .Values.draft.placement "shared" | ternary (list "generation") (list "generation" "verifier") }}
+{{- $scope := dict "root" $ "role" $service }}
+---
+apiVersion: networking.istio.io/v1
+kind: VirtualService
+metadata:
+  {{- include "draftwire.metadata" $scope | nindent 2 }}
+spec:
+  hosts: [{{ include "draftwire.name" $scope }}]
+  http:
+    - route: [{destination: {host: {{ include "draftwire.name" $scope }}}}]
+      timeout: 0s  # a stream lasts as long as its reply; callers set deadlines
+      retries: {attempts: 0}  # a stream cannot be replayed; callers resume it
+---
+apiVersion: networking.istio.io/v1
+kind: DestinationRule
+metadata:
+  {{- include "draftwire.metadata" $scope | nindent 2 }}
+spec:
+  host: {{ include "draftwire.name" $scope }}
+  trafficPolicy:
+    tls: {mode: ISTIO_MUTUAL}
+    # The draft service has already chosen its verifier.
+    loadBalancer: {simple: {{ eq $service "verifier" | ternary "PASSTHROUGH" "LEAST_REQUEST" }}}
+    connectionPool:
+      http: {idleTimeout: 3600s}
+{{- end }}
+{{- range $role := include "draftwire.roles" . | splitList " " }}
+{{- $scope := dict "root" $ "role" $role }}
+---
+# The services trust the mesh with access, so it must refuse callers from outside it.
+apiVersion: security.istio.io/v1
+kind: PeerAuthentication
+metadata:
+  {{- include "draftwire.metadata" $scope | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "draftwire.selector" $scope | nindent 6 }}
+  mtls: {mode: STRICT}
+{{- end }}
+{{- end }}

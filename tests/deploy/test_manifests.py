@@ -1,0 +1,162 @@
+"""What cannot run without a container engine is linted, and its commands are given to the real parser."""
+
+import json
+import os
+import re
+
+import pytest
+import yaml
+
+from draftwire.config import DraftConfig, VerifierConfig
+from draftwire_cli.flags import fields_of
+from draftwire_cli.main import main
+from draftwire_cli.pair import pair_configs
+from tests.support.programs import ROOT, output_of
+
+DEPLOY, CHART = ROOT / "deploy", ROOT / "deploy/helm/draftwire"
+SECURE = "tls.existingSecret=t,tls.requireClientCertificates=true,auth.existingSecret=a"
+VALUES = {
+    "default": "speculation=true",
+    "own GPU": f"draft.placement=gpu,autoscaling.enabled=true,weights.tokenSecret=hub,{SECURE}",
+    "shared": f"draft.placement=shared,weights.existingClaim=weights,{SECURE}",
+    "lookup": "draft.placement=lookup,verifier.gpus=0,verifier.model=/models/m,istio.enabled=true,env.A=1",
+}
+
+
+def parse(arguments):
+    """The settings that a command line gives, checked as at start-up."""
+    name, *flags = arguments
+    values = main.commands[name].make_context(name, flags).params
+    if name == "serve":
+        return pair_configs(values)
+    config = {"verifier": VerifierConfig, "draft": DraftConfig}[name]
+    return [config(**fields_of(config, values))]
+
+
+def render(values):
+    text = output_of("helm", "template", "x", CHART, "--kube-version=1.33.0", f"--set={values}")
+    return [document for document in yaml.safe_load_all(text) if document]
+
+
+def pods(documents):
+    return {
+        own["metadata"]["name"]: own["spec"]["template"]
+        for own in documents
+        if own["kind"] == "Deployment"
+    }
+
+
+@pytest.mark.parametrize("values", VALUES.values(), ids=VALUES)
+def test_the_chart_is_valid_and_its_commands_parse(values, tmp_path):
+    output_of("helm", "lint", "--strict", CHART, "--kube-version=1.33.0", f"--set={values}")
+    documents = render(values)
+    built_in = [own for own in documents if "istio.io" not in own["apiVersion"]]
+    (tmp_path / "all.yaml").write_text(yaml.safe_dump_all(built_in))
+    output_of("kubernetes-validate", "--strict", tmp_path / "all.yaml")
+
+    for name in ("tls/tls.crt", "tls/tls.key", "tls/ca.crt", "auth/clients", "auth/verifier"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    for pod in pods(documents).values():
+        (container,) = pod["spec"]["containers"]
+        mounts = {mount["mountPath"] for mount in container["volumeMounts"]}
+        assert set(re.findall(r"/etc/draftwire/\w+", str(container["args"]))) <= mounts
+        config = parse([own.replace("/etc/draftwire", str(tmp_path)) for own in container["args"]])[
+            -1
+        ]
+        probes = {
+            container[f"{kind}Probe"]["grpc"]["port"]
+            for kind in ("startup", "readiness", "liveness")
+        }
+        assert probes == {int(config.health_listen.rpartition(":")[2])}
+        assert pod["spec"]["terminationGracePeriodSeconds"] > config.grace_period + 10
+
+
+def test_each_placement_asks_for_its_gpus():
+    def gpus(values):
+        containers = {
+            name: pod["spec"]["containers"][0] for name, pod in pods(render(values)).items()
+        }
+        found = {
+            name: own["resources"].get("limits", {}).get("amd.com/gpu", 0)
+            for name, own in containers.items()
+        }
+        assert all(
+            own["image"].endswith("-rocm") == bool(found[name]) for name, own in containers.items()
+        )
+        return found
+
+    assert list(map(gpus, VALUES.values())) == [
+        {"x-verifier": 1, "x-draft": 0},
+        {"x-verifier": 1, "x-draft": 1},
+        {"x-pair": 1},
+        {"x-verifier": 0, "x-draft": 0},
+    ]
+
+
+def test_the_mesh_neither_ends_nor_retries_a_stream_and_outlasts_the_drain():
+    documents = render(VALUES["lookup"])
+    routes = [own["spec"]["http"][0] for own in documents if own["kind"] == "VirtualService"]
+    assert [(route["timeout"], route["retries"]) for route in routes] == [
+        ("0s", {"attempts": 0})
+    ] * 2
+    for pod in pods(documents).values():
+        sidecar = yaml.safe_load(pod["metadata"]["annotations"]["proxy.istio.io/config"])
+        assert (
+            sidecar["terminationDrainDuration"]
+            == f"{pod['spec']['terminationGracePeriodSeconds']}s"
+        )
+
+
+def test_switching_speculation_off_restarts_no_pod():
+    on, off = render("speculation=true"), render("speculation=false")
+    assert [new["data"] for old, new in zip(on, off, strict=True) if old != new] == [
+        {"speculation": "off"}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ("verifier.revision=", "pin the revision"),
+        ("draft.placment=gpu", "placment"),
+        ("tls.requireClientCertificates=true", "needs tls.existingSecret"),
+    ],
+)
+def test_the_chart_refuses_values_that_it_would_ignore(values, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        render(values)
+
+
+def test_compose_is_valid_and_its_commands_parse_and_meet_envoy():
+    files = ["-f", DEPLOY / "compose.yaml", "-f", DEPLOY / "compose.rocm.yaml"]
+    printed = output_of(
+        "docker-compose", *files, "config", "--format=json", env=os.environ | {"RENDER_GID": "1"}
+    )
+    services = json.loads(printed)["services"]
+    envoy = yaml.safe_load((DEPLOY / "envoy.yaml").read_text())["static_resources"]
+    for cluster in envoy["clusters"]:
+        (member,) = cluster["load_assignment"]["endpoints"][0]["lb_endpoints"]
+        name, port = member["endpoint"]["address"]["socket_address"].values()
+        assert parse(services[name]["command"])[0].listen == f"0.0.0.0:{port}"
+    for volume in (own for service in services.values() for own in service.get("volumes", ())):
+        assert volume["type"] != "bind" or os.path.exists(volume["source"])
+
+
+@pytest.mark.parametrize("name", ["cpu", "rocm"])
+def test_an_image_is_lint_clean_not_root_and_sets_real_variables(name):
+    path = DEPLOY / f"{name}.Dockerfile"
+    output_of("hadolint", path)
+    assert re.findall(r"^USER (.*)", path.read_text(), re.MULTILINE) == ["10001"]
+    known = {parameter.envvar for parameter in main.commands["serve"].params}
+    assert set(re.findall(r"DRAFTWIRE_\w+", path.read_text())) <= known
+
+
+def test_the_alerts_fire_when_they_should_and_each_is_in_the_runbook():
+    output_of("promtool", "check", "config", DEPLOY / "prometheus/prometheus.yml")
+    output_of("promtool", "test", "rules", ROOT / "tests/deploy/alert_cases.yml")
+    (group,) = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"]
+    sections = re.findall(
+        r"^## (Draftwire\w+)", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE
+    )
+    assert sections == [rule["alert"] for rule in group["rules"]]
