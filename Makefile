@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard common/draftwire_engine/cpu/csrc/* hip_ext/draftwire_accept/csrc/*)
 
-.PHONY: demo test lint hip stubs bench clean
+.PHONY: demo test lint hip cuda stubs bench clean
 
 demo: .venv/installed
 	$(BIN)/draftwire demo
@@ -23,6 +23,9 @@ lint: .venv/installed-dev
 
 hip: .venv/installed
 	PYTHON=$(BIN)/python hip_ext/build.sh build/hip
+
+cuda:
+	$(PYTHON) -P hip_ext/draftwire_accept/build.py cuda build/cuda sm_90
 
 stubs: .venv/installed-dev
 	$(BIN)/python scripts/generate_stubs.py common
@@ -47,4 +50,5 @@ clean:
 
 .venv/installed-dev: .venv/torch pyproject.toml setup.py constraints.txt $(NATIVE)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --quiet triton==3.9.0  # for its interpreter
 	touch .venv/installed $@

@@ -3,8 +3,8 @@
 import logging
 import os
 import platform
+import runpy
 import shutil
-import subprocess
 from glob import glob
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import BaseError, CCompilerError
 
 ACCEPT = "hip_ext/draftwire_accept/csrc"
+GPU = runpy.run_path("hip_ext/draftwire_accept/build.py")
 KERNELS = "common/draftwire_engine/cpu/csrc"
 # No contraction: results must not depend on where the compiler chooses to fuse a multiply and add.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-fvisibility=hidden", "-ffp-contract=off"]
@@ -39,8 +40,10 @@ def libraries() -> list[Extension]:
     found = [library("draftwire_accept.libaccept_cpu", ACCEPT, [])]
     for name, flags in variants.items():
         found.append(library(f"draftwire_engine.cpu.libkernels_{name}", KERNELS, flags))
-    if shutil.which("hipcc"):
-        found.append(library("draftwire_accept.libaccept_hip", ACCEPT, [], "*.hip"))
+    # A CUDA toolkit is often there with no GPU, and nvcc would not know what to build for.
+    for gpu in ("hip", "cuda") if shutil.which("nvidia-smi") else ("hip",):
+        if GPU["find_compiler"](gpu):
+            found.append(library(f"draftwire_accept.libaccept_{gpu}", ACCEPT, [], "*.hip"))
     return found
 
 
@@ -50,13 +53,14 @@ class BuildLibraries(build_ext):
 
     def build_extension(self, ext: Extension) -> None:
         try:
-            if ext.name.endswith("_hip"):
-                folder = Path(self.get_ext_fullpath(ext.name)).parent
-                subprocess.run(["bash", "hip_ext/build.sh", folder], check=True)
+            if ext.sources[0].endswith(".hip"):
+                GPU["build"](
+                    ext.name.rpartition("_")[2], Path(self.get_ext_fullpath(ext.name)).parent
+                )
             else:
                 self.force = True  # the variants share object files' names
                 super().build_extension(ext)
-        except (BaseError, CCompilerError, OSError, subprocess.CalledProcessError) as error:
+        except (BaseError, CCompilerError, OSError, GPU["BuildError"]) as error:
             logging.warning(
                 "%s was not built (%s). Draftwire will use torch in its place: the same tokens, "
                 "more slowly.",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -50,6 +51,18 @@ def seconds(text: str | float) -> float:
     if not 0 <= float(text) < math.inf:
         raise ValueError(f"{text!r} is not a number of seconds")
     return float(text)
+
+
+def share(text: str | float) -> float:
+    if not 0 < float(text) <= 1:
+        raise ValueError(f"{text!r} is not above 0 and at most 1")
+    return float(text)
+
+
+def json_object(text: str) -> str:
+    if not isinstance(json.loads(text), dict):
+        raise ValueError(f"{text!r} is not a JSON object")
+    return text
 
 
 def _at_least(shortest: float) -> Callable[[str | float], float]:
@@ -124,6 +137,15 @@ serving = _group(
 )
 
 loading = _group(
+    flag(
+        "--graphs/--no-graphs",
+        default=ServiceConfig.graphs,
+        help="On a GPU, replay passes of up to 256 rows from captured graphs.",
+    ),
+    flag(
+        "--require-fast-paths/--no-require-fast-paths",
+        help="Do not start if a fast path is missing or fails its check.",
+    ),
     flag("--trust-remote-code/--no-trust-remote-code", help="Run a checkpoint's own Python code."),
     flag(
         "--allow-pickle/--no-allow-pickle", help="Load pickled weights if there are no safetensors."
@@ -191,13 +213,29 @@ def draft_model(**attributes: Any) -> Callable[[F], F]:
     )
 
 
+device = flag("--device", default=VerifierConfig.device, help=f"The target's device: {_DEVICES}")
+dtype = flag(
+    "--dtype",
+    type=click.Choice(["auto", "float32", "bfloat16", "float16"]),
+    default=VerifierConfig.dtype,
+    help="Of activations and cache. auto is float32 on a CPU, and the checkpoint's on a GPU.",
+)
+
 verifier_tuning = _group(
-    flag("--device", default=VerifierConfig.device, help=f"The target's device: {_DEVICES}"),
+    device,
+    dtype,
     flag(
-        "--dtype",
-        type=click.Choice(["auto", "float32", "bfloat16", "float16"]),
-        default=VerifierConfig.dtype,
-        help="Of activations and cache. auto is float32 on a CPU, and the checkpoint's on a GPU.",
+        "--tensor-parallel",
+        type=_POSITIVE,
+        default=VerifierConfig.tensor_parallel,
+        help="Shard the target over this many GPUs, from --device on.",
+    ),
+    flag("--max-model-len", type=_POSITIVE, help="A shorter context than the model's."),
+    flag(
+        "--config-overrides",
+        type=json_object,
+        metavar="JSON",
+        help="An object to merge into the target's config.json.",
     ),
     flag(
         "--fuse/--no-fuse",
@@ -209,7 +247,14 @@ verifier_tuning = _group(
         "--cache-size",
         type=byte_size,
         metavar="SIZE",
-        help="The KV cache's memory, such as 1GiB. Unset: 2GiB on a CPU, 80% of what is free on a GPU.",
+        help="The KV cache's memory, such as 1GiB. Unset: 2GiB on a CPU; on a GPU, see the next.",
+    ),
+    flag(
+        "--memory-fraction",
+        type=share,
+        metavar="SHARE",
+        default=VerifierConfig.memory_fraction,
+        help="The share of each GPU's memory for the target's weights, passes and cache.",
     ),
     flag(
         "--max-running",

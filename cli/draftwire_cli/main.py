@@ -10,6 +10,7 @@ from draftwire.config import DraftConfig, VerifierConfig
 from draftwire.errors import StartupError
 from draftwire.transport import DRAFT_ADDRESS, VERIFIER_ADDRESS
 from draftwire_cli import flags, process
+from draftwire_cli.doctor import build_extension, doctor
 from draftwire_cli.generate import generate
 from draftwire_cli.pair import Pair, free_address, pair_configs
 
@@ -30,7 +31,8 @@ def main() -> None:
     """Speculative decoding as two gRPC services."""
 
 
-main.add_command(generate)
+for command in (generate, doctor, build_extension):
+    main.add_command(command)
 
 
 @main.command()

@@ -24,6 +24,8 @@ class ServiceConfig:
     hang_timeout: float = 60.0
     trust_remote_code: bool = False
     allow_pickle: bool = False
+    graphs: bool = True
+    require_fast_paths: bool = False
 
     def __post_init__(self) -> None:
         if bool(self.tls_cert) != bool(self.tls_key):
@@ -41,7 +43,11 @@ class VerifierConfig(ServiceConfig):
     dtype: str = "auto"
     fuse: bool = True
     threads: int | None = None
+    tensor_parallel: int = 1
+    max_model_len: int | None = None
+    config_overrides: str | None = None
     cache_size: int | None = None
+    memory_fraction: float = 0.9
     max_running: int = 64
     max_queued: int = 256
     max_batch_rows: int = 1024
@@ -49,6 +55,8 @@ class VerifierConfig(ServiceConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.cache_size is not None and self.memory_fraction != VerifierConfig.memory_fraction:
+            raise StartupError("give --cache-size or --memory-fraction, not both")
         if self.max_batch_rows < self.max_running:
             raise StartupError("--max-batch-rows must be at least --max-running: each needs a row")
 

@@ -29,12 +29,18 @@ class Segment:
     def trunk(self) -> int:
         return self.end_slot - len(self.parents)
 
-    def positions(self) -> list[int]:
-        trunk = self.trunk
+    def node_positions(self) -> list[int]:
         nodes: list[int] = []
         for parent in self.parents:
-            nodes.append(nodes[parent] + 1 if parent >= 0 else trunk)
-        return [*range(self.first_slot, trunk), *nodes[max(0, self.first_slot - trunk) :]]
+            nodes.append(nodes[parent] + 1 if parent >= 0 else self.trunk)
+        return nodes
+
+    def positions(self) -> list[int]:
+        trunk = self.trunk
+        return [
+            *range(self.first_slot, trunk),
+            *self.node_positions()[max(0, self.first_slot - trunk) :],
+        ]
 
 
 class Batch:

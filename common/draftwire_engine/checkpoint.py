@@ -7,7 +7,7 @@ import json
 import logging
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from pickle import UnpicklingError
@@ -57,6 +57,12 @@ def _stored_types(path: Path) -> set[str]:
         raise StartupError(f"{path} cannot be read: {error}") from error
 
 
+def _merged(stated: Any, changes: Any) -> Any:
+    if not (isinstance(stated, dict) and isinstance(changes, dict)):
+        return changes
+    return stated | {key: _merged(stated.get(key), value) for key, value in changes.items()}
+
+
 def _sha256(path: Path) -> str:
     stored = path.resolve()
     if stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name):
@@ -72,6 +78,7 @@ class Checkpoint:
     config: Any
     trust_remote_code: bool = False
     allow_pickle: bool = False
+    overrides: str = ""
 
     @classmethod
     def find(
@@ -117,11 +124,29 @@ class Checkpoint:
             allow_pickle=config.allow_pickle,
         )
 
+    def overridden(self, overrides: str) -> Checkpoint:
+        """`overrides` is a JSON object. Its objects are merged into the configuration's."""
+        try:
+            changes, stated = json.loads(overrides), self.config.to_dict()
+            if unknown := [key for key in changes if not hasattr(self.config, key)]:
+                raise ValueError(f"a {self.config.model_type} configuration has no {unknown[0]}")
+            config = type(self.config).from_dict(_merged(stated, changes))
+        except Exception as error:  # a configuration's validation has error types of its own
+            raise StartupError(f"--config-overrides: {error}") from error
+        if not self.trust_remote_code:
+            check_config(self.name, config)
+        return replace(self, config=config, overrides=json.dumps(changes, sort_keys=True))
+
+    @property
+    def revision(self) -> str | None:
+        """The commit that was fetched: the hub's cache names a folder by it."""
+        return None if Path(self.name).is_dir() else self.folder.name
+
     @cached_property
     def weight_files(self) -> list[Path]:
-        """Downloads them on first use, from the same commit: the hub's cache names a folder by it."""
+        """Downloads them on first use, from the same commit."""
         for pattern in (_WEIGHTS, _PICKLES) if self.allow_pickle else (_WEIGHTS,):
-            if files := sorted(_fetch(self.name, self.folder.name, [pattern]).glob(pattern)):
+            if files := sorted(_fetch(self.name, self.revision, [pattern]).glob(pattern)):
                 return files
         if self.allow_pickle:
             raise StartupError(f"{self.name} has no {_WEIGHTS} and no {_PICKLES}")
@@ -129,6 +154,8 @@ class Checkpoint:
 
     def stored_dtype(self) -> torch.dtype:
         """The narrowest type that holds every weight exactly. config.json can be wrong about it."""
+        if getattr(self.config, "quantization_config", None):
+            return torch.bfloat16  # for all that is not 8-bit; FP8 products come out in it
         found = {name for path in self.weight_files for name in _stored_types(path)}
         floating = {name for name in found if name.startswith(("F", "BF"))}
         return (
@@ -139,7 +166,7 @@ class Checkpoint:
         with ThreadPoolExecutor() as pool:
             code = sorted(self.folder.glob(_CODE)) if self.trust_remote_code else []
             digests = pool.map(_sha256, [self.folder / "config.json", *code, *self.weight_files])
-            return hashlib.sha256("".join(digests).encode()).hexdigest()
+            return hashlib.sha256("".join((*digests, self.overrides)).encode()).hexdigest()
 
     def generation_config(self) -> dict[str, Any]:
         """Only the values that the checkpoint states, without transformers' own defaults."""

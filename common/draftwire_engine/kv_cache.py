@@ -10,15 +10,20 @@ import torch
 
 from draftwire_engine.blocks import BLOCK_SLOTS
 from draftwire_engine.cpu.memory import huge_pages
+from draftwire_engine.hardware import pinned_for
 
 
 @dataclass(frozen=True)
 class CacheShape:
     layers: int
+    heads: int
     kv_heads: int
     key_dim: int
     value_dim: int
     dtype: torch.dtype
+    transposed_keys: bool = (
+        True  # in memory, so that a CPU's vector of scores needs no horizontal sum
+    )
 
     @property
     def block_bytes(self) -> int:
@@ -32,26 +37,37 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
     return torch.zeros(shape, dtype=dtype, device=device)
 
 
-class KVCache:
-    """`keys` and `values` are [layers, blocks, kv_heads, BLOCK_SLOTS, dim].
+Move = tuple[int, int]
+"""From one place to another. A place is block * BLOCK_SLOTS + the slot in that block."""
 
-    In memory a block's keys are transposed, so that a vector of scores needs no horizontal sum.
-    """
+
+def moves_for(blocks: Sequence[int], trunk: int, path: Sequence[int]) -> list[Move]:
+    """What brings a path through a tree into consecutive slots."""
+
+    def place(node: int) -> int:
+        block, slot = divmod(trunk + node, BLOCK_SLOTS)
+        return blocks[block] * BLOCK_SLOTS + slot
+
+    return [(place(node), place(depth)) for depth, node in enumerate(path) if node != depth]
+
+
+class KVCache:
+    """`keys` and `values` are [layers, blocks, kv_heads, BLOCK_SLOTS, dim]."""
 
     def __init__(self, shape: CacheShape, block_count: int, device: torch.device) -> None:
         outer = (shape.layers, block_count, shape.kv_heads)
         self.block_count = block_count
-        self.keys = _zeros((*outer, shape.key_dim, BLOCK_SLOTS), shape.dtype, device).mT
+        if shape.transposed_keys:
+            self.keys = _zeros((*outer, shape.key_dim, BLOCK_SLOTS), shape.dtype, device).mT
+        else:
+            self.keys = _zeros((*outer, BLOCK_SLOTS, shape.key_dim), shape.dtype, device)
         self.values = _zeros((*outer, BLOCK_SLOTS, shape.value_dim), shape.dtype, device)
 
-    def keep_path(self, blocks: Sequence[int], trunk: int, path: Sequence[int]) -> None:
-        """Moves the accepted nodes of a tree up behind the trunk, into consecutive slots."""
-        for depth, node in enumerate(path):
-            if node == depth:
-                continue
-            source, source_slot = divmod(trunk + node, BLOCK_SLOTS)
-            target, target_slot = divmod(trunk + depth, BLOCK_SLOTS)
-            for tensor in (self.keys, self.values):
-                tensor[:, blocks[target], :, target_slot] = tensor[
-                    :, blocks[source], :, source_slot
-                ]
+    def move(self, moves: Sequence[Move]) -> None:
+        if not moves:
+            return
+        device = self.keys.device
+        places = pinned_for(device, torch.tensor(moves).T).to(device, non_blocking=True)
+        (from_block, to_block), (from_slot, to_slot) = places // BLOCK_SLOTS, places % BLOCK_SLOTS
+        for tensor in (self.keys, self.values):
+            tensor[:, to_block, :, to_slot] = tensor[:, from_block, :, from_slot]

@@ -12,11 +12,19 @@ from torch import nn
 from draftwire_engine.attention import IMPLEMENTATION, LayerOptions
 from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.cpu.memory import huge_pages
+from draftwire_engine.gpu.fp8 import narrow_weights
 from draftwire_engine.kv_cache import CacheShape, KVCache
-from draftwire_engine.runner import Model, call_module
+from draftwire_engine.model import Model, call_module, inputs_of
 from draftwire_engine.support import expected_sliding_layers
 
 _PROMPT_LENGTH = 6
+# Errors relative to the logits' spread. A wrong mask or position gives one near 1.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+_FP8_TOLERANCE = 0.3  # rounding activations to 8 bits magnifies any difference
+
+
+class MismatchError(RuntimeError):
+    pass
 
 
 @contextmanager
@@ -67,24 +75,25 @@ class Probe:
         vocabulary = module.get_input_embeddings().weight.shape[0]
         length = min(_PROMPT_LENGTH, context_length)
         self._prompt = [(index * 37 + 11) % vocabulary for index in range(length)]
-        self._device = device
+        self._device, self._is_fp8 = device, bool(narrow_weights(module))
         self.stock_logits = module(
             torch.tensor([self._prompt], device=device), use_cache=False
         ).logits[0]
         self.layers: list[LayerOptions] = []
-        self._shapes: set[tuple[int, int, int, torch.dtype]] = set()
+        self._shapes: set[tuple[int, int, int, int, torch.dtype]] = set()
 
     def __call__(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: LayerOptions
     ) -> torch.Tensor:
         self.layers.append(options)
-        self._shapes.add((key.shape[1], key.shape[3], value.shape[3], key.dtype))
+        self._shapes.add((query.shape[1], key.shape[1], key.shape[3], value.shape[3], key.dtype))
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
     def cache_shape(self, module: Any) -> CacheShape:
         """Switches the module to our attention, and sees what it is asked for."""
         module.set_attn_implementation(IMPLEMENTATION)
-        call_module(module, Batch([Segment((), 0, self._prompt[:1], (), (0,))]), self, self._device)
+        batch = Batch([Segment((), 0, self._prompt[:1], (), (0,))])
+        call_module(module, *inputs_of(batch, self._device), self)
         if not self.layers:
             raise NotImplementedError("its code does not take a custom attention function")
         if len(self._shapes) > 1:
@@ -95,13 +104,17 @@ class Probe:
             raise NotImplementedError("its sliding window exists only as a mask")
         return CacheShape(len(self.layers), *self._shapes.pop())
 
-    def error_of(self, model: Model) -> float:
-        """How far `model` is from stock, relative to the logits' spread.
+    def check(
+        self, model: Model, cache: KVCache | None = None, tolerance: float | None = None
+    ) -> None:
+        """Raises if `model` is far from stock. It overwrites two blocks of `cache`.
 
         The prompt arrives in two passes, beside another sequence, and ends as a path through a
         tree, so a model that mixes rows anywhere but in attention fails.
         """
-        prompt, cache = self._prompt, KVCache(model.cache_shape, 2, self._device)
+        prompt, cache = self._prompt, cache or KVCache(model.cache_shape, 2, self._device)
+        if cache.block_count < 2:
+            raise ValueError("the check needs a cache of two blocks")
         model.forward(cache, Batch([Segment([1], 0, prompt[:-3], (), (0,))]))
         neighbour = Segment([0], 0, prompt[:1])
         tree = [prompt[-3], prompt[0], prompt[-2], prompt[-1]]
@@ -110,4 +123,9 @@ class Probe:
             logits.float() - logits.float().mean(-1, keepdim=True)
             for logits in (model.forward(cache, Batch([neighbour, ending])), self.stock_logits[-3:])
         )
-        return float((ours - stock).norm() / stock.norm().clamp(min=1e-12))
+        error = float((ours - stock).norm() / stock.norm().clamp(min=1e-12))
+        usual = _FP8_TOLERANCE if self._is_fp8 else _TOLERANCES[model.cache_shape.dtype]
+        if not error <= (tolerance or usual):
+            raise MismatchError(
+                f"its logits on a paged batch differ from stock transformers' (relative error {error:.2g})"
+            )

@@ -25,4 +25,5 @@ def settings_for(
         min_tokens=start.stopping.min_tokens,
         stop_ids=frozenset((*model.eos_token_ids, *start.stopping.stop_token_ids)),
         banned_ids=banned_ids,
+        top_logprobs=sampling.top_logprobs if sampling.HasField("top_logprobs") else None,
     )

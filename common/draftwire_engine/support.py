@@ -8,6 +8,7 @@ from typing import Any
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from draftwire.errors import StartupError
+from draftwire_engine.gpu import fp8
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +35,8 @@ def _objection(config: Any, own_class: Any) -> str | None:
         return f"it has {names} layers, and only full and sliding attention are implemented"
     if not model_class.is_backend_compatible():
         return "its code does not take a custom attention function"
-    if quantization := getattr(config, "quantization_config", None):
-        return f"its weights are quantised ({dict(quantization).get('quant_method', 'unnamed')})"
+    if objection := fp8.format_objection(config):
+        return objection
     if not getattr(config.get_text_config(), "max_position_embeddings", None):
         return "its configuration has no max_position_embeddings"
     return None
@@ -47,7 +48,17 @@ def check_config(name: str, config: Any, own_class: Any = None) -> None:
         raise UnsupportedModelError(name, config, reason)
 
 
-def context_length(config: Any) -> int:
+def context_length(config: Any, wanted: int | None = None) -> int:
+    longest = _longest_context(config)
+    if wanted and wanted > longest:
+        raise StartupError(
+            f"--max-model-len {wanted} is past the model's context of {longest}; "
+            "--config-overrides can set max_position_embeddings and rope_parameters"
+        )
+    return wanted or longest
+
+
+def _longest_context(config: Any) -> int:
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") != "longrope":

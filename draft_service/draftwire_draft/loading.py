@@ -29,8 +29,12 @@ def load_draft(config: DraftConfig) -> LoadedDraft | None:
     hardware.claim(device, config.draft_threads)
     checkpoint = Checkpoint.of(config, config.draft_model, config.draft_revision)
     vocabulary = DraftVocabulary(config.draft_model, checkpoint.tokenizer().get_vocab())
-    model = load_model(checkpoint, device, quantise=config.draft_quantization == "auto")
+    model = load_model(
+        checkpoint, device, graphs=config.graphs, quantise=config.draft_quantization == "auto"
+    )
     most_blocks = _MOST_STREAMS * blocks_for(model.context_length + MAX_NODES)
     runner = Runner(model, config.draft_cache_size, most_blocks)
+    if config.require_fast_paths:
+        runner.require_fast_paths()
     runner.log_summary(config.draft_model)
     return LoadedDraft(runner, vocabulary)

@@ -83,8 +83,8 @@ def _watch(meter: Meter, backing: Backing, gate: Gate) -> None:
             "The share of the draft's blocks that streams hold.",
             lambda: 1 - model.allocator.available / model.allocator.block_count,
         )
-        description = "1 if in use, and 0 if it fell back to torch."
-        gauges(meter, "draftwire.fast_path", description, "path", model.runner.fast_paths)
+        description = "1 if in use, and 0 if it was turned off."
+        gauges(meter, "draftwire.fast_path", description, "path", lambda: model.runner.fast_paths)
 
 
 @asynccontextmanager

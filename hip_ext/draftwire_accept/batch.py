@@ -29,6 +29,7 @@ class Settings:
     min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()  # masked until the output has `min_tokens`
     banned_ids: frozenset[int] = frozenset()  # always masked
+    top_logprobs: int | None = None  # None: no logprobs at all
 
     @property
     def greedy(self) -> bool:
@@ -51,6 +52,8 @@ class Request:
     prompt_length: int
     guesses: Sequence[int] = ()
     parents: Sequence[int] = ()  # for each guess, -1 or an earlier guess
+    # By guess, -1 for the root: bit v % 8 of byte v // 8 is set if token v may follow.
+    masks: Mapping[int, bytes] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -80,10 +83,23 @@ class Failure(enum.IntEnum):
     ALL_MASKED = -2
 
 
+class Logprobs(NamedTuple):
+    """Under a row's raw logits."""
+
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest ids, with theirs
+
+
 class Outcome(NamedTuple):
     path: list[int]  # the accepted guesses, as indices into the window
     token_ids: list[int]  # their tokens, then the target's own unless its row failed
     failure: Failure | None
+    logprobs: Sequence[Logprobs] = ()  # for each token, if the request wants them
+
+    @property
+    def rows(self) -> list[int]:
+        """The request's rows that chose the tokens."""
+        return [0, *(node + 1 for node in self.path)][: len(self.token_ids)]
 
 
 class Candidate(NamedTuple):

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-import math
 from collections.abc import Sequence
-from ctypes import c_int, c_void_p
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from draftwire_accept.batch import Candidate, Outcome, Request, check_rows
-from draftwire_accept.packing import Problem, pack, unpack
+from draftwire_accept import packing
+from draftwire_accept.batch import Candidate, Outcome, Request
+from draftwire_accept.reference import with_logprobs
 
 LIBRARY = Path(__file__).with_name("libaccept_cpu.so")
-_SCORED = np.dtype([("fitness", "f4"), ("token", "i4")])
 
 
 class CpuBackend:
@@ -23,16 +21,13 @@ class CpuBackend:
 
     def __init__(self) -> None:
         self._library = ctypes.CDLL(str(LIBRARY))
-        problem = ctypes.POINTER(Problem)
-        self._library.dw_accept.argtypes = (problem, c_void_p, c_int)
-        self._library.dw_rank.argtypes = (problem, c_void_p, c_int, c_void_p, c_int, c_int)
+        for function in (self._library.dw_accept, self._library.dw_rank):
+            function.argtypes = (ctypes.POINTER(packing.Problem), ctypes.c_void_p, ctypes.c_int)
 
     def accept(self, logits: torch.Tensor, requests: Sequence[Request]) -> list[Outcome]:
-        check_rows(logits, sum(request.rows for request in requests))
-        packed = pack(logits, requests)
-        outcomes = torch.empty(len(requests), 2, dtype=torch.int32)
-        self._library.dw_accept(packed.problem, outcomes.data_ptr(), torch.get_num_threads())
-        return unpack(outcomes, requests)
+        packed, endings = packing.pack(logits, requests), np.empty((len(requests), 2), np.int32)
+        self._library.dw_accept(packed.problem, endings.ctypes.data, torch.get_num_threads())
+        return with_logprobs(logits, requests, packing.outcomes(requests, endings))
 
     def rank(
         self,
@@ -41,23 +36,7 @@ class CpuBackend:
         nodes: Sequence[Sequence[int]],
         count: int,
     ) -> list[list[Candidate]]:
-        rows: list[int] = []
-        first_row = 0
-        for request, own in zip(requests, nodes, strict=True):
-            rows += (first_row + node + 1 for node in own)
-            first_row += request.rows
-        check_rows(logits, len(rows))
-        packed = pack(logits, requests)
-        wanted, ranked = np.array(rows, np.int32), np.empty((len(rows), count), _SCORED)
-        self._library.dw_rank(
-            packed.problem,
-            wanted.ctypes.data,
-            len(rows),
-            ranked.ctypes.data,
-            count,
-            torch.get_num_threads(),
-        )
-        return [
-            [Candidate(token, fitness) for fitness, token in row if fitness > -math.inf]
-            for row in ranked.tolist()
-        ]
+        packed = packing.pack(logits, requests, nodes, count)
+        ranked = np.empty((len(logits), count), packing.SCORED)
+        self._library.dw_rank(packed.problem, ranked.ctypes.data, torch.get_num_threads())
+        return packing.candidates(ranked)

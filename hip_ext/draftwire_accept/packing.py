@@ -3,33 +3,40 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import struct
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
 
-from draftwire_accept.batch import Outcome, Request
+from draftwire_accept.batch import Candidate, Outcome, Request, check_rows
 
-_REQUEST = struct.Struct("=6i3I6f")
-_ROW = struct.Struct("=4i")
+_REQUEST = struct.Struct("=7i3I6f")
+_ROW = struct.Struct("=5i")
+SCORED = np.dtype([("score", "f4"), ("token", "i4")])
 _ENTRY = np.dtype([("token", "i4"), ("flags", "i4"), ("output_count", "i4"), ("bias", "f4")])
 _IN_PROMPT, _STOP, _BANNED = 1, 2, 4
+_SAMPLING, _TOP_K, _TOP_P = 1, 2, 4
 _DATA_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
 class Problem(ctypes.Structure):
     _fields_ = (
-        ("logits", ctypes.c_void_p),
-        ("requests", ctypes.c_void_p),
-        ("rows", ctypes.c_void_p),
-        ("entries", ctypes.c_void_p),
+        *(
+            (name, ctypes.c_void_p)
+            for name in ("logits", "requests", "rows", "entries", "selection", "masks")
+        ),
         ("row_stride", ctypes.c_int64),
-        ("data_type", ctypes.c_int32),
-        ("vocabulary", ctypes.c_int32),
-        ("request_count", ctypes.c_int32),
-        ("row_count", ctypes.c_int32),
+        *(
+            (name, ctypes.c_int32)
+            for name in ("data_type", "vocabulary", "request_count", "logit_rows")
+        ),
+        *((name, ctypes.c_int32) for name in ("features", "top_count")),
     )
 
 
@@ -62,60 +69,91 @@ def _entries(request: Request, vocabulary: int) -> bytes:
     return entries[(tokens >= 0) & (tokens < vocabulary)].tobytes()
 
 
-def _rows(request: Request, index: int, first_row: int) -> bytes:
+def _rows(request: Request, index: int, first_row: int, masks: bytearray, vocabulary: int) -> bytes:
+    """Adds the request's masks to `masks`."""
+    offsets, size = {}, -(-vocabulary // 8)
+    for node, mask in request.masks.items():
+        if len(mask) < size:
+            raise ValueError(f"a mask has {len(mask)} bytes for {vocabulary} tokens")
+        offsets[node] = len(masks)
+        masks += mask[:size]
     positions = [len(request.token_ids)]
-    rows = [_ROW.pack(index, -1, -1, positions[0])]
-    for guess, parent in zip(request.guesses, request.parents, strict=True):
-        if guess < 0 or not -1 <= parent < len(rows) - 1:
-            raise ValueError(f"guess {len(rows) - 1} has token {guess} and parent {parent}")
+    rows = [_ROW.pack(index, -1, -1, positions[0], offsets.get(-1, -1))]
+    for node, (guess, parent) in enumerate(zip(request.guesses, request.parents, strict=True)):
+        if guess < 0 or not -1 <= parent < node:
+            raise ValueError(f"guess {node} has token {guess} and parent {parent}")
         positions.append(positions[parent + 1] + 1)
-        rows.append(_ROW.pack(index, first_row + parent + 1, guess, positions[-1]))
+        rows.append(
+            _ROW.pack(index, first_row + parent + 1, guess, positions[-1], offsets.get(node, -1))
+        )
     return b"".join(rows)
 
 
-def pack(logits: torch.Tensor, requests: Sequence[Request]) -> Packed:
-    """Describes `requests` on the device of `logits`."""
-    vocabulary = logits.shape[1]
-    headers, rows, entries = bytearray(), bytearray(), bytearray()
+def pack(
+    logits: torch.Tensor,
+    requests: Sequence[Request],
+    nodes: Sequence[Sequence[int]] | None = None,
+    count: int = -1,
+) -> Packed:
+    """Describes `requests` on the device of `logits`. `nodes` and `count` are for ranking."""
+    vocabulary, features = logits.shape[-1], 0
+    parts = headers, rows, entries, selection, masks = [bytearray() for _ in range(5)]
     for index, request in enumerate(requests):
         settings, own_entries = request.settings, _entries(request, vocabulary)
-        first_row = len(rows) // _ROW.size
+        first_row, sampled = len(rows) // _ROW.size, not settings.greedy
+        top_k = settings.top_k if sampled and settings.top_k < vocabulary else 0
+        top_p = settings.top_p if sampled else 1.0
+        features |= _SAMPLING * sampled | _TOP_K * (top_k > 0) | _TOP_P * (top_p < 1)
         headers += _REQUEST.pack(
             first_row,
             request.rows,
             len(entries) // _ENTRY.itemsize,
             len(own_entries) // _ENTRY.itemsize,
             min(request.prompt_length + settings.min_tokens, 2**31 - 1),
-            settings.top_k,
+            top_k,
+            settings.top_logprobs is not None,
             settings.seed & 0xFFFFFFFF,
             settings.seed >> 32,
             settings.choice,
-            0.0 if settings.greedy else settings.temperature,
-            settings.top_p,
+            settings.temperature if sampled else 0.0,
+            top_p,
             settings.min_p,
             settings.repetition_penalty,
             settings.frequency_penalty,
             settings.presence_penalty,
         )
-        rows += _rows(request, index, first_row)
+        rows += _rows(request, index, first_row, masks, vocabulary)
         entries += own_entries
-    memory = torch.frombuffer(headers + rows + entries, dtype=torch.int32).to(logits.device)
-    start = memory.data_ptr()
+        if nodes is not None:
+            selection += array("i", [first_row + node + 1 for node in nodes[index]]).tobytes()
+        elif settings.top_logprobs is not None:
+            count = max(count, settings.top_logprobs)
+    check_rows(logits, len(rows) // _ROW.size if nodes is None else len(selection) // 4)
+
+    memory = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
+    if logits.is_cuda:  # a copy from pageable memory would wait for the forward pass
+        memory = memory.pin_memory().to(logits.device, non_blocking=True)
+    starts = list(accumulate(map(len, parts), initial=memory.data_ptr()))
     problem = Problem(
         logits.data_ptr(),
-        start,
-        start + len(headers),
-        start + len(headers) + len(rows),
+        *starts[:3],
+        None if nodes is None else starts[3],
+        starts[4],
         logits.stride(0),
         _DATA_TYPES[logits.dtype],
-        vocabulary,
-        len(requests),
-        len(rows) // _ROW.size,
+        *(vocabulary, len(requests), len(logits), features, count),
     )
     return Packed(problem, memory)
 
 
-def unpack(outcomes: torch.Tensor, requests: Sequence[Request]) -> list[Outcome]:
+def outcomes(requests: Sequence[Request], endings: Any) -> list[Outcome]:
     """Reads [requests, 2]: the last row that each walk reached, and that row's choice."""
-    pairs = zip(requests, outcomes.tolist(), strict=True)
+    pairs = zip(requests, endings.tolist(), strict=True)
     return [request.outcome(row - 1, choice) for request, (row, choice) in pairs]
+
+
+def candidates(ranked: Any) -> list[list[Candidate]]:
+    return [
+        [Candidate(token, fitness) for fitness, token in row if fitness > -math.inf]
+        for row in ranked.tolist()
+    ]

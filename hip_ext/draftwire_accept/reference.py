@@ -5,9 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
-from draftwire_accept.batch import Candidate, Failure, Outcome, Request, Settings, check_rows
+from draftwire_accept.batch import (
+    Candidate,
+    Failure,
+    Logprobs,
+    Outcome,
+    Request,
+    Settings,
+    check_rows,
+)
 from draftwire_accept.noise import gumbel
 
 
@@ -31,6 +40,9 @@ def adjust(raw: torch.Tensor, request: Request, node: int) -> torch.Tensor:
     too_early = len(history) - request.prompt_length < settings.min_tokens
     masked = settings.banned_ids | settings.stop_ids if too_early else settings.banned_ids
     logits[[token for token in masked if token < len(logits)]] = -math.inf
+    if node in request.masks:
+        bits = np.unpackbits(np.frombuffer(request.masks[node], np.uint8), bitorder="little")
+        logits[torch.from_numpy(bits[: len(logits)] == 0).to(logits.device)] = -math.inf
     return logits
 
 
@@ -85,6 +97,29 @@ def walk(rows: torch.Tensor, request: Request) -> Outcome:
     return request.outcome(reached, choice)
 
 
+def _logprobs(rows: torch.Tensor, outcome: Outcome, count: int) -> list[Logprobs]:
+    logprobs = rows[outcome.rows].float().log_softmax(-1)
+    chosen = logprobs[list(range(len(logprobs))), outcome.token_ids].tolist()
+    values, ids = logprobs.topk(min(count, logprobs.shape[1]))
+    return [
+        Logprobs(logprob, list(zip(*top, strict=True)))
+        for logprob, *top in zip(chosen, ids.tolist(), values.tolist(), strict=True)
+    ]
+
+
+def with_logprobs(
+    logits: torch.Tensor, requests: Sequence[Request], outcomes: list[Outcome]
+) -> list[Outcome]:
+    first_row = 0
+    for index, (request, outcome) in enumerate(zip(requests, outcomes, strict=True)):
+        if (count := request.settings.top_logprobs) is not None:
+            outcomes[index] = outcome._replace(
+                logprobs=_logprobs(logits[first_row:], outcome, count)
+            )
+        first_row += request.rows
+    return outcomes
+
+
 def _candidates(raw: torch.Tensor, request: Request, node: int, count: int) -> list[Candidate]:
     logits = adjust(raw, request, node)
     if failure_of(logits):
@@ -104,7 +139,9 @@ class ReferenceBackend:
     def accept(self, logits: torch.Tensor, requests: Sequence[Request]) -> list[Outcome]:
         sizes = [request.rows for request in requests]
         check_rows(logits, sum(sizes))
-        return list(map(walk, torch.split(logits, sizes), requests))
+        return with_logprobs(
+            logits, requests, list(map(walk, torch.split(logits, sizes), requests))
+        )
 
     def rank(
         self,

@@ -1,33 +1,37 @@
 import ctypes
-import subprocess
-from pathlib import Path
 
 import pytest
 
 from draftwire_accept import cpu
-from draftwire_accept.hip import HipBackend
+from draftwire_accept.gpu import GpuBackend
 from draftwire_accept.reference import ReferenceBackend
-from tests.support.programs import require, require_program
+from tests.support.devices import real_gpu
+from tests.support.programs import require
 
-ROOT = Path(__file__).parents[2]
 HOST_RUNS = {
     "hip-64": (64, 0),
     "hip-64-reversed": (64, 1),
     "hip-32": (32, 0),
     "hip-32-reversed": (32, 1),
 }
+NATIVE = ["cpu", *HOST_RUNS, pytest.param("device", marks=pytest.mark.gpu)]
 
 
-@pytest.fixture(scope="session")
-def stand_in_library(tmp_path_factory):
-    library, host = tmp_path_factory.mktemp("hip") / "libaccept_host.so", ROOT / "tests/hip_host"
-    flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-ffp-contract=off", "-Wall", "-Werror"]
-    includes = [f"-I{host}", f"-I{ROOT}/hip_ext/draftwire_accept/csrc"]
-    subprocess.run(
-        [require_program("g++"), *flags, *includes, host / "accept_host.cpp", "-o", library],
-        check=True,
-    )
-    return library
+class OnDevice(GpuBackend):
+    def __init__(self):
+        self._device = real_gpu()
+        super().__init__()
+
+    def _moved(self, logits):
+        """With its strides, since they decide which loads the kernels use."""
+        whole = logits.new_empty(0).set_(logits.untyped_storage()).to(self._device)
+        return whole.as_strided(logits.shape, logits.stride(), logits.storage_offset())
+
+    def accept(self, logits, *arguments):
+        return super().accept(self._moved(logits), *arguments)
+
+    def rank(self, logits, *arguments):
+        return super().rank(self._moved(logits), *arguments)
 
 
 @pytest.fixture
@@ -36,13 +40,15 @@ def cpu_backend():
     return cpu.CpuBackend()
 
 
-@pytest.fixture(params=["torch", "cpu", *HOST_RUNS])
+@pytest.fixture(params=["torch", *NATIVE])
 def backend(request):
-    """Every backend. The HIP kernel's own source runs on the CPU, under the stand-in runtime."""
+    """Every backend. The HIP kernels' own source runs on the CPU, under the stand-in runtime."""
     if request.param == "torch":
         return ReferenceBackend()
     if request.param == "cpu":
         return request.getfixturevalue("cpu_backend")
+    if request.param == "device":
+        return OnDevice()
     library = request.getfixturevalue("stand_in_library")
     ctypes.CDLL(str(library)).stand_in_configure(*HOST_RUNS[request.param])
-    return HipBackend(library)
+    return GpuBackend(library, "hip")

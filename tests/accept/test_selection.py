@@ -9,8 +9,10 @@ import torch
 from scipy.stats import chisquare
 
 from draftwire_accept import Failure, Request, Settings, backend_for, cpu
-from draftwire_accept.backends import check_against_reference
+from draftwire_accept.backends import agree, check_against_reference
 from draftwire_accept.reference import ReferenceBackend, select
+from tests.accept.batches import random_batch, random_options
+from tests.accept.conftest import NATIVE
 from tests.support import oracle
 
 GREEDY = Settings(temperature=0)
@@ -23,63 +25,20 @@ def first_tokens(backend, row, settings):
     ]
 
 
-def random_options(rng, vocabulary):
-    return {
-        "temperature": rng.choice([0, 1e-6, 0.3, 1, 2.5]),
-        "top_k": rng.choice([0, 0, 1, 5, vocabulary + 3]),
-        "top_p": rng.choice([1, 1, 0.9, 0.31, 1e-30]),
-        "min_p": rng.choice([0, 0, 0.1, 1]),
-        "seed": rng.getrandbits(64),
-        "choice": rng.getrandbits(32),
-        "repetition_penalty": rng.choice([1, 1, 1.7, 0.6]),
-        "presence_penalty": rng.choice([0, 0, 1.5, -1]),
-        "frequency_penalty": rng.choice([0, 0, 0.75, -0.5]),
-        "logit_bias": {
-            rng.randrange(vocabulary): rng.uniform(-5, 5) for _ in range(rng.choice([0, 3]))
-        },
-    }
-
-
-def random_batch(seed):
-    """Trees in which about half of the guesses are the target's own choice, so that walks go deep."""
-    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    vocabulary = rng.choice([5, 31, 64, 257, 700])
-    dtype = rng.choice([torch.float32, torch.bfloat16, torch.float16])
-    rows, requests = [], []
-    for _ in range(rng.randint(1, 4)):
-        history = [rng.randrange(vocabulary) for _ in range(rng.randint(1, 20))]
-        settings = Settings(
-            **random_options(rng, vocabulary),
-            min_tokens=rng.choice([0, 6, 30]),
-            stop_ids=frozenset(rng.sample(range(vocabulary), 2)),
-            banned_ids=frozenset(rng.sample(range(vocabulary), rng.choice([0, 1]))),
-        )
-        request = Request(settings, history, rng.randint(1, len(history)), [], [])
-        logits = (2 * torch.randn(8, vocabulary + 3, generator=generator)).to(dtype)
-        for _ in range(rng.randint(0, 7)):
-            parent = rng.choice(
-                [len(request.guesses) - 1, rng.randint(-1, len(request.guesses) - 1)]
-            )
-            right = select(logits[parent + 1, :vocabulary], request, parent)
-            guess = right if rng.random() < 0.7 else rng.randrange(vocabulary)
-            if (parent, guess) not in zip(request.parents, request.guesses, strict=True):
-                request.guesses.append(guess)
-                request.parents.append(parent)
-        rows.append(logits[: request.rows])
-        requests.append(request)
-    return torch.cat(rows)[:, :vocabulary], requests  # a view, as of a padded head
-
-
-@pytest.mark.parametrize(
-    "backend", ["cpu", "hip-64", "hip-64-reversed", "hip-32", "hip-32-reversed"], indirect=True
-)
+@pytest.mark.parametrize("backend", NATIVE, indirect=True)
 def test_native_backends_equal_the_reference(backend):
     deepest = 0
-    for seed in range(300 if backend.name == "cpu" else 40):
+    for seed in range(40 if backend.name == "hip" else 300):
         logits, requests = random_batch(seed)
-        expected = ReferenceBackend().accept(logits, requests)
-        assert backend.accept(logits, requests) == expected, seed
+        ours, expected = (own.accept(logits, requests) for own in (backend, ReferenceBackend()))
+        assert agree(ours, expected), seed
         deepest = max(deepest, *(len(outcome.path) for outcome in expected))
+        for rows, outcome in zip(logits.split([r.rows for r in requests]), ours, strict=True):
+            for row, (_, top) in zip(rows[outcome.rows].float(), outcome.logprobs, strict=False):
+                assert dict(top) == pytest.approx(
+                    {t: float(row.log_softmax(0)[t]) for t, _ in top}, abs=1e-4
+                )
+                assert len(dict(top)) == len(top)
     assert deepest >= 4
 
 
@@ -96,8 +55,9 @@ def test_the_reference_equals_the_rule_written_out():
         )
 
 
-def test_ranking_equals_the_reference_and_leads_with_the_selected_token(cpu_backend):
-    for seed in range(60):
+@pytest.mark.parametrize("backend", NATIVE, indirect=True)
+def test_ranking_equals_the_reference_and_leads_with_the_selected_token(backend):
+    for seed in range(12 if backend.name == "hip" else 60):
         logits, requests = random_batch(seed)
         logits = logits.float() + 1e-3 * torch.rand(
             logits.shape, generator=torch.Generator().manual_seed(0)
@@ -107,12 +67,12 @@ def test_ranking_equals_the_reference_and_leads_with_the_selected_token(cpu_back
             (request, node) for request, own in zip(requests, nodes, strict=True) for node in own
         ]
         native, reference = (
-            b.rank(logits, requests, nodes, 4) for b in (cpu_backend, ReferenceBackend())
+            b.rank(logits, requests, nodes, 4) for b in (backend, ReferenceBackend())
         )
         for row, pair, ours, theirs in zip(logits, wanted, native, reference, strict=True):
             assert [c.token_id for c in ours] == [c.token_id for c in theirs]
             assert [c.fitness for c in ours] == pytest.approx([c.fitness for c in theirs], abs=0.05)
-            assert ours[0].token_id == select(row, *pair)
+            assert ours[0].token_id == select(row, *pair) if ours else select(row, *pair) < 0
 
 
 def test_the_lowest_id_wins_a_tie(backend):
@@ -178,7 +138,7 @@ def test_a_wrong_shape_is_refused_before_native_code_sees_it(backend):
         backend.accept(torch.zeros(1, 4), [Request(GREEDY, [0], 1, [1], [-1])])
 
 
-@pytest.mark.parametrize("backend", ["torch", "cpu", "hip-64"], indirect=True)
+@pytest.mark.parametrize("backend", ["torch", "cpu", "hip-64", NATIVE[-1]], indirect=True)
 def test_sampled_sequences_follow_the_target_and_a_planted_bias_does_not(backend):
     """Two-token sequences of a Markov target, through a window that guesses every first token."""
     logits = torch.randn(5, 4, generator=torch.Generator().manual_seed(3))
@@ -207,7 +167,7 @@ def test_sampled_sequences_follow_the_target_and_a_planted_bias_does_not(backend
             else 0
         )
 
-    samples = {"torch": 1500, "cpu": 20000, "hip": 300}[backend.name]
+    samples = 20000 if backend.name == "cpu" else 1500 if backend.name != "hip" else 300
     assert p_value(samples) > 0.01
     assert p_value(samples, logit_bias={int(logits[0].argmax()): 14 / math.sqrt(samples)}) < 1e-3
 

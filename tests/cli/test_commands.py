@@ -1,11 +1,14 @@
 """The commands, as real processes."""
 
+import ctypes
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 import click
 import psutil
@@ -14,10 +17,12 @@ from click.testing import CliRunner
 
 from draftwire import transport
 from draftwire.serving import GENERATION_SERVICE, health_of
+from draftwire_accept import build
 from draftwire_cli import flags
 from draftwire_cli.main import main
 from draftwire_cli.pair import free_address
 from draftwire_cli.terminal import printable
+from tests.support.programs import require, require_program
 from tests.support.tiny import PROMPT, text_of
 
 COMMAND = [sys.executable, "-m", "draftwire_cli"]
@@ -178,3 +183,31 @@ def test_sizes():
 
 def test_generated_text_cannot_drive_the_terminal():
     assert printable("a\x1b[2J\r\tb\n") == "a\\x1b[2J\\x0d\tb\n"
+
+
+@pytest.mark.parametrize(
+    ("kernels", "status", "word"), [("baseline", 0, "passed"), ("torch", 1, "OFF")]
+)
+def test_doctor_prints_the_checks_and_timings(monkeypatch, kernels, status, word):
+    require_program("g++")
+    monkeypatch.setattr("draftwire_cli.process.prepare", lambda level: None)
+    result = CliRunner().invoke(
+        main, ["doctor", "--device=cpu"], env={"DRAFTWIRE_CPU_KERNELS": kernels}
+    )
+    assert result.exit_code == status, result.output
+    for line in (
+        "ROCm",
+        rf"kernels +{word}",
+        r"pass of 8 +[\d.]+ ms",
+        r"acceptance in torch +[\d.]+ ms",
+    ):
+        assert re.search(line, result.output)
+
+
+def test_the_extension_is_rebuilt_by_a_command(monkeypatch, tmp_path):
+    require(build.find_compiler("cuda"), "nvcc is not installed")
+    monkeypatch.setattr(build, "build", partial(build.build, folder=tmp_path))
+    assert CliRunner().invoke(main, ["build-extension", "--arch=sm_90"]).exit_code == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["libaccept_cuda.so"]
+    assert ctypes.CDLL(str(tmp_path / "libaccept_cuda.so")).dw_scratch_bytes(1) > 0
+    assert "must begin with" in CliRunner().invoke(main, ["build-extension", "--arch=mi300"]).output

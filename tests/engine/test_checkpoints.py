@@ -15,6 +15,7 @@ from draftwire.errors import StartupError
 from draftwire_cli.flags import DEFAULT_DRAFT
 from draftwire_engine.checkpoint import Checkpoint
 from tests.support.bench import Bench
+from tests.support.oracle import Oracle
 from tests.support.tiny import PROMPT
 
 CODE = """
@@ -78,3 +79,32 @@ Checkpoint.find({DEFAULT_DRAFT!r}, "0" * 40)
     assert "did not download" in result.stderr
     with pytest.raises(StartupError, match="is a folder, so it has no revision"):
         Checkpoint.find(target, "main")
+
+
+def test_overrides_and_a_shorter_context_apply_and_change_the_fingerprint(zoo, target, oracle):
+    longer = {"max_position_embeddings": 900, "rope_parameters": {"rope_theta": 50.0}}
+    benches = [
+        Bench(target, **settings)
+        for settings in ({}, {"max_model_len": 12}, {"config_overrides": json.dumps(longer)})
+    ]
+    assert [bench.target.info.context_length for bench in benches] == [512, 12, 900]
+    assert len({bench.target.info.fingerprint for bench in benches}) == 3
+    assert benches[1].generate(PROMPT, seed=1).output == oracle.generate(PROMPT, 3, seed=1)
+    stock = Oracle(zoo.model(rope_parameters={"rope_type": "default", "rope_theta": 50.0}))
+    output = benches[2].generate(PROMPT, seed=1, max_tokens=20).output
+    assert output == stock.generate(PROMPT, 20, seed=1) != oracle.generate(PROMPT, 20, seed=1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"max_model_len": 513}, "past the model's context of 512"),
+        ({"config_overrides": '{"max_length_typo": 1}'}, "has no max_length_typo"),
+        ({"config_overrides": '{"hidden_size": "wide"}'}, "--config-overrides"),
+        ({"memory_fraction": 0.5}, "is for GPUs"),
+        ({"require_fast_paths": True, "dtype": "float16"}, "these are off: kernels"),
+    ],
+)
+def test_a_setting_that_cannot_apply_is_refused(target, settings, complaint):
+    with pytest.raises(StartupError, match=complaint):
+        Bench(target, **settings)

@@ -36,7 +36,7 @@ def paged_logits(model):
     third = runner.forward(
         [Segment(blocks, 13, tree, (-1, -1, 0, 1, 1, 4), (0, 2, 5, 6)), neighbour]
     )[:-1]
-    runner.cache.keep_path(blocks, 14, [1, 4, 5])
+    runner.keep_path(blocks, 14, [1, 4, 5])
     return torch.cat(
         [first, second, third, runner.forward([Segment(blocks, 17, IDS[17:], (), range(23))])]
     )

@@ -1,8 +1,13 @@
 // The HIP kernel's own source, built against the stand-in runtime.
 #include "accept.hip"
 
+extern "C" {
+unsigned stand_in_largest_grid = 0;
+}
+
 hipError_t hipLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t, hipStream_t) {
   using draftwire::Arguments;
+  if (grid.x > stand_in_largest_grid) stand_in_largest_grid = grid.x;
   const auto function = reinterpret_cast<void (*)(Arguments)>(const_cast<void*>(kernel));
   return stand_in::run_grid(grid, block, [&] { function(*static_cast<Arguments*>(arguments[0])); });
 }

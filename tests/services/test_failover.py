@@ -67,7 +67,7 @@ async def test_a_reply_moves_to_another_verifier_unchanged(
         elif fault == "die":  # every pass fails, as on a broken device
             victim.engine.runner.forward = lambda segments: 1 / 0
             with pytest.raises(ZeroDivisionError):
-                await victim.vital[0]
+                await victim.vital[-1]
             await victim.stop()
         else:
             getattr(victim.network, fault)()

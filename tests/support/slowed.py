@@ -10,8 +10,8 @@ from draftwire_verifier import server
 build_engine, forward = server.build_engine, Runner.forward
 
 
-def slowed(config):
-    built = build_engine(config)
+def slowed(*arguments):
+    built = build_engine(*arguments)
     Runner.forward = lambda *arguments: time.sleep(float(sys.argv[1])) or forward(*arguments)
     return built
 

@@ -58,9 +58,6 @@ def admit(start: pb.VerifyStart, target: Target, deliver: Callable[..., Any]) ->
         ending_ids=options.ending_ids(start.stopping, info),
         deliver=deliver,
         node_limit=options.node_limit(start.speculation),
-        top_logprobs=start.sampling.top_logprobs
-        if start.sampling.HasField("top_logprobs")
-        else None,
         max_wait=_wait_seconds("max_wait", start.max_wait, info),
         table=BlockTable(start.cache_salt),
     )

@@ -14,13 +14,13 @@ from draftwire.durations import to_duration
 from draftwire.errors import RequestError
 from draftwire.pulse import Pulse
 from draftwire.v1.verifier_pb2 import Outlook, Progress, Timings, Verdict
-from draftwire_accept import Failure
+from draftwire_accept import Failure, Outcome
 from draftwire_engine.batch import Segment
 from draftwire_engine.blocks import BlockTable
 from draftwire_engine.runner import Runner
 from draftwire_verifier.request import Hint, Paused, Request
 from draftwire_verifier.scheduler import Scheduler, Work
-from draftwire_verifier.verify import Result, verify
+from draftwire_verifier.verify import logprobs_of, verify
 
 logger = logging.getLogger(__name__)
 
@@ -136,7 +136,7 @@ class Engine:
     def _run_pass(self, plan: list[Work]) -> None:
         started = self._clock()
         try:
-            results = verify(self.runner, plan, self._vocabulary_size)
+            outcomes = verify(self.runner, plan, self._vocabulary_size)
         except Exception:
             logger.exception("A pass of %d requests failed", len(plan))
             if len(plan) == 1:
@@ -155,14 +155,14 @@ class Engine:
                 sum(1 + len(work.tree) for work in plan), now - started
             )
         verdicts = []
-        for work, result in zip(plan, results, strict=True):
+        for work, outcome in zip(plan, outcomes, strict=True):
             request = work.request
-            if result is None:
+            if outcome is None:
                 computed = request.table.computed + work.trunk_rows
                 self.scheduler.allocator.commit(request.table, request.token_ids, computed)
             else:
                 verdicts.append(
-                    (request, self._commit(work, result, started, now), result.outcome.failure)
+                    (request, self._commit(work, outcome, started, now), outcome.failure)
                 )
 
         self._read_hints()  # a window drafted during the pass decides whether the stream waits
@@ -179,14 +179,14 @@ class Engine:
             float(self.runner.forward([Segment(table.blocks, 0, [0], (), (0,))])[0, 0])
             self.scheduler.allocator.close(table)
 
-    def _commit(self, work: Work, result: Result, started: float, now: float) -> Verdict:
-        request, (path, token_ids, _) = work.request, result.outcome
+    def _commit(self, work: Work, outcome: Outcome, started: float, now: float) -> Verdict:
+        request, path, token_ids = work.request, outcome.path, outcome.token_ids
         position, previous_commit = len(request.token_ids), request.last_commit
         trimmed = len(work.tree) < len(request.window)
         count = request.commit(token_ids, now)
         accepted = min(len(path), count)
 
-        self.runner.cache.keep_path(request.table.blocks, position, path[:accepted])
+        self.runner.keep_path(request.table.blocks, position, path[:accepted])
         self.scheduler.allocator.commit(request.table, request.token_ids, position + accepted)
         self.scheduler.allocator.shrink(request.table, position + accepted)
         if request.node_limit is None and request.passes > 1:
@@ -197,7 +197,7 @@ class Engine:
             position=position,
             accepted_token_ids=token_ids[:accepted],
             correction_token_id=token_ids[accepted] if count > accepted else None,
-            logprobs=result.logprobs[:count],
+            logprobs=logprobs_of(outcome)[:count],
             verified_nodes=len(work.tree),
             trimmed=trimmed,
             finish_reason=request.finish_reason,

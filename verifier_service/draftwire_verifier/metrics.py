@@ -79,9 +79,9 @@ class VerifierMetrics:
         gauges(
             meter,
             "draftwire.fast_path",
-            "1 if in use, and 0 if it fell back to torch.",
+            "1 if in use, and 0 if it was turned off.",
             "path",
-            engine.runner.fast_paths,
+            lambda: engine.runner.fast_paths,
         )
 
 

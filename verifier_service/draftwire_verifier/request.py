@@ -40,7 +40,6 @@ class Request:
     ending_ids: frozenset[int]
     deliver: Callable[[Delivery], object]
     node_limit: int | None = None  # None is automatic
-    top_logprobs: int | None = None
     max_wait: float = 0.0
     table: BlockTable = field(default_factory=BlockTable)
 

@@ -10,14 +10,17 @@ from typing import Any, cast
 
 from draftwire.access import Access
 from draftwire.config import VerifierConfig
+from draftwire.errors import StartupError
 from draftwire.gate import Gate
 from draftwire.serving import VERIFIER_SERVICE, Listener
+from draftwire.tasks import from_any_thread
 from draftwire.telemetry import Telemetry, export
 from draftwire.telemetry.calls import Calls
 from draftwire.v1.verifier_pb2_grpc import add_VerifierServiceServicer_to_server
 from draftwire_engine.blocks import BlockAllocator
+from draftwire_engine.parallel import Followers, RankError
 from draftwire_engine.worker import Worker
-from draftwire_verifier import costs
+from draftwire_verifier import costs, rank
 from draftwire_verifier.engine import Engine
 from draftwire_verifier.metrics import VerifierMetrics
 from draftwire_verifier.scheduler import Scheduler
@@ -32,8 +35,10 @@ class RunningVerifier:
     vital: list[asyncio.Future[None]]  # only an error ends one of these early
 
 
-def build_engine(config: VerifierConfig) -> tuple[Target, Engine]:
-    target = load_target(config)
+def build_engine(
+    config: VerifierConfig, followers: Followers | None = None
+) -> tuple[Target, Engine]:
+    target = load_target(config, followers)
     runner = target.runner
     scheduler = Scheduler(
         BlockAllocator(runner.cache.block_count),
@@ -42,6 +47,22 @@ def build_engine(config: VerifierConfig) -> tuple[Target, Engine]:
         config.max_batch_rows,
     )
     return target, Engine(runner, scheduler, target.info.vocabulary_size)
+
+
+def _start_followers(
+    config: VerifierConfig, stack: AsyncExitStack
+) -> tuple[Followers | None, asyncio.Future[None]]:
+    """The future fails when one of them exits."""
+    ended: asyncio.Future[None] = asyncio.Future()
+
+    def fail(error: RankError) -> None:
+        if not ended.done():
+            ended.set_exception(error)
+
+    if config.tensor_parallel == 1:
+        return None, ended
+    followers = Followers(rank.__name__, config.tensor_parallel - 1, from_any_thread(fail))
+    return stack.enter_context(followers), ended
 
 
 @asynccontextmanager
@@ -64,13 +85,19 @@ async def running(
         worker = stack.enter_context(Worker("verifier"))
         await enter(listener)
 
-        target, engine = await worker.run(lambda: build_engine(config))
-        loop_ended = await enter(worker.looping(engine.run, engine.stop))
+        followers, ranks_ended = _start_followers(config, stack)
+        loading = worker.run(lambda: build_engine(config, followers))
+        either: list[asyncio.Future[Any]] = [loading, ranks_ended]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not loading.done():
+            raise StartupError(str(ranks_ended.exception()))
+        target, engine = loading.result()
+        vital = [ranks_ended, await enter(worker.looping(engine.run, engine.stop))]
         target.info.ready_since.GetCurrentTime()
         service.loaded = Loaded(target, engine, VerifierMetrics(telemetry.meter, engine))
 
         def is_alive() -> bool:
-            return not loop_ended.done() and engine.pulse.age <= config.hang_timeout
+            return not any(own.done() for own in vital) and engine.pulse.age <= config.hang_timeout
 
         await enter(listener.serving(gate, is_alive, is_alive))
-        yield RunningVerifier(listener.address, engine, [loop_ended])
+        yield RunningVerifier(listener.address, engine, vital)

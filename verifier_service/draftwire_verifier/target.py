@@ -9,24 +9,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from draftwire import options
 from draftwire.config import VerifierConfig
 from draftwire.errors import InvalidFieldError, StartupError
 from draftwire.tree import MAX_NODES
 from draftwire.v1.options_pb2 import SamplingOptions
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse
-from draftwire_engine import hardware
-from draftwire_engine.blocks import BLOCK_SLOTS, blocks_for
+from draftwire_engine import hardware, parallel
+from draftwire_engine.blocks import BLOCK_SLOTS
 from draftwire_engine.checkpoint import Checkpoint
-from draftwire_engine.loading import load_model
+from draftwire_engine.loading import check_placement
+from draftwire_engine.parallel import Followers
 from draftwire_engine.runner import Runner
+from draftwire_engine.support import context_length
+from draftwire_verifier.rank import find_checkpoint, load_shard
 
 logger = logging.getLogger(__name__)
 
-_CPU_CACHE_BYTES = 2 << 30
-_GPU_CACHE_SHARE = 0.8
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _KNOWN_KEYS = {*_SAMPLING_KEYS, "do_sample", "eos_token_id"}
 _INERT_KEYS = {  # they do not change which tokens are chosen
@@ -84,28 +83,38 @@ def _fingerprint(checkpoint: Checkpoint, tokenizer: Any, info: GetModelInfoRespo
         info.runtime.dtype,
         tokenizer.backend_tokenizer.to_str(),
         repr(tokenizer.chat_template),
-        repr(list(info.eos_token_ids)),
+        repr([info.context_length, *info.eos_token_ids]),
     )
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
-def _cache_bytes(config: VerifierConfig, device: torch.device) -> int:
-    if config.cache_size is not None:
-        return config.cache_size
-    if device.type == "cpu":
-        return _CPU_CACHE_BYTES
-    return int(torch.cuda.mem_get_info(device)[0] * _GPU_CACHE_SHARE)
+def _load_ranks(
+    config: VerifierConfig, checkpoint: Checkpoint, followers: Followers | None
+) -> Runner:
+    ranks = config.tensor_parallel
+    device = hardware.rank_devices(config.device, ranks)[0]
+    if device.type == "cpu" and config.memory_fraction != VerifierConfig.memory_fraction:
+        raise StartupError("--memory-fraction is for GPUs; on a CPU, set --cache-size")
+    hardware.claim(device, config.threads, ranks)
+    context_length(checkpoint.config, config.max_model_len)
+    check_placement(checkpoint, device, ranks)
+    if followers:
+        logger.info("Sharding %d weight files over %d ranks", len(checkpoint.weight_files), ranks)
+        followers.send((config, checkpoint.revision, followers.meeting_file))
+        parallel.join(followers.meeting_file, 0, ranks, device)
+    runner = load_shard(config, checkpoint, device)
+    runner.followers = followers
+    if config.require_fast_paths:
+        runner.require_fast_paths()
+    return runner
 
 
-def load_target(config: VerifierConfig) -> Target:
-    device = hardware.choose_device(config.device)
-    hardware.claim(device, config.threads)
-    checkpoint = Checkpoint.of(config, config.target_model, config.target_revision)
+def load_target(config: VerifierConfig, followers: Followers | None = None) -> Target:
+    checkpoint = find_checkpoint(config, config.target_revision)
     tokenizer = checkpoint.tokenizer()
     defaults = default_sampling(checkpoint.generation_config())
-    model = load_model(checkpoint, device, config.dtype, fuse=config.fuse)
-    most_blocks = config.max_running * blocks_for(model.context_length + MAX_NODES)
-    runner = Runner(model, _cache_bytes(config, device), most_blocks)
+    runner = _load_ranks(config, checkpoint, followers)
+    model = runner.model
 
     token_ids = set(tokenizer.get_vocab().values())
     vocabulary_size = min(max(token_ids) + 1, model.head_size)

@@ -27,13 +27,15 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x64raftwire/v1/verifier.proto\x12\x0c\x64raftwire.v1\x1a\x1a\x64raftwire/v1/options.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x15\n\x13GetModelInfoRequest\"\xc6\x03\n\x14GetModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x17\n\x0fvocabulary_size\x18\x03 \x01(\x05\x12\x16\n\x0e\x63ontext_length\x18\x04 \x01(\x05\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x05 \x01(\x03\x12\x15\n\reos_token_ids\x18\x06 \x03(\x05\x12\x37\n\x10\x64\x65\x66\x61ult_sampling\x18\x07 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12\x18\n\x10max_window_nodes\x18\x08 \x01(\x05\x12+\n\x08max_wait\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\x12&\n\x07runtime\x18\n \x01(\x0b\x32\x15.draftwire.v1.Runtime\x12/\n\x0bready_since\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0bmax_running\x18\x0c \x01(\x05\x12\x14\n\x0copen_streams\x18\r \x01(\x05\x12(\n\x08progress\x18\x0e \x01(\x0b\x32\x16.draftwire.v1.Progress\"F\n\x08Progress\x12\r\n\x05steps\x18\x01 \x01(\x04\x12+\n\x08step_age\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x91\x01\n\x07Runtime\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x0f\n\x07kernels\x18\x03 \x01(\t\x12\x1a\n\x12\x61\x63\x63\x65ptance_backend\x18\x04 \x01(\t\x12\x12\n\nprocessors\x18\x05 \x03(\t\x12\x17\n\x0fprocessors_used\x18\x06 \x01(\x05\x12\r\n\x05\x66used\x18\x07 \x01(\x08\"\x15\n\x13GetTokenizerRequest\"G\n\x14GetTokenizerResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\"n\n\rVerifyRequest\x12*\n\x05start\x18\x01 \x01(\x0b\x32\x19.draftwire.v1.VerifyStartH\x00\x12&\n\x06window\x18\x02 \x01(\x0b\x32\x14.draftwire.v1.WindowH\x00\x42\t\n\x07message\"\xed\x02\n\x0bVerifyStart\x12\x19\n\x11model_fingerprint\x18\x01 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12\x18\n\x10output_token_ids\x18\x03 \x03(\x05\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12/\n\x08stopping\x18\x05 \x01(\x0b\x32\x1d.draftwire.v1.StoppingOptions\x12\x35\n\x0bspeculation\x18\x06 \x01(\x0b\x32 .draftwire.v1.SpeculationOptions\x12+\n\x08max_wait\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x35\n\x12heartbeat_interval\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\"\x8c\x01\n\x06Window\x12\x10\n\x08position\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x0f\n\x07parents\x18\x03 \x03(\x05\x12\x13\n\x0b\x63onfidences\x18\x04 \x03(\x02\x12+\n\x08max_wait\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\n\n\x02id\x18\x06 \x01(\x04\"\xa3\x01\n\x0eVerifyResponse\x12.\n\x07started\x18\x01 \x01(\x0b\x32\x1b.draftwire.v1.VerifyStartedH\x00\x12(\n\x07verdict\x18\x02 \x01(\x0b\x32\x15.draftwire.v1.VerdictH\x00\x12,\n\theartbeat\x18\x03 \x01(\x0b\x32\x17.draftwire.v1.HeartbeatH\x00\x42\t\n\x07message\"E\n\tHeartbeat\x12(\n\x08progress\x18\x01 \x01(\x0b\x32\x16.draftwire.v1.Progress\x12\x0e\n\x06queued\x18\x02 \x01(\x08\"\xa6\x01\n\rVerifyStarted\x12/\n\x08sampling\x18\x01 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12\x12\n\nmax_length\x18\x02 \x01(\x05\x12&\n\x07outlook\x18\x03 \x01(\x0b\x32\x15.draftwire.v1.Outlook\x12(\n\x08progress\x18\x04 \x01(\x0b\x32\x16.draftwire.v1.Progress\"\xae\x03\n\x07Verdict\x12\x10\n\x08position\x18\x01 \x01(\x05\x12\x1a\n\x12\x61\x63\x63\x65pted_token_ids\x18\x02 \x03(\x05\x12 \n\x13\x63orrection_token_id\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.draftwire.v1.TokenLogprob\x12\x16\n\x0everified_nodes\x18\x05 \x01(\x05\x12\x0c\n\x04late\x18\x06 \x01(\x08\x12\x0f\n\x07trimmed\x18\x07 \x01(\x08\x12\x31\n\rfinish_reason\x18\x08 \x01(\x0e\x32\x1a.draftwire.v1.FinishReason\x12&\n\x07timings\x18\t \x01(\x0b\x32\x15.draftwire.v1.Timings\x12\x15\n\rcached_tokens\x18\n \x01(\x05\x12\x13\n\x0bpreemptions\x18\x0b \x01(\x05\x12\x14\n\x0cneeds_window\x18\x0c \x01(\x08\x12\x11\n\twindow_id\x18\r \x01(\x04\x12&\n\x07outlook\x18\x0e \x01(\x0b\x32\x15.draftwire.v1.OutlookB\x16\n\x14_correction_token_id\"\x99\x01\n\x07Timings\x12.\n\x0b\x62\x65\x66ore_pass\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12/\n\x0c\x66orward_pass\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12-\n\nwindow_age\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"T\n\x07Outlook\x12\x14\n\x0cpass_seconds\x18\x01 \x03(\x02\x12\x19\n\x11tokens_per_second\x18\x02 \x01(\x02\x12\x18\n\x10running_requests\x18\x03 \x01(\x05\x32\x8a\x02\n\x0fVerifierService\x12U\n\x0cGetModelInfo\x12!.draftwire.v1.GetModelInfoRequest\x1a\".draftwire.v1.GetModelInfoResponse\x12W\n\x0cGetTokenizer\x12!.draftwire.v1.GetTokenizerRequest\x1a\".draftwire.v1.GetTokenizerResponse0\x01\x12G\n\x06Verify\x12\x1b.draftwire.v1.VerifyRequest\x1a\x1c.draftwire.v1.VerifyResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x64raftwire/v1/verifier.proto\x12\x0c\x64raftwire.v1\x1a\x1a\x64raftwire/v1/options.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x15\n\x13GetModelInfoRequest\"\xc6\x03\n\x14GetModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x17\n\x0fvocabulary_size\x18\x03 \x01(\x05\x12\x16\n\x0e\x63ontext_length\x18\x04 \x01(\x05\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x05 \x01(\x03\x12\x15\n\reos_token_ids\x18\x06 \x03(\x05\x12\x37\n\x10\x64\x65\x66\x61ult_sampling\x18\x07 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12\x18\n\x10max_window_nodes\x18\x08 \x01(\x05\x12+\n\x08max_wait\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\x12&\n\x07runtime\x18\n \x01(\x0b\x32\x15.draftwire.v1.Runtime\x12/\n\x0bready_since\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0bmax_running\x18\x0c \x01(\x05\x12\x14\n\x0copen_streams\x18\r \x01(\x05\x12(\n\x08progress\x18\x0e \x01(\x0b\x32\x16.draftwire.v1.Progress\"F\n\x08Progress\x12\r\n\x05steps\x18\x01 \x01(\x04\x12+\n\x08step_age\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"\x96\x02\n\x07Runtime\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x0f\n\x07kernels\x18\x03 \x01(\t\x12\x1a\n\x12\x61\x63\x63\x65ptance_backend\x18\x04 \x01(\t\x12\x12\n\nprocessors\x18\x05 \x03(\t\x12\x17\n\x0fprocessors_used\x18\x06 \x01(\x05\x12\r\n\x05\x66used\x18\x07 \x01(\x08\x12\x38\n\nfast_paths\x18\x08 \x03(\x0b\x32$.draftwire.v1.Runtime.FastPathsEntry\x12\x17\n\x0ftensor_parallel\x18\t \x01(\x05\x1a\x30\n\x0e\x46\x61stPathsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x08:\x02\x38\x01\"\x15\n\x13GetTokenizerRequest\"G\n\x14GetTokenizerResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\"n\n\rVerifyRequest\x12*\n\x05start\x18\x01 \x01(\x0b\x32\x19.draftwire.v1.VerifyStartH\x00\x12&\n\x06window\x18\x02 \x01(\x0b\x32\x14.draftwire.v1.WindowH\x00\x42\t\n\x07message\"\xed\x02\n\x0bVerifyStart\x12\x19\n\x11model_fingerprint\x18\x01 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12\x18\n\x10output_token_ids\x18\x03 \x03(\x05\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12/\n\x08stopping\x18\x05 \x01(\x0b\x32\x1d.draftwire.v1.StoppingOptions\x12\x35\n\x0bspeculation\x18\x06 \x01(\x0b\x32 .draftwire.v1.SpeculationOptions\x12+\n\x08max_wait\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x35\n\x12heartbeat_interval\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\"\x8c\x01\n\x06Window\x12\x10\n\x08position\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x0f\n\x07parents\x18\x03 \x03(\x05\x12\x13\n\x0b\x63onfidences\x18\x04 \x03(\x02\x12+\n\x08max_wait\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\n\n\x02id\x18\x06 \x01(\x04\"\xa3\x01\n\x0eVerifyResponse\x12.\n\x07started\x18\x01 \x01(\x0b\x32\x1b.draftwire.v1.VerifyStartedH\x00\x12(\n\x07verdict\x18\x02 \x01(\x0b\x32\x15.draftwire.v1.VerdictH\x00\x12,\n\theartbeat\x18\x03 \x01(\x0b\x32\x17.draftwire.v1.HeartbeatH\x00\x42\t\n\x07message\"E\n\tHeartbeat\x12(\n\x08progress\x18\x01 \x01(\x0b\x32\x16.draftwire.v1.Progress\x12\x0e\n\x06queued\x18\x02 \x01(\x08\"\xa6\x01\n\rVerifyStarted\x12/\n\x08sampling\x18\x01 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12\x12\n\nmax_length\x18\x02 \x01(\x05\x12&\n\x07outlook\x18\x03 \x01(\x0b\x32\x15.draftwire.v1.Outlook\x12(\n\x08progress\x18\x04 \x01(\x0b\x32\x16.draftwire.v1.Progress\"\xae\x03\n\x07Verdict\x12\x10\n\x08position\x18\x01 \x01(\x05\x12\x1a\n\x12\x61\x63\x63\x65pted_token_ids\x18\x02 \x03(\x05\x12 \n\x13\x63orrection_token_id\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.draftwire.v1.TokenLogprob\x12\x16\n\x0everified_nodes\x18\x05 \x01(\x05\x12\x0c\n\x04late\x18\x06 \x01(\x08\x12\x0f\n\x07trimmed\x18\x07 \x01(\x08\x12\x31\n\rfinish_reason\x18\x08 \x01(\x0e\x32\x1a.draftwire.v1.FinishReason\x12&\n\x07timings\x18\t \x01(\x0b\x32\x15.draftwire.v1.Timings\x12\x15\n\rcached_tokens\x18\n \x01(\x05\x12\x13\n\x0bpreemptions\x18\x0b \x01(\x05\x12\x14\n\x0cneeds_window\x18\x0c \x01(\x08\x12\x11\n\twindow_id\x18\r \x01(\x04\x12&\n\x07outlook\x18\x0e \x01(\x0b\x32\x15.draftwire.v1.OutlookB\x16\n\x14_correction_token_id\"\x99\x01\n\x07Timings\x12.\n\x0b\x62\x65\x66ore_pass\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12/\n\x0c\x66orward_pass\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12-\n\nwindow_age\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"T\n\x07Outlook\x12\x14\n\x0cpass_seconds\x18\x01 \x03(\x02\x12\x19\n\x11tokens_per_second\x18\x02 \x01(\x02\x12\x18\n\x10running_requests\x18\x03 \x01(\x05\x32\x8a\x02\n\x0fVerifierService\x12U\n\x0cGetModelInfo\x12!.draftwire.v1.GetModelInfoRequest\x1a\".draftwire.v1.GetModelInfoResponse\x12W\n\x0cGetTokenizer\x12!.draftwire.v1.GetTokenizerRequest\x1a\".draftwire.v1.GetTokenizerResponse0\x01\x12G\n\x06Verify\x12\x1b.draftwire.v1.VerifyRequest\x1a\x1c.draftwire.v1.VerifyResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftwire.v1.verifier_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_RUNTIME_FASTPATHSENTRY']._loaded_options = None
+  _globals['_RUNTIME_FASTPATHSENTRY']._serialized_options = b'8\001'
   _globals['_GETMODELINFOREQUEST']._serialized_start=138
   _globals['_GETMODELINFOREQUEST']._serialized_end=159
   _globals['_GETMODELINFORESPONSE']._serialized_start=162
@@ -41,29 +43,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROGRESS']._serialized_start=618
   _globals['_PROGRESS']._serialized_end=688
   _globals['_RUNTIME']._serialized_start=691
-  _globals['_RUNTIME']._serialized_end=836
-  _globals['_GETTOKENIZERREQUEST']._serialized_start=838
-  _globals['_GETTOKENIZERREQUEST']._serialized_end=859
-  _globals['_GETTOKENIZERRESPONSE']._serialized_start=861
-  _globals['_GETTOKENIZERRESPONSE']._serialized_end=932
-  _globals['_VERIFYREQUEST']._serialized_start=934
-  _globals['_VERIFYREQUEST']._serialized_end=1044
-  _globals['_VERIFYSTART']._serialized_start=1047
-  _globals['_VERIFYSTART']._serialized_end=1412
-  _globals['_WINDOW']._serialized_start=1415
-  _globals['_WINDOW']._serialized_end=1555
-  _globals['_VERIFYRESPONSE']._serialized_start=1558
-  _globals['_VERIFYRESPONSE']._serialized_end=1721
-  _globals['_HEARTBEAT']._serialized_start=1723
-  _globals['_HEARTBEAT']._serialized_end=1792
-  _globals['_VERIFYSTARTED']._serialized_start=1795
-  _globals['_VERIFYSTARTED']._serialized_end=1961
-  _globals['_VERDICT']._serialized_start=1964
-  _globals['_VERDICT']._serialized_end=2394
-  _globals['_TIMINGS']._serialized_start=2397
-  _globals['_TIMINGS']._serialized_end=2550
-  _globals['_OUTLOOK']._serialized_start=2552
-  _globals['_OUTLOOK']._serialized_end=2636
-  _globals['_VERIFIERSERVICE']._serialized_start=2639
-  _globals['_VERIFIERSERVICE']._serialized_end=2905
+  _globals['_RUNTIME']._serialized_end=969
+  _globals['_RUNTIME_FASTPATHSENTRY']._serialized_start=921
+  _globals['_RUNTIME_FASTPATHSENTRY']._serialized_end=969
+  _globals['_GETTOKENIZERREQUEST']._serialized_start=971
+  _globals['_GETTOKENIZERREQUEST']._serialized_end=992
+  _globals['_GETTOKENIZERRESPONSE']._serialized_start=994
+  _globals['_GETTOKENIZERRESPONSE']._serialized_end=1065
+  _globals['_VERIFYREQUEST']._serialized_start=1067
+  _globals['_VERIFYREQUEST']._serialized_end=1177
+  _globals['_VERIFYSTART']._serialized_start=1180
+  _globals['_VERIFYSTART']._serialized_end=1545
+  _globals['_WINDOW']._serialized_start=1548
+  _globals['_WINDOW']._serialized_end=1688
+  _globals['_VERIFYRESPONSE']._serialized_start=1691
+  _globals['_VERIFYRESPONSE']._serialized_end=1854
+  _globals['_HEARTBEAT']._serialized_start=1856
+  _globals['_HEARTBEAT']._serialized_end=1925
+  _globals['_VERIFYSTARTED']._serialized_start=1928
+  _globals['_VERIFYSTARTED']._serialized_end=2094
+  _globals['_VERDICT']._serialized_start=2097
+  _globals['_VERDICT']._serialized_end=2527
+  _globals['_TIMINGS']._serialized_start=2530
+  _globals['_TIMINGS']._serialized_end=2683
+  _globals['_OUTLOOK']._serialized_start=2685
+  _globals['_OUTLOOK']._serialized_end=2769
+  _globals['_VERIFIERSERVICE']._serialized_start=2772
+  _globals['_VERIFIERSERVICE']._serialized_end=3038
 # @@protoc_insertion_point(module_scope)

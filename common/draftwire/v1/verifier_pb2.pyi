@@ -61,7 +61,7 @@ class GetModelInfoResponse(_message.Message):
     model: _builtins.str
     """The name or folder that the model was loaded from."""
     fingerprint: _builtins.str
-    """A hash of the weights, configuration, data type, tokenizer and chat template."""
+    """A hash of the weights, configuration, data type, context length, tokenizer and chat template."""
     vocabulary_size: _builtins.int
     """Token ids are below this. Padding in the model's head is not counted."""
     context_length: _builtins.int
@@ -158,6 +158,26 @@ class Runtime(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class FastPathsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bool
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     DEVICE_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
@@ -165,21 +185,29 @@ class Runtime(_message.Message):
     PROCESSORS_FIELD_NUMBER: _builtins.int
     PROCESSORS_USED_FIELD_NUMBER: _builtins.int
     FUSED_FIELD_NUMBER: _builtins.int
+    FAST_PATHS_FIELD_NUMBER: _builtins.int
+    TENSOR_PARALLEL_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     """Such as "cpu" or "cuda:0", which is also torch's name for an AMD GPU."""
     dtype: _builtins.str
     """The data type of activations and cache, such as "float32"."""
     kernels: _builtins.str
-    """What multiplies the weights: "avx512", "avx2", "baseline" (SSE2 or NEON), or "torch"."""
+    """On a CPU, "avx512", "avx2" or "baseline" (SSE2 or NEON); on a GPU, "triton"; else "torch"."""
     acceptance_backend: _builtins.str
-    """What selects and accepts tokens: "hip", "cpu" or "torch"."""
+    """What selects and accepts tokens: "hip", "cuda", "cpu" or "torch"."""
     processors_used: _builtins.int
     """How many of those it keeps busy."""
     fused: _builtins.bool
     """The forward pass is one native call, not transformers' Python code."""
+    tensor_parallel: _builtins.int
+    """How many ranks share the model."""
     @_builtins.property
     def processors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Opaque names of the cores or the GPU that it may use. Equal names mean shared hardware."""
+
+    @_builtins.property
+    def fast_paths(self) -> _containers.ScalarMap[_builtins.str, _builtins.bool]:
+        """Each fast path that was tried: false if it is missing or failed its check at start-up."""
 
     def __init__(
         self,
@@ -191,10 +219,12 @@ class Runtime(_message.Message):
         processors: _abc.Iterable[_builtins.str] | None = ...,
         processors_used: _builtins.int = ...,
         fused: _builtins.bool = ...,
+        fast_paths: _abc.Mapping[_builtins.str, _builtins.bool] | None = ...,
+        tensor_parallel: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance_backend", b"acceptance_backend", "device", b"device", "dtype", b"dtype", "fused", b"fused", "kernels", b"kernels", "processors", b"processors", "processors_used", b"processors_used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acceptance_backend", b"acceptance_backend", "device", b"device", "dtype", b"dtype", "fast_paths", b"fast_paths", "fused", b"fused", "kernels", b"kernels", "processors", b"processors", "processors_used", b"processors_used", "tensor_parallel", b"tensor_parallel"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

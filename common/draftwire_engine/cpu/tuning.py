@@ -17,7 +17,7 @@ from draftwire_engine.cpu.attention import NativeAttention, fits_kernel
 from draftwire_engine.cpu.decoder import FusedDecoder, can_fuse
 from draftwire_engine.cpu.packer import Packer
 from draftwire_engine.kv_cache import CacheShape
-from draftwire_engine.runner import Forward, TransformersForward
+from draftwire_engine.model import Forward, TransformersForward
 
 logger = logging.getLogger(__name__)
 

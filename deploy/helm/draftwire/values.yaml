@@ -8,7 +8,8 @@ verifier:
   model: HuggingFaceTB/SmolLM2-1.7B-Instruct
   # A commit, so that replicas which start later have the same weights. Empty for a folder.
   revision: 31b70e2e869a7173562077fd711b654946d38674
-  gpus: 1  # amd.com/gpu for each replica; 0 runs on CPUs
+  gpus: 1  # amd.com/gpu for each replica, and so its tensor-parallel ranks; 0 runs on CPUs
+  memoryFraction: 0.9  # of each GPU. With the shared placement, the draft has the rest.
   replicas: 2
   shmSize: 8Gi
   startupSeconds: 1800  # for download, load and warm-up

@@ -3,82 +3,118 @@
 #include <algorithm>
 #include <vector>
 
-#include "select.h"
+#include "rule.h"
 
 namespace draftwire {
 namespace {
 
-struct Alone {
-  unsigned long long bins[kBins];
-  int rank() const { return 0; }
-  int size() const { return 1; }
-  void sync() const {}
-  Scored best(Scored own) const { return own; }
-  void add(unsigned long long* counter, unsigned long long amount) const { *counter += amount; }
-  unsigned long long* histogram() { return bins; }
-};
-
-// Keeps the best `count`, in order. Tokens arrive by rising id, so the lowest wins a tie.
-struct KeepSeveral {
-  Scored* kept;
-  int count;
-  float bar() const { return kept[count - 1].score; }
-  void offer(Scored candidate) {
-    if (!(candidate.score > bar())) return;
-    int slot = count - 1;
-    for (; slot > 0 && candidate.score > kept[slot - 1].score; --slot) kept[slot] = kept[slot - 1];
-    kept[slot] = candidate;
+// One row's adjusted logits.
+class AdjustedRow {
+ public:
+  AdjustedRow(const Problem& problem, int logit_row)
+      : vocabulary_(problem.vocabulary),
+        row_(problem.rows[row_of(problem, logit_row)]),
+        request_(problem.requests[row_.request]) {
+    static thread_local std::vector<float> memory;
+    memory.resize(vocabulary_ + 3);  // whole quads
+    logits_ = memory.data();
+    for (int token = 0; token < vocabulary_; ++token)
+      logits_[token] = read_logit(problem, logit_row * problem.row_stride + token);
+    std::fill_n(logits_ + vocabulary_, 3, -INFINITY);
+    for (int token = 0; row_.mask >= 0 && token < vocabulary_; ++token)
+      if (!allowed_by(problem.masks + row_.mask, token)) logits_[token] = -INFINITY;
+    for (int i = 0; i < request_.entries; ++i) {
+      const Entry& entry = problem.entries[request_.first_entry + i];
+      logits_[entry.token] = adjust(problem, request_, row_of(problem, logit_row), entry, logits_[entry.token]);
+    }
+    Scored peak = nothing();
+    for (int token = 0; token < vocabulary_; ++token)
+      if (!(logits_[token] <= peak.score)) peak = higher_peak(peak, logits_[token], token);
+    peak_ = checked(peak);
   }
-};
 
-float* row_memory(int vocabulary) {
-  static thread_local std::vector<float> memory;
-  memory.resize(vocabulary);
-  return memory.data();
-}
-
-void rank_row(const Problem& problem, int row, KeepSeveral keeper) {
-  constexpr float kNegligible = -10;  // a fitness only steers guesses, so the far tail can go
-  std::fill_n(keeper.kept, keeper.count, nothing());
-  Alone team;
-  float* logits = row_memory(problem.vocabulary);
-  const Scored top = prepare(team, problem, row, logits);
-  if (top.token < 0) return;
-  const float temperature = problem.requests[problem.rows[row].request].temperature;
-  float total = 0;
-  for (int token = 0; token < problem.vocabulary; ++token) {
-    const float relative = logits[token] - top.score;
-    if (relative > kNegligible) total += expf(relative);
-    if (temperature == 0) keeper.offer({relative, token});
+  // Its token, or a Failure.
+  int32_t select() const {
+    if (peak_.token < 0 || request_.temperature == 0) return peak_.token;
+    KeepBest keeper{nothing()};
+    sample(keeper);
+    return keeper.best.token;
   }
-  if (temperature > 0) sample(team, problem, row, logits, top.score, keeper);
-  for (int i = 0; i < keeper.count; ++i)
-    keeper.kept[i].score = keeper.kept[i].score * (temperature > 0 ? temperature : 1) - logf(total);
-}
+
+  void rank(Scored* kept, int count) const {
+    constexpr float kNegligible = -10;  // a fitness only steers guesses, so the far tail can go
+    std::fill_n(kept, count, nothing());
+    if (peak_.token < 0) return;
+    KeepSeveral keeper{kept, count};
+    const float temperature = request_.temperature;
+    float total = 0;
+    for (int token = 0; token < vocabulary_; ++token) {
+      const float relative = logits_[token] - peak_.score;
+      if (relative > kNegligible) total += expf(relative);
+      if (temperature == 0) keeper.offer({relative, token});
+    }
+    if (temperature > 0) sample(keeper);
+    for (int i = 0; i < count; ++i) kept[i].score = kept[i].score * (temperature > 0 ? temperature : 1) - logf(total);
+  }
+
+ private:
+  // Keeps the best `count`, in order. Tokens arrive by rising id, so the lowest wins a tie.
+  struct KeepSeveral {
+    Scored* kept;
+    int count;
+    float bar() const { return kept[count - 1].score; }
+    void offer(Scored candidate) {
+      if (!(candidate.score > bar())) return;
+      int slot = count - 1;
+      for (; slot > 0 && candidate.score > kept[slot - 1].score; --slot) kept[slot] = kept[slot - 1];
+      kept[slot] = candidate;
+    }
+  };
+
+  Search search_level(const Search& search, int level) const {
+    Weight histogram[kBins] = {}, total = 0, above = search.above;
+    for (int token = 0; token < vocabulary_; ++token) {
+      const uint32_t key = order_key(logits_[token]);
+      if (still_searched(search, level, key))
+        histogram[key >> shift_of(level) & 255] += weight_of(request_, level, logits_[token], peak_.score);
+    }
+    for (Weight weight : histogram) total += weight;
+    const Weight allowance = allowance_at(request_, search, level, total);
+    uint32_t bin = kBins - 1;
+    while (bin > 0 && above + histogram[bin] < allowance) above += histogram[bin--];
+    return narrowed(search, level, bin, above, allowance);
+  }
+
+  template <class Keeper>
+  void sample(Keeper& keeper) const {
+    Search search{};
+    for (int level = 0; level < kLevels; ++level)
+      if (uses_level(request_, level)) search = search_level(search, level);
+    for (int quad = 0; quad * 4 < vocabulary_; ++quad)
+      sample_quad(request_, row_.position, quad, logits_ + quad * 4, peak_.score, search.floor, keeper);
+  }
+
+  const int vocabulary_;
+  const Row row_;
+  const Request request_;
+  float* logits_;
+  Scored peak_;
+};
 
 }  // namespace
 
-// outcomes is [request_count, 2]; see walk().
-DW_EXPORT void dw_accept(const Problem* problem, int32_t* outcomes, int threads) {
+DW_EXPORT void dw_accept(const Problem* problem, Ending* endings, int threads) {
 #pragma omp parallel for num_threads(threads) schedule(dynamic) if (problem->request_count > 1)
-  for (int index = 0; index < problem->request_count; ++index) {
-    Alone team;
-    float* logits = row_memory(problem->vocabulary);
-    walk(*problem, index, [&](int row) { return select_token(team, *problem, row, logits); }, outcomes + 2 * index);
-  }
+  for (int index = 0; index < problem->request_count; ++index)
+    endings[index] =
+        walk(*problem, problem->requests[index], [&](int row) { return AdjustedRow(*problem, row).select(); });
 }
 
-// ranked is [row_count, count]: the best tokens of each of `rows`, with their fitness.
-DW_EXPORT void dw_rank(const Problem* problem, const int32_t* rows, int row_count, Scored* ranked, int count,
-                       int threads) {
-#pragma omp parallel for num_threads(threads) schedule(dynamic) if (row_count > 1)
-  for (int i = 0; i < row_count; ++i) {
-    Problem shifted = *problem;  // so that the batch's row rows[i] reads the logits' row i
-    shifted.row_stride = 0;
-    shifted.logits = static_cast<const char*>(problem->logits) +
-                     i * problem->row_stride * (problem->data_type == kFloat32 ? 4 : 2);
-    rank_row(shifted, rows[i], {ranked + int64_t{i} * count, count});
-  }
+// ranked is [logit_rows, top_count]: each row's best tokens, with their fitness.
+DW_EXPORT void dw_rank(const Problem* problem, Scored* ranked, int threads) {
+#pragma omp parallel for num_threads(threads) schedule(dynamic) if (problem->logit_rows > 1)
+  for (int row = 0; row < problem->logit_rows; ++row)
+    AdjustedRow(*problem, row).rank(ranked + int64_t{row} * problem->top_count, problem->top_count);
 }
 
 DW_EXPORT void dw_philox(const Quad* counter, uint32_t key_low, uint32_t key_high, Quad* out) {

@@ -3,10 +3,12 @@
 
 #include <stdint.h>
 
-#if defined(__HIPCC__)
-#define DW_FUNCTION __device__ inline
+#if defined(__HIPCC__) || defined(__CUDACC__)
+#define DW_FUNCTION __device__ inline __attribute__((always_inline))
+#define DW_UNROLL _Pragma("unroll")
 #else
 #define DW_FUNCTION inline
+#define DW_UNROLL
 #endif
 #define DW_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -23,8 +25,9 @@ struct Request {
   int32_t first_entry, entries;
   int32_t stops_masked_before;  // a position
   int32_t top_k;                // 0 for none
+  int32_t wants_logprobs;
   uint32_t seed_low, seed_high, choice;
-  float temperature;  // 0 for greedy
+  float temperature;  // 0 for greedy, and then there is no filter
   float top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty;
 };
 
@@ -33,6 +36,7 @@ struct Row {
   int32_t parent;    // a row of the batch; -1 for a request's first
   int32_t token;     // the guess that this row follows
   int32_t position;  // of the token that this row chooses
+  int32_t mask;      // an offset into `masks`; -1 for none
 };
 
 // A token that a request treats specially. With penalties on, every guess has an entry.
@@ -43,12 +47,16 @@ struct Entry {
 };
 
 struct Problem {
-  const void* logits;  // [row_count, row_stride], of which the first `vocabulary` count
+  enum Features : int32_t { kSampling = 1, kTopK = 2, kTopP = 4 };  // that any request uses
+  const void* logits;  // [logit_rows, row_stride], of which the first `vocabulary` count
   const Request* requests;
   const Row* rows;
   const Entry* entries;
+  const int32_t* selection;  // for ranking, the row of each row of logits; null if they are the same
+  const uint8_t* masks;      // a bit for each token, set if it is allowed
   int64_t row_stride;
-  int32_t data_type, vocabulary, request_count, row_count;
+  int32_t data_type, vocabulary, request_count, logit_rows, features;
+  int32_t top_count;  // how many best tokens a row reports; -1 if no row reports even its own
 };
 
 }  // namespace draftwire

@@ -35,6 +35,12 @@ DW_FUNCTION float gumbel(uint32_t word) {
 }
 
 // Above gumbel(word), without a logarithm: the noise is below -log(uniform).
-DW_FUNCTION float gumbel_bound(uint32_t word) { return 0.7f * (__builtin_clz(word | 1) + 2); }
+DW_FUNCTION float gumbel_bound(uint32_t word) {
+#if defined(__CUDACC__)
+  return 0.7f * (__clz(word | 1) + 2);
+#else
+  return 0.7f * (__builtin_clz(word | 1) + 2);
+#endif
+}
 
 }  // namespace draftwire

@@ -49,6 +49,10 @@ labels:
 {{- if ne $role "draft" }}
 {{ include "draftwire.model" (dict "flag" "target" "values" $values.verifier) }}
 - --device={{ gt (int $values.verifier.gpus) 0 | ternary "cuda" "cpu" }}
+{{- if gt (int $values.verifier.gpus) 0 }}
+- --tensor-parallel={{ $values.verifier.gpus }}
+- --memory-fraction={{ $values.verifier.memoryFraction }}
+{{- end }}
 {{- range $values.verifier.extraArgs }}
 - {{ quote . }}
 {{- end }}

@@ -1,0 +1,79 @@
+"""The GPU kernels against their references and limits: `python benchmarks/gpu.py`.
+
+It runs from a plain checkout with no network, on ROCm or CUDA, with random weights in real shapes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+if __name__ == "__main__":
+    sys.path[:1] = [str(ROOT / "common"), str(ROOT / "hip_ext")]
+
+import torch  # noqa: E402
+from transformers import AutoModelForCausalLM, LlamaConfig  # noqa: E402
+
+from draftwire.errors import StartupError  # noqa: E402
+from draftwire_accept import build, gpu  # noqa: E402
+from draftwire_engine import diagnostics, hardware  # noqa: E402
+from draftwire_engine.blocks import blocks_for  # noqa: E402
+from draftwire_engine.loading import on_torch  # noqa: E402
+from draftwire_engine.runner import Runner  # noqa: E402
+
+_LLAMA_3 = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
+SHAPES: dict[str, dict[str, Any]] = {
+    "1b": {**_LLAMA_3, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
+    "8b": {**_LLAMA_3, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+}
+_CONTEXT = 1024
+
+
+def measure(
+    shape: dict[str, Any], device: torch.device, dtype: torch.dtype, repeats: int
+) -> dict[str, float]:
+    """The bound is the time to read the weights and the cache once, at a plain sum's rate."""
+    with device:
+        module: Any = AutoModelForCausalLM.from_config(
+            LlamaConfig(**shape), dtype=dtype, attn_implementation="eager"
+        )
+    model, blocks = on_torch(module.eval(), device, 2 * _CONTEXT), blocks_for(2 * _CONTEXT)
+    runner = Runner(model, blocks * model.cache_shape.block_bytes, blocks)
+    runner.require_fast_paths()
+    read = sum(own.nbytes for name, own in module.named_parameters() if "embed_tokens" not in name)
+    read += blocks_for(_CONTEXT) * model.cache_shape.block_bytes
+    memory = torch.ones(min(read // 4, 1 << 30), device=device)
+
+    jobs = diagnostics.acceptance_jobs(runner.backend, device, shape["vocab_size"])
+    jobs |= diagnostics.pass_jobs(runner, _CONTEXT) | diagnostics.attention_jobs(runner, _CONTEXT)
+    seconds = diagnostics.median_seconds(jobs | {"sum": memory.sum}, device, repeats)
+    rate = memory.nbytes / seconds.pop("sum")
+    return {f"{name}, ms": 1e3 * own for name, own in seconds.items()} | {
+        "reading, GB/s": rate / 1e9,
+        "acceptance in torch / acceptance": seconds["acceptance in torch"] / seconds["acceptance"],
+        **{f"bound / {name}": read / rate / own for name, own in seconds.items() if "pass" in name},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=list(SHAPES), default="8b")
+    parser.add_argument("--device", default="cuda")
+    arguments = parser.parse_args()
+    try:
+        device = hardware.choose_device(arguments.device)
+        hardware.claim(device, None)
+        if not gpu.LIBRARY.exists():
+            build.build(gpu.PLATFORM, architectures=[hardware.architecture(device)])
+        print(hardware.describe(device), f"torch {torch.__version__}", sep="; ")
+        for name, value in measure(SHAPES[arguments.shape], device, torch.bfloat16, 21).items():
+            print(f"  {name:<40}{value:.3f}")
+    except (build.BuildError, StartupError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

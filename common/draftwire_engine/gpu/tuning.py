@@ -1,0 +1,103 @@
+"""Puts a model on a GPU's fast paths. Each is first compared with its reference on that device."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from draftwire_engine import parallel
+from draftwire_engine.kv_cache import KVCache
+from draftwire_engine.model import Forward, Model
+from draftwire_engine.probe import Probe
+
+logger = logging.getLogger(__name__)
+
+# Matched by name, since a look-alike may scale where no check sees it.
+_NORMS = {
+    f"{family}RMSNorm" for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
+}
+
+
+def serves(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _passes(paths: dict[str, bool], name: str, fallback: str, check: Callable[[], None]) -> bool:
+    """Records the result in `paths`. All ranks come to the same one."""
+    try:
+        check()
+        problem = None
+    except Exception as error:  # a compiler or driver can raise anything
+        problem = f"{type(error).__name__}: {error}"
+        logger.debug("The check of %s failed.", name, exc_info=True)
+    paths[name] = bool(parallel.least(problem is None))
+    if not paths[name]:
+        logger.warning(
+            "FAST PATH OFF: %s failed its check (%s). %s, more slowly.",
+            *(name, problem or "on another rank", fallback),
+        )
+    return paths[name]
+
+
+def _one_kernel_norm(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
+    return F.rms_norm(hidden, layer.weight.shape, layer.weight, layer.variance_epsilon)
+
+
+def tune(model: Model, module: Any, probe: Probe, *, graphs: bool) -> Model:
+    paths, tuned = dict(model.fast_paths), model
+    module.config.pad_token_id = None  # or GPT-2 would read the ids back, to warn of padding
+    # Under tensor parallelism some norms have a wrapper, which must stay.
+    norms = [m for m in module.modules() if type(m).__name__ in _NORMS and "forward" not in vars(m)]
+
+    def fuse_norms() -> None:
+        for layer in norms:
+            layer.forward = partial(_one_kernel_norm, layer)
+        probe.check(model)
+
+    def use_triton() -> None:
+        nonlocal tuned
+        from draftwire_engine.gpu.attention import Tiling
+        from draftwire_engine.gpu.checks import check_attention
+        from draftwire_engine.gpu.forward import EagerForward
+
+        shape = replace(model.cache_shape, transposed_keys=False)
+        problem = None
+        try:
+            check_attention(shape, probe.layers, model.device)
+        except Exception as error:
+            problem = error
+        if not parallel.least(problem is None):  # before a pass, which needs every rank
+            raise problem or RuntimeError("it failed on another rank")
+        tuned = replace(
+            model, forward=EagerForward(module, Tiling(shape)), cache_shape=shape, kernels="triton"
+        )
+        probe.check(tuned)
+
+    if norms and not _passes(paths, "norms", "They run on transformers' code", fuse_norms):
+        for layer in norms:
+            del layer.forward
+    if not _passes(paths, "attention", "It runs on masked SDPA, with no graphs", use_triton):
+        return replace(model, fast_paths=paths | ({"graphs": False} if graphs else {}))
+    return replace(
+        tuned, fast_paths=paths, bind=partial(_capture, tuned, probe) if graphs else None
+    )
+
+
+def _capture(model: Model, probe: Probe, cache: KVCache, paths: dict[str, bool]) -> Forward:
+    from draftwire_engine.gpu import forward
+
+    replayed = model.forward
+
+    def capture() -> None:
+        nonlocal replayed
+        assert isinstance(model.forward, forward.EagerForward)
+        replayed = forward.ReplayedForward(model.forward, cache, forward.GraphRecorder())
+        probe.check(replace(model, forward=replayed), cache)
+
+    return replayed if _passes(paths, "graphs", "Passes run eagerly", capture) else model.forward

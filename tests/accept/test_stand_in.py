@@ -1,0 +1,37 @@
+"""What the stand-in runtime can show about the kernels, beyond their results."""
+
+import ctypes
+import os
+import subprocess
+import sys
+
+import torch
+
+from draftwire_accept import Request, Settings
+from draftwire_accept.gpu import GpuBackend
+from tests.support.devices import build_stand_in
+from tests.support.programs import ROOT, output_of
+
+
+def test_one_requests_window_has_a_block_for_each_of_304_compute_units(stand_in_library):
+    request = Request(Settings(temperature=0), [0], 1, [1] * 4, range(-1, 3))
+    largest_grid = ctypes.c_uint.in_dll(ctypes.CDLL(str(stand_in_library)), "stand_in_largest_grid")
+    largest_grid.value = 0
+    GpuBackend(stand_in_library).accept(torch.zeros(5, 128_256), [request])
+    assert largest_grid.value >= 304
+
+
+def test_the_kernels_are_clean_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
+    sanitisers = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
+    library = build_stand_in(tmp_path / "sanitised.so", "-O1", *sanitisers)
+    runtimes = (
+        output_of("g++", f"-print-file-name={name}.so") for name in ("libasan", "libstdc++")
+    )
+    environment = os.environ | {
+        "SANITISED_STAND_IN": str(library),
+        "LD_PRELOAD": " ".join(map(str.strip, runtimes)),
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+    command = [sys.executable, "-m", "tests.accept.sanitised"]
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "equal\n"), result.stderr

@@ -1,0 +1,71 @@
+"""What every rank of the target does to load it, and the whole life of the ranks above 0."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import sys
+
+import torch
+
+from draftwire.config import VerifierConfig
+from draftwire.errors import StartupError
+from draftwire.tree import MAX_NODES
+from draftwire_engine import budget, hardware, parallel
+from draftwire_engine.blocks import blocks_for
+from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.loading import load_model
+from draftwire_engine.runner import Runner
+
+_CPU_CACHE_BYTES = 2 << 30
+
+
+def find_checkpoint(config: VerifierConfig, revision: str | None) -> Checkpoint:
+    checkpoint = Checkpoint.of(config, config.target_model, revision)
+    return checkpoint.overridden(config.config_overrides) if config.config_overrides else checkpoint
+
+
+def load_shard(config: VerifierConfig, checkpoint: Checkpoint, device: torch.device) -> Runner:
+    model = load_model(
+        checkpoint,
+        device,
+        config.dtype,
+        fuse=config.fuse,
+        graphs=config.graphs,
+        max_length=config.max_model_len,
+    )
+    if config.cache_size is not None:
+        cache_bytes = config.cache_size
+    elif device.type == "cpu":
+        cache_bytes = _CPU_CACHE_BYTES
+    else:
+        cache_bytes = budget.measure_cache_bytes(
+            model, config.memory_fraction, config.max_batch_rows
+        )
+    return Runner(
+        model, cache_bytes, config.max_running * blocks_for(model.context_length + MAX_NODES)
+    )
+
+
+def follow(rank: int) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # rank 0 needs this one while it drains
+    logging.basicConfig(format=f"%(levelname)s rank {rank}: %(message)s", level=logging.ERROR)
+    messages = parallel.messages()
+    config, revision, meeting_file = next(messages)
+    device = hardware.rank_devices(config.device, config.tensor_parallel)[rank]
+    hardware.claim(device, config.threads, config.tensor_parallel)
+    parallel.join(meeting_file, rank, config.tensor_parallel, device)
+    runner = load_shard(config, find_checkpoint(config, revision), device)
+    for moves, segments in messages:
+        runner.step(moves, segments)
+
+
+if __name__ == "__main__":
+    try:
+        follow(int(sys.argv[1]))
+    except StartupError as error:
+        logging.error("%s", error)
+    except Exception:
+        logging.exception("It failed.")
+    os._exit(1)  # normal finalisation could wait for a collective
