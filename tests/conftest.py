@@ -1,8 +1,17 @@
 import os
+from pathlib import Path
 
 os.environ.setdefault("GOMP_SPINCOUNT", "30000")  # before torch is imported
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+if (
+    "PYTEST_XDIST_WORKER" in os.environ
+):  # teams of threads that share cores mostly wait for each other
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+# So that child processes, too, run from a checkout that is not installed.
+PACKAGES = ("cli", "common", "draft_service", "hip_ext", "verifier_service")
+FOLDERS = [str(Path(__file__).parents[1] / name) for name in PACKAGES]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*FOLDERS, os.environ.get("PYTHONPATH")]))
 
 import pytest
 import torch

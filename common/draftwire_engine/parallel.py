@@ -41,6 +41,13 @@ def least(value: int) -> int:
     return int(shared)
 
 
+def retire_collectives() -> None:
+    """Before a capture. RCCL's watchdog polls their events, which on HIP would end the capture."""
+    if size() > 1:
+        world: Any = dist.group.WORLD
+        world._wait_for_pending_works()
+
+
 def join(meeting_file: str, rank: int, ranks: int, device: torch.device) -> None:
     on_gpu = device.type == "cuda"
     os.environ["LOCAL_RANK"] = str(device.index if on_gpu else rank)  # transformers' choice of GPU

@@ -24,7 +24,7 @@ _FP8_TOLERANCE = 0.3  # rounding activations to 8 bits magnifies any difference
 
 
 class MismatchError(RuntimeError):
-    pass
+    """A check has failed in a way that every rank sees."""
 
 
 @contextmanager
@@ -76,6 +76,11 @@ class Probe:
         length = min(_PROMPT_LENGTH, context_length)
         self._prompt = [(index * 37 + 11) % vocabulary for index in range(length)]
         self._device, self._is_fp8 = device, bool(narrow_weights(module))
+        # Eager attention rounds its scores to 16 bits, which Qwen2's large keys do not survive.
+        # SDPA does not, but it leaves out soft-capping.
+        softcap = getattr(module.config.get_text_config(), "attn_logit_softcapping", None)
+        if module._supports_sdpa and not softcap:
+            module.set_attn_implementation("sdpa")
         self.stock_logits = module(
             torch.tensor([self._prompt], device=device), use_cache=False
         ).logits[0]
@@ -107,7 +112,7 @@ class Probe:
     def check(
         self, model: Model, cache: KVCache | None = None, tolerance: float | None = None
     ) -> None:
-        """Raises if `model` is far from stock. It overwrites two blocks of `cache`.
+        """Raises if `model` is far from stock. It overwrites the first and last blocks of `cache`.
 
         The prompt arrives in two passes, beside another sequence, and ends as a path through a
         tree, so a model that mixes rows anywhere but in attention fails.
@@ -115,10 +120,10 @@ class Probe:
         prompt, cache = self._prompt, cache or KVCache(model.cache_shape, 2, self._device)
         if cache.block_count < 2:
             raise ValueError("the check needs a cache of two blocks")
-        model.forward(cache, Batch([Segment([1], 0, prompt[:-3], (), (0,))]))
+        model.forward(cache, Batch([Segment([cache.block_count - 1], 0, prompt[:-3], (), (0,))]))
         neighbour = Segment([0], 0, prompt[:1])
         tree = [prompt[-3], prompt[0], prompt[-2], prompt[-1]]
-        ending = Segment([1], len(prompt) - 3, tree, (-1, -1, 1), (0, 2, 3))
+        ending = Segment([cache.block_count - 1], len(prompt) - 3, tree, (-1, -1, 1), (0, 2, 3))
         ours, stock = (
             logits.float() - logits.float().mean(-1, keepdim=True)
             for logits in (model.forward(cache, Batch([neighbour, ending])), self.stock_logits[-3:])

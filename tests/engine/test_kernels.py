@@ -87,7 +87,11 @@ def test_native_attention_equals_masked_sdpa(kernels):
         options = LayerOptions(0.3, rng.choice([0, 1, 5, 20]), rng.choice([0, 1.5]))
         batch = Batch(random_segments(rng))
         ours, theirs = (
-            KVCache(CacheShape(1, kv_heads, dim, dim, torch.float32), 24, torch.device("cpu"))
+            KVCache(
+                CacheShape(1, kv_heads * group, kv_heads, dim, dim, torch.float32),
+                24,
+                torch.device("cpu"),
+            )
             for _ in "ab"
         )
         theirs.keys.copy_(ours.keys.normal_())

@@ -117,6 +117,18 @@ def test_bfloat16_activations_stay_near_stock(zoo):
     assert (logits - stock).norm() < 0.1 * stock.norm()
 
 
+def test_large_keys_in_bfloat16_are_not_taken_for_a_fault(zoo, tmp_path):
+    folder = Path(shutil.copytree(zoo.model("qwen2", dtype=torch.bfloat16), tmp_path / "model"))
+    tensors = {name: own.clone() for name, own in load_file(folder / "model.safetensors").items()}
+    for name, size in (
+        ("q", 66),
+        ("k", 170),
+    ):  # as in Qwen2's first layer, on the slowest frequency
+        tensors[f"model.layers.0.self_attn.{name}_proj.bias"][7::8] = size
+    save_file(tensors, folder / "model.safetensors")
+    assert load(folder, "bfloat16").cache_shape.dtype == torch.bfloat16
+
+
 def test_float32_weights_are_not_rounded_when_the_config_misnames_them(zoo, tmp_path):
     folder = Path(shutil.copytree(zoo.model(), tmp_path / "model"))
     config = json.loads((folder / "config.json").read_text())

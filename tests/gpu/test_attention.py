@@ -17,6 +17,7 @@ from draftwire_engine.batch import Segment
 from draftwire_engine.blocks import blocks_for
 from draftwire_engine.gpu.layout import tree_spans
 from draftwire_engine.kv_cache import CacheShape
+from tests.support.devices import real_gpu
 from tests.support.programs import ROOT, require
 
 
@@ -88,3 +89,14 @@ def test_the_kernels_compile_for_gfx942_and_sm_90_within_their_limits(tmp_path):
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("gfx942") == 9
+
+
+@pytest.mark.gpu
+def test_the_last_blocks_of_a_cache_past_two_to_the_31st_element():
+    device = real_gpu()
+    from draftwire_engine.gpu.checks import AttentionProblem
+
+    shape, last = CacheShape(1, 32, 8, 128, 128, torch.bfloat16), 2**31 // (8 * 16 * 128) + 2
+    problem = AttentionProblem(shape, [Segment([last, 0, last - 1], 40, [0] * 3, (-1, -1))], device)
+    ours, theirs = (problem.run(name, LayerOptions(0.09, 0, 0.0)) for name in ("triton", "torch"))
+    torch.testing.assert_close(ours, theirs, rtol=4e-2, atol=4e-2)

@@ -12,6 +12,7 @@ from draftwire.errors import StartupError
 from draftwire_cli.pair import Service, free_address
 from draftwire_verifier.target import load_target
 from tests.support.cluster import Cluster, disturbed
+from tests.support.devices import real_gpu
 from tests.support.services import eventually, verifier_config
 from tests.support.tiny import PROMPT
 
@@ -22,7 +23,14 @@ OPTIONS = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
 def two_ranks(target, device="cpu"):
     addresses = {"listen": free_address(), "metrics_listen": free_address()}
     sizes = {"cache_size": 6 * 4096, "max_batch_rows": 64}
-    config = verifier_config(target, device=device, tensor_parallel=2, **addresses, **sizes)
+    config = verifier_config(
+        target,
+        device=device,
+        tensor_parallel=2,
+        require_fast_paths=device == "cuda",
+        **addresses,
+        **sizes,
+    )
     with Service(config, "error") as service:
         service.wait_ready()
         (follower,) = psutil.Process(service.process.pid).children()
@@ -35,6 +43,8 @@ async def test_two_ranks_give_the_ids_of_one_and_a_dead_rank_takes_the_replica_d
 ):
     if torch.cuda.device_count() < 2 if device == "cuda" else torch.cuda.is_available():
         pytest.skip("it needs two GPUs, or none")
+    if device == "cuda":
+        real_gpu()
     spare = free_address()
     with two_ranks(target, device) as (service, follower):
         info = service.model_info()

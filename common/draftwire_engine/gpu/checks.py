@@ -26,8 +26,11 @@ class AttentionProblem:
         self._shape, self._batch = replace(shape, layers=1, transposed_keys=False), Batch(segments)
         generator = torch.Generator().manual_seed(0)
         self.cache = KVCache(self._shape, 1 + max(max(own.blocks) for own in segments), device)
+        used = [block for segment in segments for block in segment.blocks]
         for tensor in (self.cache.keys, self.cache.values):
-            tensor.copy_(torch.randn(tensor.shape, generator=generator))
+            tensor[0, used] = torch.randn(len(used), *tensor.shape[2:], generator=generator).to(
+                tensor
+            )
         rows, tiling = len(self._batch.token_ids), Tiling(self._shape)
         sizes = (
             (shape.heads, shape.key_dim),

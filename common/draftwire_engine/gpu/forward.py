@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
+from draftwire_engine import parallel
 from draftwire_engine.batch import Batch
 from draftwire_engine.gpu.attention import Tiling, TritonAttention
 from draftwire_engine.gpu.layout import Layout, Shape, describe, exact_shape
 from draftwire_engine.hardware import pinned_for
 from draftwire_engine.kv_cache import KVCache
 from draftwire_engine.model import call_module
+from draftwire_engine.probe import MismatchError
 
 BUCKETS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _TABLE_ENTRIES = 1 << 22  # a batch with more blocks and nodes runs eagerly
@@ -46,19 +48,34 @@ class GraphRecorder:
     def __init__(self) -> None:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
+    @staticmethod
+    def _warm_up(run: Pass) -> None:
+        run()  # compiles kernels, and makes the libraries' workspaces
+        # A wait for the device raises here. During a capture it would leave the stream unusable.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            run()
+        except RuntimeError as error:
+            if "synchronizing" in str(error):
+                raise MismatchError(f"the model's code waits for the device: {error}") from error
+            raise
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize()
+        parallel.retire_collectives()
+
     def __call__(self, run: Pass) -> Pass:
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            run()  # compiles kernels, and makes the libraries' workspaces
-            # A wait for the device raises here. During a capture it would leave the stream unusable.
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                run()
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            logits = run()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(self._stream):  # it also restores the stream if a capture fails
+                self._warm_up(run)
+                with torch.cuda.graph(
+                    graph, self._pool, self._stream, capture_error_mode="thread_local"
+                ):
+                    logits = run()
+        finally:
+            torch.cuda.synchronize()
 
         def replay() -> torch.Tensor:
             graph.replay()

@@ -11,13 +11,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from draftwire.errors import StartupError
 from draftwire_engine import parallel
 from draftwire_engine.kv_cache import KVCache
 from draftwire_engine.model import Forward, Model
-from draftwire_engine.probe import Probe
+from draftwire_engine.probe import MismatchError, Probe
 
 logger = logging.getLogger(__name__)
 
+_WITHOUT_TRITON = "It runs on masked SDPA, with no graphs"
 # Matched by name, since a look-alike may scale where no check sees it.
 _NORMS = {
     f"{family}RMSNorm" for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
@@ -34,6 +36,11 @@ def _passes(paths: dict[str, bool], name: str, fallback: str, check: Callable[[]
         check()
         problem = None
     except Exception as error:  # a compiler or driver can raise anything
+        if parallel.size() > 1 and not isinstance(error, MismatchError):
+            hint = "; --no-graphs leaves them out" if name == "graphs" else ""
+            raise StartupError(  # the other ranks may be waiting in a collective, and cannot vote
+                f"the check of {name} failed on one rank: {error}{hint}"
+            ) from error
         problem = f"{type(error).__name__}: {error}"
         logger.debug("The check of %s failed.", name, exc_info=True)
     paths[name] = bool(parallel.least(problem is None))
@@ -73,7 +80,7 @@ def tune(model: Model, module: Any, probe: Probe, *, graphs: bool) -> Model:
         except Exception as error:
             problem = error
         if not parallel.least(problem is None):  # before a pass, which needs every rank
-            raise problem or RuntimeError("it failed on another rank")
+            raise MismatchError(problem or "it failed on another rank")
         tuned = replace(
             model, forward=EagerForward(module, Tiling(shape)), cache_shape=shape, kernels="triton"
         )
@@ -82,16 +89,29 @@ def tune(model: Model, module: Any, probe: Probe, *, graphs: bool) -> Model:
     if norms and not _passes(paths, "norms", "They run on transformers' code", fuse_norms):
         for layer in norms:
             del layer.forward
-    if not _passes(paths, "attention", "It runs on masked SDPA, with no graphs", use_triton):
+    if not _passes(paths, "attention", _WITHOUT_TRITON, use_triton):
         return replace(model, fast_paths=paths | ({"graphs": False} if graphs else {}))
     return replace(
-        tuned, fast_paths=paths, bind=partial(_capture, tuned, probe) if graphs else None
+        tuned, fast_paths=paths, bind=partial(_bind, tuned, model.forward, probe, graphs)
     )
 
 
-def _capture(model: Model, probe: Probe, cache: KVCache, paths: dict[str, bool]) -> Forward:
+def _bind(
+    model: Model,
+    fallback: Forward,
+    probe: Probe,
+    graphs: bool,
+    cache: KVCache,
+    paths: dict[str, bool],
+) -> Forward:
     from draftwire_engine.gpu import forward
 
+    # Triton compiles other code for a cache past 2 GiB, so the real one is checked too.
+    if not _passes(paths, "attention", _WITHOUT_TRITON, lambda: probe.check(model, cache)):
+        paths |= {"graphs": False} if graphs else {}
+        return fallback
+    if not graphs:
+        return model.forward
     replayed = model.forward
 
     def capture() -> None:
