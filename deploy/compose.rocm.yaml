@@ -2,7 +2,6 @@
 #   RENDER_GID=$(stat -c %g /dev/kfd) docker compose -f deploy/compose.yaml -f deploy/compose.rocm.yaml up
 services:
   verifier:
-    image: draftwire:0.1.0-rocm
     build: {dockerfile: deploy/rocm.Dockerfile}
     devices: [/dev/kfd, /dev/dri]
     group_add: ["${RENDER_GID:?set it to the group of /dev/kfd}"]

@@ -3,7 +3,6 @@
 name: draftwire
 
 x-service: &service
-  image: draftwire:0.1.0-cpu
   build: {context: .., dockerfile: deploy/cpu.Dockerfile}
   environment:
     HF_TOKEN:

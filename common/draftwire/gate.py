@@ -23,8 +23,7 @@ class Gate:
     def __init__(self, service: str, limit: int, limit_flags: str) -> None:
         self._service, self._limit, self._limit_flags = service, limit, limit_flags
         self._closed_because: str | None = "is not ready yet"
-        # A stream's future ends it, and its function says whether it is still only queued.
-        self._streams: dict[asyncio.Future[RequestError], Callable[[], bool]] = {}
+        self._streams: set[asyncio.Future[RequestError]] = set()  # setting one ends its stream
 
     def __len__(self) -> int:
         return len(self._streams)
@@ -44,11 +43,7 @@ class Gate:
         message = f"the {self._service} {self._closed_because}"
         return RequestError(grpc.StatusCode.UNAVAILABLE, message, retry_after=0)
 
-    async def serve(
-        self,
-        stream: Callable[[], Coroutine[Any, Any, None]],
-        is_queued: Callable[[], bool] = lambda: False,
-    ) -> None:
+    async def serve(self, stream: Callable[[], Coroutine[Any, Any, None]]) -> None:
         self.check_open()
         if len(self) >= self._limit:
             raise RequestError(
@@ -61,22 +56,21 @@ class Gate:
         async def until_ended() -> None:
             raise await ending
 
-        self._streams[ending] = is_queued
+        self._streams.add(ending)
         try:
             await run_together(stream(), until_ended())
         finally:
-            del self._streams[ending]
+            self._streams.remove(ending)
 
     async def drain(self, grace: float, is_working: Callable[[], bool]) -> None:
-        """Running streams get `grace` seconds. The others are told to resume elsewhere at once."""
+        """Streams get `grace` seconds to finish, and are then told to resume elsewhere."""
         self._closed_because = "is stopping"
         deadline = time.monotonic() + grace
         if self._streams:
             logger.info("Stopping: %d streams have up to %g s to finish.", len(self), grace)
-        while self._streams and is_working() and time.monotonic() < deadline:
-            for ending, is_queued in self._streams.items():
-                if is_queued() and not ending.done():
-                    ending.set_result(self._refusal())
+        while self._streams and time.monotonic() < deadline:
+            if not is_working():
+                break
             await asyncio.sleep(_POLL_SECONDS)
         # A failure carries no leave to retry, since one of these streams may have caused it.
         failure = f"the {self._service} failed"

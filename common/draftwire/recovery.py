@@ -17,12 +17,12 @@ class Recovery:
         self._breaks = 0
         self._first_failure = 0.0
 
-    def failed(self, *, broke: bool) -> None:
-        """`broke` means that a server had taken the request, and then ended without warning."""
-        if not self.attempts:
-            self._first_failure = time.monotonic()
+    def failed(self, *, was_taken: bool = False, warned: bool = False) -> None:
+        """A server that had taken the request may have warned that it would let go of it."""
+        if was_taken or not self.attempts:  # time in its queue was no time without a server
+            self.attempts, self._first_failure = 0, time.monotonic()
         self.attempts += 1
-        self._breaks += broke
+        self._breaks += was_taken and not warned
 
     def progressed(self) -> None:
         self.attempts = self._breaks = 0

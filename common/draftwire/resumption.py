@@ -16,6 +16,7 @@ from draftwire.telemetry import spans
 from draftwire.v1.generation_pb2 import GenerateRequest, GenerateResponse
 
 _METHOD = "draftwire.v1.GenerationService/Generate"
+_PASSING_SECONDS = 4.0
 # How gRPC and proxies report a connection that was lost.
 _LOST = {
     grpc.StatusCode.CANCELLED,
@@ -73,12 +74,16 @@ class Resumption:
         error, recovery = RequestError.from_rpc(failure), self._recovery
         invited = error is not None and error.retry_after is not None
         lost = failure.code() == grpc.StatusCode.UNAVAILABLE if error else failure.code() in _LOST
-        recovery.failed(broke=self._attempt_started and not invited)
+        recovery.failed(was_taken=self._attempt_started, warned=invited)
         self._attempt_started = False
         if self._started:
             patient = recovery.seconds < self._resume_timeout
-        else:  # nothing is lost yet, so each address gets one try
-            patient = recovery.attempts < self._addresses
+            # In a rollout, a new draft service may not have met the old model yet.
+            invited |= failure.code() == grpc.StatusCode.FAILED_PRECONDITION
+        else:  # nothing is lost yet, so each address gets one try, or a few while it is stopping
+            is_passing = invited and failure.code() == grpc.StatusCode.UNAVAILABLE
+            grace = min(self._resume_timeout, _PASSING_SECONDS) if is_passing else 0
+            patient = recovery.attempts < self._addresses or recovery.seconds < grace
         delay = recovery.backoff()
         in_time = time.monotonic() + delay < self._deadline
         if (invited or lost) and patient and in_time and not recovery.is_harmful:

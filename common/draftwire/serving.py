@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 GENERATION_SERVICE = "draftwire.v1.GenerationService"
 VERIFIER_SERVICE = "draftwire.v1.VerifierService"
 _FLUSH_SECONDS = 1.0  # for the last statuses to leave
+_NOTICE_SECONDS = 2.0  # for health checks to see NOT_SERVING, before the port closes
 _WATCH_SECONDS = 0.2
 
 T = TypeVar("T")
@@ -67,6 +68,7 @@ class Listener:
         for server in self._servers:
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         self._states = {"": True}
+        self._stopping: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
         await self._report(self._service, False)
@@ -78,6 +80,8 @@ class Listener:
         await self._health.enter_graceful_shutdown()
         for server in self._servers:
             await server.stop(_FLUSH_SECONDS)
+        if self._stopping:
+            await self._stopping
 
     async def _report(self, name: str, is_good: bool) -> bool:
         """Returns whether that is news."""
@@ -105,6 +109,11 @@ class Listener:
                 await asyncio.sleep(_WATCH_SECONDS)
                 await update()
 
+        async def go_away() -> None:
+            """Connections that stay open would bring every new call to this service, to be refused."""
+            await asyncio.sleep(_NOTICE_SECONDS)
+            self._stopping = asyncio.create_task(self.server.stop(self._grace + _FLUSH_SECONDS))
+
         gate.open()
         await update()
         async with in_background(watch()):
@@ -112,7 +121,8 @@ class Listener:
                 yield
             finally:
                 await self._report(self._service, False)
-                await gate.drain(self._grace, can_serve)
+                async with in_background(go_away()):
+                    await gate.drain(self._grace, is_alive)
 
 
 def reports_errors(handler: Handler[T]) -> Handler[T]:

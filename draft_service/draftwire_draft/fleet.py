@@ -6,6 +6,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import grpc
 
@@ -21,7 +22,7 @@ from draftwire_draft.target import Target
 logger = logging.getLogger(__name__)
 
 _RESOLVE_SECONDS, _POLL_SECONDS, _EAGER_POLL_SECONDS = 2.0, 1.0, 0.2
-_FORGET_MODEL_SECONDS = 600.0
+_SURVEY_SECONDS, _FORGET_MODEL_SECONDS = 2.5, 600.0
 _TRANSIENT = (
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -47,6 +48,23 @@ class Fleet:
     @property
     def is_available(self) -> bool:
         return any(replica.models for replica in self.replicas)
+
+    def target(self, fingerprint: str) -> Target | None:
+        """With the largest cache that its replicas have now."""
+        target, live = (
+            self.targets.get(fingerprint),
+            (own.models.get(fingerprint) for own in self.replicas),
+        )
+        largest = max(filter(None, live), key=lambda info: info.cache_tokens, default=None)
+        return replace(target, info=largest) if target and largest else target
+
+    async def check_draft(self) -> None:
+        """Raises unless the draft model fits a target. In a rollout, the old one may answer first."""
+        deadline = time.monotonic() + _SURVEY_SECONDS
+        while all(mismatches := [target.mismatch for target in self.targets.values()]):
+            if time.monotonic() > deadline and not self._learning.locked():
+                raise StartupError(mismatches[0])
+            await asyncio.sleep(_EAGER_POLL_SECONDS)
 
     async def run(self, describe: Describe) -> None:
         wanted: set[tuple[Endpoint, int]] = set()
@@ -129,6 +147,6 @@ class Fleet:
                 target = await asyncio.to_thread(describe, info, files)
                 self.targets[info.fingerprint] = target
                 logger.info("The target %s has the fingerprint %s.", info.model, info.fingerprint)
-                if target.mismatch and self.first_target.done():
+                if target.mismatch:
                     logger.warning("%s. Its requests go without the draft model.", target.mismatch)
         return True

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import grpc
 from opentelemetry.trace import Span
@@ -60,6 +61,12 @@ class _Prepared:
     key: str
 
 
+def _cache_needed(start: VerifyStart) -> int:
+    return len(start.prompt_token_ids) + max(
+        start.stopping.max_tokens - 1, len(start.output_token_ids)
+    )
+
+
 class Generation:
     def __init__(
         self, backing: Backing, request: GenerateRequest, call: Call, record: GenerationRecord
@@ -98,7 +105,7 @@ class Generation:
             raise self._no_verifier()
         if self._prepared and self._prepared.start.model_fingerprint == fingerprint:
             return self._prepared
-        if (target := self._fleet.targets.get(fingerprint)) is None:
+        if (target := self._fleet.target(fingerprint)) is None:
             raise RequestError(
                 grpc.StatusCode.FAILED_PRECONDITION,
                 "resume.model_fingerprint: no verifier of this service has that model",
@@ -113,7 +120,7 @@ class Generation:
         return self._prepared
 
     def _no_verifier(self) -> InterruptedStreamError:
-        self._recovery.failed(broke=False)
+        self._recovery.failed()
         return InterruptedStreamError(
             Cause.BROKEN, "no verifier answers", grpc.StatusCode.UNAVAILABLE
         )
@@ -125,7 +132,11 @@ class Generation:
             return
         fingerprint = prepared.start.model_fingerprint
         replica = self._backing.router.choose(
-            self._fleet.replicas, fingerprint, prepared.key, self._tried
+            self._fleet.replicas,
+            fingerprint,
+            prepared.key,
+            self._tried,
+            _cache_needed(prepared.start),
         )
         if replica is None:
             raise self._no_verifier()
@@ -145,7 +156,12 @@ class Generation:
                     code = grpc.StatusCode.OK
         except RequestError as error:
             code = error.code
-            raise
+            if link.accepted or not self._announced or code != grpc.StatusCode.INVALID_ARGUMENT:
+                raise
+            # Another verifier took this request, so this one differs, as in the size of its cache.
+            refusal = InterruptedStreamError(Cause.BUSY, error.for_logs, code)
+            self._note(refusal, replica, fingerprint, accepted=False)
+            raise refusal from None
         except InterruptedStreamError as interruption:
             code = interruption.code
             self._note(interruption, replica, fingerprint, link.accepted)
@@ -169,7 +185,10 @@ class Generation:
             self._backing.drafting, self._record, prepared.start, verifier, not target.mismatch
         )
         stream = replica.stub.Verify(timeout=call.time_left, metadata=metadata)
-        return Link(stream, speculation, self._backing.config.stall_timeout)
+        can_move = partial(
+            routing.untried, self._fleet.replicas, target.info.fingerprint, [replica]
+        )
+        return Link(stream, speculation, self._backing.config.stall_timeout, can_move)
 
     async def _announce(self, prepared: _Prepared, write: Write) -> None:
         if self._announced:
@@ -205,7 +224,7 @@ class Generation:
             return
         if self._call.is_overdue:
             raise RequestError(grpc.StatusCode.DEADLINE_EXCEEDED, "the deadline has passed")
-        self._recovery.failed(broke=accepted and cause != Cause.HANDED_OVER)
+        self._recovery.failed(was_taken=accepted, warned=cause == Cause.HANDED_OVER)
         self._tried.add(replica)
         self._setbacks += 1
         if cause in (Cause.BUSY, Cause.OTHER_MODEL):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import enum
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -67,7 +67,14 @@ def _stall(message: str) -> InterruptedStreamError:
 class Link:
     """A failure is queued behind the verdicts, so that all that was committed arrives."""
 
-    def __init__(self, call: Any, speculation: Speculation, stall_timeout: float) -> None:
+    def __init__(
+        self,
+        call: Any,
+        speculation: Speculation,
+        stall_timeout: float,
+        can_move: Callable[[], bool],
+    ) -> None:
+        self._can_move = can_move
         self._call, self._speculation, self._stall_timeout = call, speculation, stall_timeout
         self._verdicts: asyncio.Queue[Verdict | Exception] = asyncio.Queue()
         self._answered = asyncio.Event()
@@ -135,7 +142,12 @@ class Link:
                 self._answered.set()
                 self._speculation.begin(response.started, time.monotonic() - self._start_sent)
             case "heartbeat":
-                self._check(response.heartbeat.progress)
+                beat = response.heartbeat
+                self._check(beat.progress)
+                if beat.queued and beat.stopping and self._can_move():
+                    raise InterruptedStreamError(
+                        Cause.HANDED_OVER, "the verifier is stopping", grpc.StatusCode.CANCELLED
+                    )
             case "verdict":
                 self._speculation.report(response.verdict)
                 self._verdicts.put_nowait(response.verdict)

@@ -67,11 +67,20 @@ class Router:
         self._homes: OrderedDict[str, str] = OrderedDict()  # where each conversation last ran
 
     def choose(
-        self, replicas: Sequence[Replica], fingerprint: str, key: str, tried: Collection[Replica]
+        self,
+        replicas: Sequence[Replica],
+        fingerprint: str,
+        key: str,
+        tried: Collection[Replica],
+        cache_needed: int = 0,
     ) -> Replica | None:
         """Any replica that answers is worth a try, since the verifier checks the fingerprint."""
         doubts = {
-            replica: (fingerprint not in models, replica.suspect, replica in tried)
+            replica: (
+                fingerprint not in models or models[fingerprint].cache_tokens < cache_needed,
+                replica.suspect,
+                replica in tried,
+            )
             for replica in replicas
             if (models := replica.models)
         }

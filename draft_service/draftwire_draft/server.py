@@ -15,7 +15,6 @@ from opentelemetry.metrics import Meter
 
 from draftwire.access import Access
 from draftwire.config import DraftConfig
-from draftwire.errors import StartupError
 from draftwire.gate import Gate
 from draftwire.serving import GENERATION_SERVICE, Listener
 from draftwire.tasks import in_background
@@ -55,14 +54,14 @@ def _build_drafter(
     return Drafter(config, model, on_round_trip=metrics.network_time.record)
 
 
-def _watch(meter: Meter, backing: Backing, gate: Gate) -> None:
-    def verifiers() -> dict[str, float]:
-        replicas = list(backing.fleet.replicas)
-        up = sum(bool(replica.models) and not replica.suspect for replica in replicas)
-        return {"up": up, "down": len(replicas) - up}
+def _verifier_states(fleet: Fleet) -> dict[str, float]:
+    replicas = list(fleet.replicas)
+    up = sum(bool(replica.models) and not replica.suspect for replica in replicas)
+    return {"up": up, "down": len(replicas) - up}
 
+
+def _watch(meter: Meter, backing: Backing, gate: Gate) -> None:
     drafter, switch = backing.drafting.drafter, backing.drafting.switch
-    gauges(meter, "draftwire.verifiers", "The verifiers' addresses.", "state", verifiers)
     gauge(meter, "draftwire.streams", "Open generations.", lambda: len(gate))
     gauge(
         meter,
@@ -110,14 +109,16 @@ async def running(
 
         draft = await worker.run(lambda: load_draft(config))
         logger.info("Waiting for a verifier at %s", config.verifier_address)
+        states = partial(_verifier_states, fleet)
+        gauges(telemetry.meter, "draftwire.verifiers", "The verifiers' addresses.", "state", states)
         describe = partial(Target.build, draft=draft.vocabulary if draft else None)
         vital: list[asyncio.Future[None]] = [*await enter(in_background(fleet.run(describe)))]
         either: list[asyncio.Future[Any]] = [fleet.first_target, *vital]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         for ended in filter(asyncio.Future.done, vital):
             ended.result()
-        if mismatch := fleet.first_target.result().mismatch:
-            raise StartupError(mismatch)
+        fleet.first_target.result()
+        await fleet.check_draft()
         # The draft is timed now that the verifier has warmed up, in case they share cores.
         drafter = await worker.run(lambda: _build_drafter(config, draft, metrics))
         if drafter:

@@ -1,3 +1,4 @@
+import time
 from collections import Counter
 
 import grpc
@@ -66,9 +67,19 @@ def test_the_new_model_takes_requests_until_it_is_full_even_if_an_old_replica_re
 def test_backoff_is_jittered_grows_and_is_capped():
     recovery, longest = Recovery(), []
     for _ in range(12):
-        recovery.failed(broke=False)
+        recovery.failed()
         delays = {recovery.backoff() for _ in range(200)}
         assert len(delays) > 190
         longest.append(max(delays))
     assert longest[0] <= 0.02 < 0.5 < longest[-1] <= 1
     assert not recovery.is_harmful
+
+
+def test_time_in_a_queue_does_not_count_as_time_without_a_server(monkeypatch):
+    recovery = Recovery()
+    recovery.failed(was_taken=True)
+    later = time.monotonic() + 100
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    assert recovery.seconds > 99
+    recovery.failed(was_taken=True, warned=True)
+    assert (recovery.seconds, recovery.is_harmful) == (0, False)

@@ -140,8 +140,12 @@ async def test_a_request_that_kills_verifiers_is_stopped_after_two(cluster):
 
 async def test_a_draining_verifier_finishes_what_runs_and_hands_over_what_is_queued(cluster):
     other_address = free_address()
-    leaving = await cluster.verifier(max_running=1, grace_period=60)
-    draft = await cluster.draft(verifier_address=f"{leaving.address},{other_address}")
+    leaving = await cluster.verifier(
+        max_running=1, grace_period=60, health_listen=(probes := free_address())
+    )
+    draft = await cluster.draft(
+        verifier_address=f"{leaving.address},{other_address}", stall_timeout=8
+    )
     client = await cluster.client(draft)
     with passes_held(leaving, after=3) as held:
         running = asyncio.create_task(client.generate(PROMPT, **OPTIONS))
@@ -151,11 +155,70 @@ async def test_a_draining_verifier_finishes_what_runs_and_hands_over_what_is_que
         await cluster.verifier(listen=other_address)
         stopping = asyncio.create_task(leaving.stop())
         assert (await queued).finish.failovers == 1
-        assert await health(leaving.address, VERIFIER_SERVICE) == NOT_SERVING
-        assert await health(leaving.address, "") == SERVING
+        assert await health(probes, VERIFIER_SERVICE) == NOT_SERVING
+        assert await health(probes, "") == SERVING
         assert (await client.generate(PROMPT, max_tokens=1)).finish.failovers == 0
     assert ((await running).finish.failovers, essence(await running)) == (0, essence(await queued))
     await stopping
+
+
+async def test_streams_finish_when_every_service_is_stopping_at_once(cluster, monkeypatch):
+    monkeypatch.setattr(replica, "_REMEMBERED_SECONDS", 1.5)
+    verifier = await cluster.verifier(max_running=1, grace_period=60, pass_seconds=0.01)
+    draft = await cluster.draft(verifier, grace_period=60, stall_timeout=4)
+    client = await cluster.client(draft, resume_timeout=0)
+    streams = [client.stream(PROMPT, max_draft_tokens=0, **OPTIONS) for _ in range(2)]
+    for responses in streams:
+        await anext(responses)
+    await asyncio.gather(draft.stop(), verifier.stop())
+    for responses in streams:  # the second was queued, with nowhere else to go
+        assert [own async for own in responses][-1].finish.output_tokens == 150
+
+
+async def test_a_stopping_draft_service_lets_go_of_its_connections(cluster):
+    """One address before two pods, as a ClusterIP is: a connection stays with the pod that it has."""
+    verifier = await cluster.verifier(pass_seconds=0.05)
+    old, new = [await cluster.draft(verifier, grace_period=60) for _ in range(2)]
+    client = await cluster.client(old)
+    long = client.stream(PROMPT, ignore_eos=True, max_draft_tokens=0)
+    await anext(long)
+    old.network._destination = new.network._destination
+    stopping = asyncio.create_task(old.stop())
+    await asyncio.sleep(0.1)
+    assert (await client.generate(PROMPT, max_tokens=1)).token_ids
+    assert not stopping.done()
+    await long.aclose()
+    await stopping
+
+
+async def test_a_request_goes_only_to_a_verifier_whose_cache_can_hold_it(
+    cluster, request_and_truth
+):
+    options, truth = request_and_truth
+    small, address = await cluster.verifier(cache_size=2 * 8192), free_address()
+    draft = await cluster.draft(verifier_address=f"{small.address},{address}")
+    client, large = (
+        await cluster.client(draft, resume_timeout=0),
+        await cluster.verifier(listen=address),
+    )
+    await eventually(lambda: all(own.models for own in draft.fleet.replicas))
+
+    async def restart():
+        await large.stop()
+        await cluster.verifier(listen=address)
+
+    assert essence(await disturbed(client.stream(PROMPT, **options), restart)) == truth
+
+
+async def test_a_draft_service_starts_if_its_model_fits_any_target(cluster, zoo, good_draft):
+    misfit, address = (
+        await cluster.verifier(zoo.model(tokens=[*TOKENS[:3], *reversed(TOKENS[3:])], seed=2)),
+        free_address(),
+    )
+    fitting = await cluster.verifier(listen=address)
+    fitting.network.silence()
+    asyncio.get_running_loop().call_later(1, fitting.network.reset)
+    assert (await cluster.draft(misfit, fitting, model=good_draft)).drafter
 
 
 async def test_new_requests_move_to_a_new_model_while_running_ones_finish(cluster, zoo, good_draft):
@@ -262,7 +325,7 @@ async def test_the_draft_may_start_first_and_is_ready_only_with_a_verifier(clust
         error = RequestError.from_rpc(await failure_of(client.generate(PROMPT)))
         return error.code == grpc.StatusCode.UNAVAILABLE and error.retry_after is not None
 
-    async with AsyncClient(address) as client:
+    async with AsyncClient(address, resume_timeout=0) as client:
         assert await refused()
         verifier = await cluster.verifier(listen=verifier_address)
         await starting

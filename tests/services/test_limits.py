@@ -87,7 +87,7 @@ async def test_a_slow_client_is_parked_delays_no_one_on_its_channel_and_loses_no
 
 
 async def test_a_slow_drafter_is_paused_without_its_cache_and_loses_nothing(
-    cluster, oracle, monkeypatch
+    cluster, pair, monkeypatch
 ):
     monkeypatch.setattr(engine, "MAX_UNREAD", 20)
     verifier = await cluster.verifier(pass_seconds=0.001)
@@ -99,4 +99,4 @@ async def test_a_slow_drafter_is_paused_without_its_cache_and_loses_nothing(
         await eventually(lambda: allocator.available == allocator.block_count)
         assert verifier.engine.pulse.steps < 400
         output = [token async for response in call for token in committed_ids(response.verdict)]
-    assert output == oracle.generate(PROMPT, 500, seed=1, ignore_eos=True)
+    assert output == (await pair.client.generate(PROMPT, **LONG)).token_ids

@@ -176,6 +176,7 @@ def test_the_fingerprint_covers_weights_dtype_and_template_but_not_tuning(zoo, t
         fingerprint(zoo.model(seed=9)),
         fingerprint(target, dtype="bfloat16"),
         fingerprint(zoo.model(template="x")),
+        fingerprint(zoo.model(generation={"temperature": 0.25})),
     ]
-    assert len({fingerprint(target), *others}) == 4
+    assert len({fingerprint(target), *others}) == 5
     assert fingerprint(target) == fingerprint(target, cache_size=1 << 20, fuse=False)

@@ -68,5 +68,7 @@ class VerifierService:
     async def Verify(self, requests: object, context: Any) -> None:
         with self._calls.rpc(f"{VERIFIER_SERVICE}/Verify", context) as call:
             loaded = self._ready()
-            stream = VerifyStream(context, call, loaded.target, loaded.engine, loaded.metrics)
-            await self._gate.serve(stream.run, stream.is_queued)
+            stream = VerifyStream(
+                context, call, loaded.target, loaded.engine, loaded.metrics, self._gate
+            )
+            await self._gate.serve(stream.run)

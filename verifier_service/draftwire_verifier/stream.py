@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 
 from draftwire.errors import InvalidFieldError, RequestError
+from draftwire.gate import Gate
 from draftwire.tasks import from_any_thread, run_together
 from draftwire.telemetry.calls import Call
 from draftwire.tree import Tree
@@ -23,15 +24,18 @@ START_SECONDS = 10.0
 
 class VerifyStream:
     def __init__(
-        self, context: Any, call: Call, target: Target, engine: Engine, metrics: VerifierMetrics
+        self,
+        context: Any,
+        call: Call,
+        target: Target,
+        engine: Engine,
+        metrics: VerifierMetrics,
+        gate: Gate,
     ) -> None:
-        self._context, self._target, self._engine = context, target, engine
+        self._context, self._target, self._engine, self._gate = context, target, engine, gate
         self._record = StreamRecord(call, metrics)
         self._outbox: asyncio.Queue[Delivery] = asyncio.Queue()  # the engine bounds it
         self._request: Request | None = None
-
-    def is_queued(self) -> bool:
-        return self._request is None or self._request.admitted_at is None
 
     async def run(self) -> None:
         start = await self._read_start()
@@ -96,7 +100,9 @@ class VerifyStream:
                     delivery = await self._outbox.get()
             except TimeoutError:
                 beat = pb.Heartbeat(
-                    progress=self._engine.progress(), queued=not request.table.blocks
+                    progress=self._engine.progress(),
+                    queued=not request.table.blocks,
+                    stopping=not self._gate.is_open,
                 )
                 await self._context.write(pb.VerifyResponse(heartbeat=beat))
                 continue

@@ -83,6 +83,7 @@ def _fingerprint(checkpoint: Checkpoint, tokenizer: Any, info: GetModelInfoRespo
         info.runtime.dtype,
         tokenizer.backend_tokenizer.to_str(),
         repr(tokenizer.chat_template),
+        info.default_sampling.SerializeToString(deterministic=True).hex(),
         repr([info.context_length, *info.eos_token_ids]),
     )
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()

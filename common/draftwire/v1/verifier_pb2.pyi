@@ -61,7 +61,7 @@ class GetModelInfoResponse(_message.Message):
     model: _builtins.str
     """The name or folder that the model was loaded from."""
     fingerprint: _builtins.str
-    """A hash of the weights, configuration, data type, context length, tokenizer and chat template."""
+    """A hash of the weights, configuration, data type, context length, defaults, tokenizer and template."""
     vocabulary_size: _builtins.int
     """Token ids are below this. Padding in the model's head is not counted."""
     context_length: _builtins.int
@@ -479,8 +479,11 @@ class Heartbeat(_message.Message):
 
     PROGRESS_FIELD_NUMBER: _builtins.int
     QUEUED_FIELD_NUMBER: _builtins.int
+    STOPPING_FIELD_NUMBER: _builtins.int
     queued: _builtins.bool
     """The request is waiting for a place or for cache."""
+    stopping: _builtins.bool
+    """The verifier is in its grace period, so a queued request may do better on another."""
     @_builtins.property
     def progress(self) -> Global___Progress:
         """What the engine is doing now."""
@@ -490,10 +493,11 @@ class Heartbeat(_message.Message):
         *,
         progress: Global___Progress | None = ...,
         queued: _builtins.bool = ...,
+        stopping: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "queued", b"queued"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "queued", b"queued", "stopping", b"stopping"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,6 +32,10 @@ draft:
   nodeSelector: {}
   tolerations: []
 
+# The ids of the nodes' groups that own /dev/kfd and /dev/dri/renderD*. The pods are not root, and
+# cannot open a GPU without them. Read yours with `stat -c %g /dev/kfd`; these are common ones.
+gpuGroups: [44, 109, 110, 992, 993]
+
 # Changing this restarts nothing. It arrives when the kubelet next syncs the ConfigMap.
 speculation: true
 
@@ -57,6 +61,10 @@ auth:
 
 # Added to every container, such as OTEL_EXPORTER_OTLP_ENDPOINT.
 env: {}
+
+# For the Prometheus Operator. The pods' annotations can name one port, so the shared placement needs this.
+podMonitor:
+  enabled: false
 
 autoscaling:
   # Of verifiers. It needs an adapter that serves draftwire_requests_waiting as a pod metric.

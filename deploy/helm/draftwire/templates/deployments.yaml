@@ -44,6 +44,9 @@ spec:
         runAsNonRoot: true
         runAsUser: 10001
         fsGroup: 10001
+        {{- if gt $gpus 0 }}
+        supplementalGroups: {{ toJson $.Values.gpuGroups }}
+        {{- end }}
         seccompProfile: {type: RuntimeDefault}
       {{- with $.Values.image.pullSecrets }}
       imagePullSecrets: {{ toJson . }}

@@ -28,6 +28,8 @@ spec:
     loadBalancer: {simple: {{ eq $service "verifier" | ternary "PASSTHROUGH" "LEAST_REQUEST" }}}
     connectionPool:
       http: {idleTimeout: 3600s}
+      # The sidecar answers its caller's pings itself, so it must be the one to notice a lost node.
+      tcp: {tcpKeepalive: {time: 10s, interval: 5s, probes: 3}}
 {{- end }}
 {{- range $role := include "draftwire.roles" . | splitList " " }}
 {{- $scope := dict "root" $ "role" $role }}
@@ -42,5 +44,6 @@ spec:
     matchLabels:
       {{- include "draftwire.selector" $scope | nindent 6 }}
   mtls: {mode: STRICT}
+  portLevelMtls: {"9464": {mode: PERMISSIVE}, "9465": {mode: PERMISSIVE}}  # metrics
 {{- end }}
 {{- end }}
