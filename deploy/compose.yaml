@@ -28,8 +28,10 @@ services:
       - --draft-model=${DRAFT_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       - --verifier-address=envoy:50052
       - --listen=0.0.0.0:50051
+      - --http=0.0.0.0:8000
       - --metrics-listen=0.0.0.0:9464
       - --behind-mesh
+    ports: ["127.0.0.1:8000:8000"]
 
   envoy:
     image: envoyproxy/envoy:v1.40.2

@@ -21,6 +21,7 @@ if not torch.cuda.is_available():
 
 from hypothesis import HealthCheck, settings
 
+from tests.support.cluster import Cluster
 from tests.support.devices import build_stand_in
 from tests.support.oracle import Oracle
 from tests.support.services import serve
@@ -65,3 +66,9 @@ def oracle(target):
 async def pair(target, good_draft):
     async with serve(target, good_draft) as services:
         yield services
+
+
+@pytest.fixture
+async def cluster(target):
+    async with Cluster(target) as running:
+        yield running

@@ -171,6 +171,25 @@ def credentials(prefix: str, peer: str) -> Callable[[F], F]:
 
 
 generating = _group(
+    address_flag("--http", None, "Also serve the OpenAI API here."),
+    flag(
+        "--served-model-name",
+        metavar="NAME[,...]",
+        help="The model's names in that API. Unset: the verifier's --target-model.",
+    ),
+    _file_flag("--chat-template", "A Jinja template to use instead of the target's."),
+    flag(
+        "--chat-template-kwargs",
+        type=json_object,
+        metavar="JSON",
+        help="Default variables for the template.",
+    ),
+    flag(
+        "--tool-format",
+        type=click.Choice(["auto", "hermes", "llama3"]),
+        default=DraftConfig.tool_format,
+        help="How the model writes tool calls. auto reads that off the template.",
+    ),
     flag(
         "--max-streams",
         type=_POSITIVE,

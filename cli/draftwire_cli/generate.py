@@ -14,7 +14,7 @@ from opentelemetry import trace
 from draftwire import Client, Credentials, Prompt, build_request
 from draftwire.telemetry import export
 from draftwire.transport import DRAFT_ADDRESS
-from draftwire_cli.flags import addresses_flag, credentials, flag, seconds
+from draftwire_cli.flags import addresses_flag, credentials, flag, json_object, seconds
 from draftwire_cli.terminal import printable
 
 
@@ -83,6 +83,13 @@ def _prompt(text: str, system: str | None, raw: bool) -> Prompt:
 @flag("--top-logprobs", type=int, help="Alternatives for each token. Needs --json.")
 @flag("--max-draft-tokens", type=int, help="Guesses a pass. 0 is plain decoding. Unset: automatic.")
 @flag("--cache-salt", help="Share cached prefixes only with requests that give this salt.")
+@flag("--json-schema", type=json_object, metavar="JSON", help="The reply follows this JSON Schema.")
+@flag("--regex", help="The reply matches this.")
+@flag("--one-of", "choices", multiple=True, help="The reply is one of these. Repeat for more.")
+@flag("--prediction", help="Text that the reply should mostly repeat. It changes only speed.")
+@flag(
+    "--chat-template-kwargs", type=json_object, metavar="JSON", help="Variables for the template."
+)
 @flag("--request-id", help="Names the call in the services' logs and spans.")
 @credentials("", "the draft services")
 def generate(
@@ -95,10 +102,11 @@ def generate(
     request_id: str | None,
     **options: Any,
 ) -> None:
-    """Stream the reply to PROMPT ("-" reads standard input)."""
+    """Stream the reply to PROMPT ("-" reads standard input). Reasoning goes to standard error."""
     if options["top_logprobs"] is not None and not as_json:
         raise click.UsageError("--top-logprobs needs --json")
     options["logit_bias"] = dict(options["logit_bias"])
+    options["choices"] = options["choices"] or None
     access = take_credentials(options)
     try:
         request = build_request(_prompt(prompt, system, raw), **options)
@@ -115,6 +123,7 @@ def generate(
                         flush=True,
                     )
                 else:
+                    print(printable(response.reasoning), end="", file=sys.stderr, flush=True)
                     text = printable(response.text) if sys.stdout.isatty() else response.text
                     print(text, end="\n" if response.HasField("finish") else "", flush=True)
         except grpc.RpcError as error:

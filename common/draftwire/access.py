@@ -5,6 +5,7 @@ from __future__ import annotations
 import hmac
 import ipaddress
 import logging
+import ssl
 from collections.abc import Callable
 from typing import Any
 
@@ -76,6 +77,32 @@ class Access:
         first = grpc.ssl_server_certificate_configuration([in_use[0]], in_use[1])
         fetcher: Any = renewed  # the stubs do not know that None keeps the certificate
         return grpc.dynamic_ssl_server_credentials(first, fetcher, in_use[1] is not None)
+
+    def ssl_context(self) -> ssl.SSLContext | None:
+        """The same TLS, for HTTP."""
+        config = self._config
+        if (in_use := self._pem.value) is None:
+            return None
+
+        def build() -> ssl.SSLContext:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(str(config.tls_cert), config.tls_key)
+            if config.tls_client_ca:
+                context.load_verify_locations(config.tls_client_ca)
+                context.verify_mode = ssl.CERT_REQUIRED
+            return context
+
+        first = build()
+        current = first
+
+        def choose(connection: Any, *_: object) -> None:
+            nonlocal in_use, current
+            if self._pem.value != in_use:
+                current, in_use = build(), self._pem.value
+            connection.context = current
+
+        first.sni_callback = choose  # it runs at each handshake
+        return first
 
     def allows(self, authorization: str) -> bool:
         scheme, _, offered = authorization.partition(" ")

@@ -76,6 +76,11 @@ class DraftConfig(ServiceConfig):
     failover_timeout: float = 60.0
     max_streams: int = 1024
     speculation_file: str | None = None
+    http: str | None = None
+    served_model_name: str | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: str | None = None
+    tool_format: str = "auto"
     draft_model: str | None = None
     draft_revision: str | None = None
     draft_device: str = "auto"
@@ -88,6 +93,8 @@ class DraftConfig(ServiceConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.served_model_name is not None and not self.http:
+            raise StartupError("--served-model-name needs --http")
         for name in (own.name for own in fields(self) if own.name.startswith("draft_")):
             if self.draft_model is None and getattr(self, name) != getattr(DraftConfig, name):
                 raise StartupError(f"--{name.replace('_', '-')} needs --draft-model")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypedDict, Unpack, cast
@@ -14,8 +15,8 @@ from draftwire.v1.options_pb2 import (
     TokenLogprob,
 )
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]] | pb.GenerateRequest
-"""Text to continue, token ids, chat messages with `role` and `content`, or a whole request."""
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | pb.GenerateRequest
+"""Text to continue, token ids, chat messages in OpenAI's shape, or a whole request."""
 
 
 class Options(TypedDict, total=False):
@@ -40,6 +41,17 @@ class Options(TypedDict, total=False):
     max_draft_tokens: int | None
     resume: pb.Resume | None
     cache_salt: str | None
+    prediction: str | None
+    json_schema: Mapping[str, Any] | str | None
+    json_object: bool | None
+    regex: str | None
+    choices: Sequence[str] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: (
+        str | Mapping[str, Any] | None
+    )  # "auto", "none", "required", or OpenAI's named form
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 _GROUP_OF_OPTION = {
@@ -48,9 +60,33 @@ _GROUP_OF_OPTION = {
         ("sampling", SamplingOptions),
         ("stopping", StoppingOptions),
         ("speculation", SpeculationOptions),
+        ("structure", pb.Structure),
+        ("chat", pb.Chat),
     )
     for name in message.DESCRIPTOR.fields_by_name
 }
+_TOOL_CHOICES = {
+    "auto": pb.TOOL_CHOICE_UNSPECIFIED,
+    "none": pb.TOOL_CHOICE_NONE,
+    "required": pb.TOOL_CHOICE_REQUIRED,
+}
+
+
+def _json(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _message(turn: Mapping[str, Any]) -> pb.ChatMessage:
+    calls = [
+        pb.ToolCall(
+            id=own.get("id"),
+            name=own["function"]["name"],
+            arguments=_json(own["function"]["arguments"]),
+        )
+        for own in turn.get("tool_calls") or ()
+    ]
+    fields: dict[str, Any] = {**turn, "tool_calls": calls}
+    return pb.ChatMessage(**fields)
 
 
 def _with_prompt(prompt: Prompt) -> pb.GenerateRequest:
@@ -59,27 +95,65 @@ def _with_prompt(prompt: Prompt) -> pb.GenerateRequest:
     if isinstance(prompt, str):
         return pb.GenerateRequest(text=prompt)
     if len(prompt) and isinstance(prompt[0], Mapping):
-        messages = [pb.ChatMessage(**turn) for turn in cast("Sequence[Mapping[str, str]]", prompt)]
+        messages = map(_message, cast("Sequence[Mapping[str, Any]]", prompt))
         return pb.GenerateRequest(chat=pb.Chat(messages=messages))
     return pb.GenerateRequest(tokens=pb.Tokens(ids=cast("Sequence[int]", prompt)))
 
 
+def _field(name: str, value: Any) -> tuple[str, Any]:
+    """An option as the request has it."""
+    if name in ("stop_strings", "choices") and isinstance(value, str):
+        value = [value]  # protobuf would take each character for one
+    match name:
+        case "choices":
+            return name, {"texts": value}
+        case "json_schema":
+            return name, _json(value)
+        case "tools":
+            return name, list(map(_json, value))
+        case "chat_template_kwargs":
+            return "template_kwargs", _json(value)
+        case "tool_choice" if isinstance(value, Mapping):
+            return "tool_name", value["function"]["name"]
+        case "tool_choice":
+            return name, _TOOL_CHOICES[value]
+    return name, value
+
+
+def _option(request: pb.GenerateRequest, option: str, value: Any) -> pb.GenerateRequest:
+    name, value = _field(option, value)
+    group = _GROUP_OF_OPTION.get(name)
+    if group == "chat" and not request.HasField("chat"):
+        raise ValueError("the prompt must be a chat")
+    if group == "structure" and request.structure.WhichOneof("form") not in (None, name):
+        raise ValueError("only one kind of structured output may be set")
+    fields: dict[str, Any] = {group: {name: value}} if group else {name: value}
+    return pb.GenerateRequest(**fields)
+
+
 def build_request(prompt: Prompt, **options: Unpack[Options]) -> pb.GenerateRequest:
     """The request that the clients send for a prompt and options."""
-    request = _with_prompt(prompt)
-    for name, value in options.items():
-        if name not in Options.__annotations__:
-            raise TypeError(f"unknown option {name!r}")
-        if name == "stop_strings" and isinstance(value, str):
-            value = [value]  # protobuf would take each character for a stop string
-        fields: dict[str, Any] = {name: value}
-        if group := _GROUP_OF_OPTION.get(name):
-            fields = {group: fields}
-        try:
-            request.MergeFrom(pb.GenerateRequest(**fields))
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{name}: {error}") from None
+    if unknown := options.keys() - Options.__annotations__:
+        raise TypeError(f"unknown option {min(unknown)!r}")
+    name = "prompt"
+    try:
+        request = _with_prompt(prompt)
+        for name, value in options.items():
+            if value is not None:
+                request.MergeFrom(_option(request, name, value))
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{name}: {error}") from None
     return request
+
+
+def join_calls(pieces: Iterable[pb.ToolCall]) -> list[pb.ToolCall]:
+    calls: dict[int, pb.ToolCall] = {}
+    for piece in pieces:
+        call = calls.setdefault(
+            piece.index, pb.ToolCall(index=piece.index, id=piece.id, name=piece.name)
+        )
+        call.arguments += piece.arguments
+    return list(calls.values())
 
 
 @dataclass(frozen=True)
@@ -91,6 +165,8 @@ class Reply:
     logprobs: list[TokenLogprob]
     start: pb.GenerationStart
     finish: pb.GenerationFinish
+    reasoning: str
+    tool_calls: list[pb.ToolCall]
 
     @classmethod
     def join(cls, responses: Iterable[pb.GenerateResponse]) -> Self:
@@ -101,4 +177,24 @@ class Reply:
             logprobs=[logprob for piece in pieces for logprob in piece.logprobs],
             start=pieces[0].start,
             finish=pieces[-1].finish,
+            reasoning="".join(piece.reasoning for piece in pieces),
+            tool_calls=join_calls(call for piece in pieces for call in piece.tool_calls),
         )
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the next turn of its chat."""
+        calls = [
+            {
+                "id": own.id,
+                "type": "function",
+                "function": {"name": own.name, "arguments": own.arguments},
+            }
+            for own in self.tool_calls
+        ]
+        return {
+            "role": "assistant",
+            "content": self.text,
+            "reasoning": self.reasoning,
+            "tool_calls": calls,
+        }

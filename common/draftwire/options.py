@@ -144,6 +144,8 @@ def check_start(
     check_range("speculation.max_draft_tokens", start.speculation.max_draft_tokens, 0, MAX_NODES)
     if len(start.cache_salt) > MAX_SALT_LENGTH:
         raise InvalidFieldError("cache_salt", f"at most {MAX_SALT_LENGTH} characters are allowed")
+    if start.grammar and start.stopping.ignore_eos:
+        raise InvalidFieldError("stopping.ignore_eos", "a reply that follows a grammar must end")
     max_length = _max_length(start, model, prompt_field)
     check_token_ids(prompt_field, start.prompt_token_ids, model.vocabulary_size)
 

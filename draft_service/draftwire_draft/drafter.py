@@ -24,7 +24,7 @@ from draftwire.v1.verifier_pb2 import (
 from draftwire_draft import shaping
 from draftwire_draft.confidence import Calibration
 from draftwire_draft.guesses import Guess, GuessTree, as_tree
-from draftwire_draft.lookup import Lookup
+from draftwire_draft.hints import Guidance, Hints
 from draftwire_draft.model import DraftModel
 from draftwire_draft.policy import PROBE_ROUNDS, Policy
 from draftwire_draft.stream import Offer, Stream
@@ -73,9 +73,12 @@ class Drafter:
         send: Callable[[Offer | None], object],
         *,
         model_fits: bool = True,
+        guidance: Guidance | None = None,
     ) -> Stream:
         token_ids = [*start.prompt_token_ids, *start.output_token_ids]
-        lookup = Lookup(token_ids) if self._config.lookup else None
+        hints = Hints(
+            token_ids, len(start.prompt_token_ids), guidance or Guidance(), self._config.lookup
+        )
         ending_ids = options.ending_ids(start.stopping, verifier)
         stream = Stream(
             settings=settings_for(start, verifier),
@@ -83,7 +86,7 @@ class Drafter:
             prompt_length=len(start.prompt_token_ids),
             max_length=started.max_length,
             node_limit=options.node_limit(start.speculation),
-            tree=GuessTree(self._calibration, lookup, ending_ids, self._config.max_branches),
+            tree=GuessTree(self._calibration, hints, ending_ids, self._config.max_branches),
             table=BlockTable(start.cache_salt),
             outlook=started.outlook,
             max_wait=to_seconds(start.max_wait),
@@ -355,7 +358,7 @@ class Drafter:
             max_wait = stream.max_wait
         elif stream.uses_model:
             max_wait = self.policy.model_wait(stream.outlook)
-        elif self._config.lookup and self.policy.rows_to_spare(stream.outlook):
+        elif stream.tree.hints and self.policy.rows_to_spare(stream.outlook):
             max_wait = self.policy.lookup_wait(
                 stream.outlook, sum(guess.chance for guess in stream.verifying)
             )

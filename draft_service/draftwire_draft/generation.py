@@ -25,6 +25,7 @@ from draftwire.v1.generation_pb2 import GenerateRequest, GenerateResponse, Gener
 from draftwire.v1.verifier_pb2 import Verdict, VerifyStart
 from draftwire_draft import routing
 from draftwire_draft.fleet import Fleet
+from draftwire_draft.hints import Guidance
 from draftwire_draft.link import Cause, InterruptedStreamError, Link
 from draftwire_draft.record import GenerationRecord
 from draftwire_draft.replica import Replica
@@ -58,6 +59,7 @@ class _Prepared:
     target: Target
     start: VerifyStart  # its output ids grow with the reply, so it always resumes from there
     transcript: Transcript
+    guidance: Guidance
     key: str
 
 
@@ -80,10 +82,12 @@ class Generation:
         self._setbacks = 0
 
     async def run(self, write: Write) -> None:
-        if self._request.speculation.max_draft_tokens > 0 and not self._backing.drafting.drafter:
-            raise InvalidFieldError(
-                "speculation.max_draft_tokens", "this service has no draft model or lookup"
-            )
+        request = self._request
+        if (
+            request.speculation.max_draft_tokens > 0 or request.prediction
+        ) and not self._backing.drafting.drafter:
+            field = "prediction" if request.prediction else "speculation.max_draft_tokens"
+            raise InvalidFieldError(field, "this service has no draft model or lookup")
         while True:
             try:
                 return await self._attempt(await self._prepare(), write)
@@ -111,12 +115,18 @@ class Generation:
                 "resume.model_fingerprint: no verifier of this service has that model",
             )
         began = time.monotonic()
-        start, transcript = await asyncio.to_thread(target.prepare, self._request)
+        prepared = await asyncio.to_thread(target.prepare, self._request)
+        start, grammar = prepared.start, None
+        if start.grammar:
+            field = "structure" if self._request.HasField("structure") else "chat.tools"
+            grammar = await target.grammars.compile(field, start.grammar)
         interval = self._backing.config.stall_timeout / _HEARTBEATS_IN_A_STALL
         start.heartbeat_interval.CopyFrom(to_duration(interval))
         self._record.prepared(began, target.info, start)
         key = routing.conversation_key(self._request, start.prompt_token_ids)
-        self._prepared = _Prepared(target, start, transcript, key)
+        self._prepared = _Prepared(
+            target, start, prepared.transcript, Guidance(grammar, prepared.prediction), key
+        )
         return self._prepared
 
     def _no_verifier(self) -> InterruptedStreamError:
@@ -182,7 +192,12 @@ class Generation:
         )
         verifier = replica.models.get(target.info.fingerprint, target.info)
         speculation = Speculation(
-            self._backing.drafting, self._record, prepared.start, verifier, not target.mismatch
+            self._backing.drafting,
+            self._record,
+            prepared.start,
+            verifier,
+            not target.mismatch,
+            prepared.guidance,
         )
         stream = replica.stub.Verify(timeout=call.time_left, metadata=metadata)
         can_move = partial(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from draftwire.tree import Tree
 from draftwire_accept import Candidate
 from draftwire_draft.confidence import Calibration, Evidence
-from draftwire_draft.lookup import Lookup
+from draftwire_draft.hints import Hints
 
 _NEGLIGIBLE = 0.004
 
@@ -54,13 +54,13 @@ class GuessTree:
     def __init__(
         self,
         calibration: Calibration,
-        lookup: Lookup | None,
+        hints: Hints | None,
         ending_ids: frozenset[int],
         max_branches: int,
     ) -> None:
         self.root = Guess(())
         self.max_depth = 0
-        self._calibration, self._lookup = calibration, lookup
+        self._calibration, self.hints = calibration, hints
         self._ending_ids, self._max_branches = ending_ids, max_branches
 
     def is_open(self, guess: Guess) -> bool:
@@ -97,8 +97,8 @@ class GuessTree:
     def refresh(self, max_depth: int) -> None:
         """Brings chances and lookups up to date, from the root down."""
         self.max_depth = max_depth
-        if self._lookup:
-            self._lookup.catch_up()
+        if self.hints:
+            self.hints.catch_up()
         self._update(self.root)
 
     def expand(self, ranked: Mapping[Guess, Sequence[Candidate]]) -> None:
@@ -115,8 +115,8 @@ class GuessTree:
             if not self.is_open(guess):
                 guess.children = {}
                 continue
-            if self._lookup and not guess.evidence.match:
-                guess.evidence = Evidence(guess.evidence.candidates, self._lookup.after(guess.path))
+            if self.hints and not guess.evidence.match:
+                guess.evidence = Evidence(guess.evidence.candidates, self.hints.after(guess.path))
             ranked = sorted(
                 self._calibration.confidences(guess.evidence).items(), key=lambda item: -item[1]
             )

@@ -136,7 +136,15 @@ class DraftModel:
         requests, nodes = [], []
         for stream, (_, guesses) in steps.items():
             self.allocator.commit(stream.table, stream.token_ids, len(stream.token_ids))
-            tree = as_tree(stream.cached_guesses)
+            tree, hints = as_tree(stream.cached_guesses), stream.tree.hints
+            own = {
+                stream.cached_guesses.index(guess) if guess.path else -1: guess for guess in guesses
+            }
+            masks = {
+                n: mask
+                for n, guess in own.items()
+                if hints and (mask := hints.mask_after(guess.path))
+            }
             requests.append(
                 draftwire_accept.Request(
                     stream.settings,
@@ -144,11 +152,10 @@ class DraftModel:
                     stream.prompt_length,
                     tree.token_ids,
                     tree.parents,
+                    masks,
                 )
             )
-            nodes.append(
-                [stream.cached_guesses.index(guess) if guess.path else -1 for guess in guesses]
-            )
+            nodes.append(list(own))
         vocabulary = min(
             stream.vocabulary_size for stream in steps
         )  # they differ only in a rollout

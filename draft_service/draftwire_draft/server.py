@@ -9,12 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 from opentelemetry.metrics import Meter
 
 from draftwire.access import Access
 from draftwire.config import DraftConfig
+from draftwire.errors import StartupError
 from draftwire.gate import Gate
 from draftwire.serving import GENERATION_SERVICE, Listener
 from draftwire.tasks import in_background
@@ -22,12 +24,15 @@ from draftwire.telemetry import Telemetry, export
 from draftwire.telemetry.calls import Calls
 from draftwire.telemetry.instruments import gauge, gauges
 from draftwire.v1.generation_pb2_grpc import add_GenerationServiceServicer_to_server
+from draftwire_draft.chat.template import ChatSettings
 from draftwire_draft.drafter import Drafter
 from draftwire_draft.fleet import Fleet
 from draftwire_draft.generation import Backing
 from draftwire_draft.loading import LoadedDraft, load_draft
 from draftwire_draft.metrics import DraftMetrics
 from draftwire_draft.model import DraftModel
+from draftwire_draft.openai_api import server as openai_server
+from draftwire_draft.openai_api.app import Api
 from draftwire_draft.routing import Router
 from draftwire_draft.service import GenerationService
 from draftwire_draft.speculation import Drafting, Switch
@@ -40,9 +45,22 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class RunningDraft:
     address: str
+    http_address: str | None
     drafter: Drafter | None
     fleet: Fleet
     vital: list[asyncio.Future[None]]  # only an error ends one of these early
+
+
+def _chat_settings(config: DraftConfig) -> ChatSettings:
+    try:
+        template = (
+            Path(config.chat_template).read_text("utf-8-sig") if config.chat_template else None
+        )
+    except (OSError, ValueError) as error:
+        raise StartupError(f"--chat-template: {error}") from error
+    if template == "":
+        raise StartupError("--chat-template: the file is empty")
+    return ChatSettings(template, config.chat_template_kwargs, config.tool_format)
 
 
 def _build_drafter(
@@ -100,19 +118,32 @@ async def running(
         fleet, switch = Fleet(config), Switch(config.speculation_file)
         gate = Gate("draft service", config.max_streams, "--max-streams")
         metrics = DraftMetrics(telemetry.meter)
-        service = GenerationService(gate, Calls(telemetry), metrics)
-        listener = Listener(GENERATION_SERVICE, config, Access(config, telemetry.meter))
+        calls, access, chat = (
+            Calls(telemetry),
+            Access(config, telemetry.meter),
+            _chat_settings(config),
+        )
+        service = GenerationService(gate, calls, metrics)
+        listener = Listener(GENERATION_SERVICE, config, access)
         add_GenerationServiceServicer_to_server(cast(Any, service), listener.server)
         worker = stack.enter_context(Worker("drafter"))
         text_thread = stack.enter_context(ThreadPoolExecutor(1, "text"))
         await enter(listener)
+        vital: list[asyncio.Future[None]] = []
+        http_address = None
+        if config.http:
+            http_address, serving = await enter(
+                openai_server.serving(config.http, Api(service, access, calls))
+            )
+            vital.append(serving)
+            logger.info("The OpenAI API is on %s", http_address)
 
         draft = await worker.run(lambda: load_draft(config))
         logger.info("Waiting for a verifier at %s", config.verifier_address)
         states = partial(_verifier_states, fleet)
         gauges(telemetry.meter, "draftwire.verifiers", "The verifiers' addresses.", "state", states)
-        describe = partial(Target.build, draft=draft.vocabulary if draft else None)
-        vital: list[asyncio.Future[None]] = [*await enter(in_background(fleet.run(describe)))]
+        describe = partial(Target.build, draft=draft.vocabulary if draft else None, chat=chat)
+        vital += await enter(in_background(fleet.run(describe)))
         either: list[asyncio.Future[Any]] = [fleet.first_target, *vital]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         for ended in filter(asyncio.Future.done, vital):
@@ -130,4 +161,4 @@ async def running(
             return not (drafter and drafter.pulse.age > config.hang_timeout)
 
         await enter(listener.serving(gate, is_alive, lambda: fleet.is_available))
-        yield RunningDraft(listener.address, drafter, fleet, vital)
+        yield RunningDraft(listener.address, http_address, drafter, fleet, vital)

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import grpc
+
+from draftwire.errors import RequestError
 from draftwire.gate import Gate
 from draftwire.serving import GENERATION_SERVICE, reports_errors
 from draftwire.telemetry.calls import Call, Calls
 from draftwire.v1.generation_pb2 import GenerateRequest
+from draftwire.v1.verifier_pb2 import GetModelInfoResponse
 from draftwire_draft.generation import Backing, Generation, Write
 from draftwire_draft.metrics import DraftMetrics
 from draftwire_draft.record import GenerationRecord
@@ -19,6 +23,21 @@ class GenerationService:
     def __init__(self, gate: Gate, calls: Calls, metrics: DraftMetrics) -> None:
         self._gate, self._calls, self._metrics = gate, calls, metrics
         self.backing: Backing | None = None  # set before the gate opens
+
+    @property
+    def is_ready(self) -> bool:
+        return self._gate.is_open and bool(self.backing and self.backing.fleet.is_available)
+
+    def models(self) -> dict[str, GetModelInfoResponse]:
+        """By the names that the OpenAI API takes, the newest first."""
+        self._gate.check_open()
+        assert self.backing
+        infos = [target.info for target in self.backing.fleet.targets.values()][::-1]
+        if not infos:
+            raise RequestError(grpc.StatusCode.UNAVAILABLE, "no verifier answers", retry_after=1)
+        if names := self.backing.config.served_model_name:
+            return {name.strip(): infos[0] for name in names.split(",")}
+        return {info.model: info for info in infos}
 
     @reports_errors
     async def Generate(self, request: GenerateRequest, context: Any) -> None:

@@ -20,6 +20,7 @@ from draftwire.v1.verifier_pb2 import (
 )
 from draftwire.watched import Watched
 from draftwire_draft.drafter import Drafter
+from draftwire_draft.hints import Guidance
 from draftwire_draft.record import GenerationRecord
 from draftwire_draft.stream import Offer, Stream
 
@@ -73,9 +74,10 @@ class Speculation:
         start: VerifyStart,
         verifier: GetModelInfoResponse,
         model_fits: bool,
+        guidance: Guidance,
     ) -> None:
         self._drafting, self._record, self._start = drafting, record, start
-        self._verifier, self._model_fits = verifier, model_fits
+        self._verifier, self._model_fits, self._guidance = verifier, model_fits, guidance
         self._drafter = drafting.drafter if options.node_limit(start.speculation) != 0 else None
         self._stream: Stream | None = None
         self._windows: asyncio.Queue[Window | None] = asyncio.Queue()
@@ -94,6 +96,7 @@ class Speculation:
                 round_trip,
                 from_any_thread(self._offer),
                 model_fits=self._model_fits,
+                guidance=self._guidance,
             )
 
     def report(self, verdict: Verdict) -> None:

@@ -70,7 +70,7 @@ class StopMatcher:
             self._held = ""
         else:
             safe = min(
-                (_partial_match(window, stop) for stop in self._stop_strings), default=len(window)
+                (partial_match(window, stop) for stop in self._stop_strings), default=len(window)
             )
             self._held = window[safe:]
         return window[:safe]
@@ -80,7 +80,7 @@ class StopMatcher:
         return held
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest ending of `text` that could grow into `stop` begins."""
     start = max(0, len(text) - len(stop) + 1)
     while (start := text.find(stop[0], start)) >= 0:

@@ -96,10 +96,15 @@ def test_each_placement_asks_for_its_gpus():
 
 def test_the_mesh_neither_ends_nor_retries_a_stream_and_outlasts_the_drain():
     documents = render(VALUES["lookup"])
-    routes = [own["spec"]["http"][0] for own in documents if own["kind"] == "VirtualService"]
+    routes = [
+        route
+        for own in documents
+        if own["kind"] == "VirtualService"
+        for route in own["spec"]["http"]
+    ]
     assert [(route["timeout"], route["retries"]) for route in routes] == [
         ("0s", {"attempts": 0})
-    ] * 2
+    ] * 3
     for pod in pods(documents).values():
         sidecar = yaml.safe_load(pod["metadata"]["annotations"]["proxy.istio.io/config"])
         assert (

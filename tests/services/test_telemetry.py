@@ -3,10 +3,11 @@
 import asyncio
 import json
 import logging
+import urllib.request
 from collections import Counter
 
 import pytest
-from opentelemetry import trace
+from opentelemetry import propagate, trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -53,7 +54,7 @@ def recorder():
 @pytest.fixture(scope="module")
 async def services(zoo, good_draft, recorder):
     async with serve(
-        zoo.model(template=TEMPLATE), good_draft, Telemetry(recorder.tracer)
+        zoo.model(template=TEMPLATE), good_draft, Telemetry(recorder.tracer), http="127.0.0.1:0"
     ) as running:
         yield running
 
@@ -196,6 +197,20 @@ async def test_metrics_agree_with_the_replies(cluster, good_draft):
     assert {name: metrics[name] for name in expected} == expected
     assert (
         min(metrics["draftwire_preemptions_total"], metrics["draftwire_rounds_total{unaided}"]) > 0
+    )
+
+
+async def test_an_http_call_joins_its_callers_trace(traced, recorder):
+    with recorder.tracer.start_as_current_span("caller"):
+        headers = {}
+        propagate.inject(headers)
+        body = json.dumps({"prompt": PROMPT, "max_tokens": 1}).encode()
+        request = urllib.request.Request(
+            f"http://{traced.draft.http_address}/v1/completions", body, headers
+        )
+        (await asyncio.to_thread(urllib.request.urlopen, request)).close()
+    assert ("caller", "POST /v1/completions", VERIFY, VERIFY, "prefill") in lineages(
+        await recorder.take()
     )
 
 

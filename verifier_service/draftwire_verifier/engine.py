@@ -11,7 +11,7 @@ from dataclasses import replace
 import grpc
 
 from draftwire.durations import to_duration
-from draftwire.errors import RequestError
+from draftwire.errors import InvalidFieldError, RequestError
 from draftwire.pulse import Pulse
 from draftwire.v1.verifier_pb2 import Outlook, Progress, Timings, Verdict
 from draftwire_accept import Failure, Outcome
@@ -26,13 +26,21 @@ logger = logging.getLogger(__name__)
 
 MAX_UNREAD = 512
 _GATHER_SHARE = 0.03
-_FAILURES = {
-    Failure.NOT_FINITE: (grpc.StatusCode.INTERNAL, "the target's logits are NaN or infinite"),
-    Failure.ALL_MASKED: (
-        grpc.StatusCode.INVALID_ARGUMENT,
-        "stopping.stop_token_ids: together with min_tokens, they leave no token to choose",
-    ),
-}
+
+
+def _error(request: Request, failure: Failure) -> RequestError:
+    if failure == Failure.NOT_FINITE:
+        return RequestError(grpc.StatusCode.INTERNAL, "the target's logits are NaN or infinite")
+    if not request.grammar:
+        return InvalidFieldError(
+            "stopping.stop_token_ids", "together with min_tokens, they leave no token to choose"
+        )
+    request.grammar.mask()  # the row that failed may have been a copy's
+    if request.grammar.error:
+        return InvalidFieldError(
+            "structure", f"the grammar is too complex: {request.grammar.error}"
+        )
+    return InvalidFieldError("stopping.min_tokens", "the grammar ends sooner")
 
 
 class Engine:
@@ -142,7 +150,8 @@ class Engine:
             if len(plan) == 1:
                 self.scheduler.remove(plan[0].request)
                 self._check_model()
-                self._fail(plan[0].request, grpc.StatusCode.INTERNAL, "the target's pass failed")
+                error = RequestError(grpc.StatusCode.INTERNAL, "the target's pass failed")
+                self._fail(plan[0].request, error)
                 return
             for work in plan:  # alone, so that only the request at fault is lost
                 self.pulse.beat()
@@ -223,12 +232,12 @@ class Engine:
         if verdict.accepted_token_ids or not failure:
             request.deliver(verdict)
         if failure and not verdict.finish_reason:  # a row behind the last token fails no one
-            self._fail(request, *_FAILURES[failure])
+            self._fail(request, _error(request, failure))
         elif request.passes - request.verdicts_written >= MAX_UNREAD and not verdict.finish_reason:
             self.scheduler.remove(request)
             request.waiting = False
             request.deliver(Paused())
 
-    def _fail(self, request: Request, code: grpc.StatusCode, message: str) -> None:
+    def _fail(self, request: Request, error: RequestError) -> None:
         self.scheduler.remove(request)
-        request.deliver(RequestError(code, message))
+        request.deliver(error)

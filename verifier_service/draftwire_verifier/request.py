@@ -11,6 +11,7 @@ from draftwire.v1 import options_pb2
 from draftwire.v1.verifier_pb2 import Verdict
 from draftwire_accept import Settings
 from draftwire_engine.blocks import BlockTable
+from draftwire_engine.grammar import Grammar
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Request:
     ending_ids: frozenset[int]
     deliver: Callable[[Delivery], object]
     node_limit: int | None = None  # None is automatic
+    grammar: Grammar | None = None  # after the committed output
     max_wait: float = 0.0
     table: BlockTable = field(default_factory=BlockTable)
 
@@ -91,6 +93,8 @@ class Request:
             self.token_ids.append(token)
             if self.finish_reason:
                 break
+        if self.grammar:
+            self.grammar.advance(self.token_ids[start:])
         self.window = self.window.follow(self.token_ids[start:])
         self.waiting = not self.window and self.node_limit != 0
         self.last_commit = now

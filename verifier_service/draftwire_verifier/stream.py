@@ -43,6 +43,11 @@ class VerifyStream:
         request = await asyncio.to_thread(
             admit, start, self._target, from_any_thread(self._deliver)
         )
+        if start.grammar:
+            grammars = self._target.grammars
+            request.grammar = await grammars.compile(
+                "grammar", start.grammar, start.output_token_ids
+            )
         started = pb.VerifyStarted(
             sampling=start.sampling,
             max_length=request.max_length,

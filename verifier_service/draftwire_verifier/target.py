@@ -18,6 +18,7 @@ from draftwire.v1.verifier_pb2 import GetModelInfoResponse
 from draftwire_engine import hardware, parallel
 from draftwire_engine.blocks import BLOCK_SLOTS
 from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.grammar import Grammars
 from draftwire_engine.loading import check_placement
 from draftwire_engine.parallel import Followers
 from draftwire_engine.runner import Runner
@@ -40,6 +41,7 @@ class Target:
     info: GetModelInfoResponse
     tokenizer_files: dict[str, bytes]
     banned_ids: frozenset[int]  # gaps among the tokenizer's ids
+    grammars: Grammars
 
 
 def default_sampling(stated: dict[str, Any]) -> SamplingOptions:
@@ -134,4 +136,5 @@ def load_target(config: VerifierConfig, followers: Followers | None = None) -> T
     info.fingerprint = _fingerprint(checkpoint, tokenizer, info)
     runner.log_summary(config.target_model)
     banned_ids = frozenset(range(vocabulary_size)) - token_ids
-    return Target(runner, info, tokenizer_files(tokenizer), banned_ids)
+    grammars = Grammars(tokenizer.backend_tokenizer, vocabulary_size, info.eos_token_ids)
+    return Target(runner, info, tokenizer_files(tokenizer), banned_ids, grammars)

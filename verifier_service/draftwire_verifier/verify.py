@@ -33,6 +33,10 @@ def verify(runner: Runner, plan: Sequence[Work], vocabulary_size: int) -> list[O
             work.request.prompt_length,
             work.tree.token_ids,
             work.tree.parents,
+            # On a GPU the pass is still running, and hides this.
+            grammar.masks(work.tree.token_ids, work.tree.parents)
+            if (grammar := work.request.grammar)
+            else {},
         )
         for work in choosing
     ]

@@ -8,8 +8,8 @@ import math
 import time
 import traceback
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import grpc
@@ -22,6 +22,17 @@ from draftwire.telemetry import Telemetry, instruments, logs, spans
 logger = logging.getLogger(__name__)
 
 _DEADLINE_SLACK = 0.05  # the peer's timer can fire first
+_RPC_DURATION, _HTTP_DURATION = "rpc.server.call.duration", "http.server.request.duration"
+_HTTP_STATUSES = {
+    grpc.StatusCode.OK: 200,
+    grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.UNAUTHENTICATED: 401,
+    grpc.StatusCode.NOT_FOUND: 404,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
+    grpc.StatusCode.CANCELLED: 499,
+    grpc.StatusCode.UNAVAILABLE: 503,
+    grpc.StatusCode.DEADLINE_EXCEEDED: 504,
+}
 _OUR_FAULT = {
     grpc.StatusCode.ABORTED,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -70,21 +81,45 @@ class Call:
         return grpc.StatusCode.INTERNAL
 
 
+def http_status(code: grpc.StatusCode) -> int:
+    return _HTTP_STATUSES.get(code, 500)
+
+
 class Calls:
+    """A call's block raises only `RequestError`, or what cancelled it."""
+
     def __init__(self, telemetry: Telemetry) -> None:
         self._telemetry = telemetry
-        self._duration = instruments.seconds(
-            telemetry.meter, "rpc.server.call.duration", "Served generation streams."
+        self._durations = {
+            name: instruments.seconds(telemetry.meter, name, "Served generation streams.")
+            for name in (_RPC_DURATION, _HTTP_DURATION)
+        }
+
+    def rpc(self, method: str, context: Any) -> AbstractContextManager[Call]:
+        headers = {k: v for k, v in context.invocation_metadata() if isinstance(v, str)}
+        attributes = spans.rpc_attributes(method)
+        call = Call(self._telemetry, method, attributes, headers, context.time_remaining())
+        return self._observed(
+            call, method, _RPC_DURATION, lambda code: {**attributes, "rpc.status_code": code.name}
+        )
+
+    def http(self, route: str, headers: Mapping[str, str]) -> AbstractContextManager[Call]:
+        name, attributes = f"POST {route}", {"http.request.method": "POST", "http.route": route}
+        return self._observed(
+            Call(self._telemetry, name, attributes, dict(headers), None),
+            name,
+            _HTTP_DURATION,
+            lambda code: {**attributes, "http.response.status_code": http_status(code)},
         )
 
     @contextmanager
-    def rpc(self, method: str, context: Any) -> Iterator[Call]:
-        """The block raises only `RequestError`, or what cancelled it."""
-        attributes = spans.rpc_attributes(method)
-        headers = {
-            key: value for key, value in context.invocation_metadata() if isinstance(value, str)
-        }
-        call = Call(self._telemetry, method, attributes, headers, context.time_remaining())
+    def _observed(
+        self,
+        call: Call,
+        name: str,
+        metric: str,
+        outcome: Callable[[grpc.StatusCode], spans.Attributes],
+    ) -> Iterator[Call]:
         failure: BaseException | None = None
         with logs.tagged(call.request_id, call.span):
             try:
@@ -97,12 +132,13 @@ class Calls:
             finally:
                 code, seconds = call.code_for(failure), time.monotonic() - call.began
                 failed = code in _OUR_FAULT
+                call.span.set_attributes(outcome(code))
                 spans.end_span(call.span, code, failed=failed)
-                self._duration.record(seconds, {**attributes, "rpc.status_code": code.name})
+                self._durations[metric].record(seconds, outcome(code))
                 logger.log(
                     logging.WARNING if failed else logging.INFO,
                     "%s ended with %s after %.3f s%s",
-                    *(method.rpartition("/")[2], code.name, seconds),
+                    *(name, code.name, seconds),
                     f": {failure.for_logs}" if isinstance(failure, RequestError) else "",
                 )
                 failure = None  # its traceback holds this frame, and so the whole request

@@ -37,11 +37,11 @@ def start_client_span(tracer: Tracer, method: str, context: Context | None = Non
 
 def end_client_span(span: Span, code: grpc.StatusCode) -> None:
     """A caller that stops reading has not failed."""
+    span.set_attribute("rpc.status_code", code.name)
     end_span(span, code, failed=code not in (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED))
 
 
 def end_span(span: Span, code: grpc.StatusCode, *, failed: bool) -> None:
-    span.set_attribute("rpc.status_code", code.name)
     if failed:
         span.set_attribute("error.type", code.name)
         span.set_status(StatusCode.ERROR)

@@ -324,10 +324,13 @@ class VerifyStart(_message.Message):
     MAX_WAIT_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     HEARTBEAT_INTERVAL_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     model_fingerprint: _builtins.str
     """If set, a verifier with another fingerprint answers FAILED_PRECONDITION."""
     cache_salt: _builtins.str
     """Requests share cached prefixes only if their salts are equal."""
+    grammar: _builtins.str
+    """If set, the output follows this grammar, in llguidance's Lark syntax, and then ends with EOS."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """At least one id."""
@@ -370,10 +373,11 @@ class VerifyStart(_message.Message):
         max_wait: _duration_pb2.Duration | None = ...,
         cache_salt: _builtins.str = ...,
         heartbeat_interval: _duration_pb2.Duration | None = ...,
+        grammar: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "max_wait", b"max_wait", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "heartbeat_interval", b"heartbeat_interval", "max_wait", b"max_wait", "model_fingerprint", b"model_fingerprint", "output_token_ids", b"output_token_ids", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "grammar", b"grammar", "heartbeat_interval", b"heartbeat_interval", "max_wait", b"max_wait", "model_fingerprint", b"model_fingerprint", "output_token_ids", b"output_token_ids", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -123,7 +123,7 @@ template <class Keeper>
 DW_FUNCTION void sample_quad(const Request& request, int position, int quad, const float* logits, float peak,
                              uint32_t floor, Keeper& keeper) {
   bool any = false;
-  DW_UNROLL for (int i = 0; i < 4; ++i) any |= order_key(logits[i]) >= floor;
+  DW_UNROLL for (int i = 0; i < 4; ++i) any |= logits[i] > -INFINITY && order_key(logits[i]) >= floor;
   if (!any) return;
   const Quad random = random_words(request, position, quad);
   DW_UNROLL for (int i = 0; i < 4; ++i) {

@@ -58,6 +58,7 @@ labels:
 {{- end }}
 {{- end }}
 {{- if ne $role "verifier" }}
+- --http=0.0.0.0:8000
 - --speculation-file=/etc/draftwire/switches/speculation
 {{- if ne $values.draft.placement "lookup" }}
 {{ include "draftwire.model" (dict "flag" "draft" "values" $values.draft) }}

@@ -85,6 +85,9 @@ spec:
             - {name: grpc, containerPort: 50051}
             - {name: health, containerPort: 50050}
             - {name: metrics, containerPort: 9464}
+            {{- if ne $role "verifier" }}
+            - {name: http, containerPort: 8000}
+            {{- end }}
             {{- if eq $role "pair" }}
             - {name: metrics-target, containerPort: 9465}
             {{- end }}

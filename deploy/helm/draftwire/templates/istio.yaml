@@ -12,9 +12,12 @@ metadata:
 spec:
   hosts: [{{ include "draftwire.name" $scope }}]
   http:
-    - route: [{destination: {host: {{ include "draftwire.name" $scope }}}}]
+    {{- range $port := eq $service "verifier" | ternary (list 50051) (list 50051 8000) }}
+    - match: [{port: {{ $port }}}]
+      route: [{destination: {host: {{ include "draftwire.name" $scope }}, port: {number: {{ $port }}}}}]
       timeout: 0s  # a stream lasts as long as its reply; callers set deadlines
       retries: {attempts: 0}  # a stream cannot be replayed; callers resume it
+    {{- end }}
 ---
 apiVersion: networking.istio.io/v1
 kind: DestinationRule

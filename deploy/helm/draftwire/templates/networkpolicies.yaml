@@ -12,7 +12,7 @@ spec:
       {{- include "draftwire.selector" $scope | nindent 6 }}
   policyTypes: [Ingress, Egress]
   ingress:
-    - ports: [{port: 50051}]
+    - ports: [{port: 50051}, {port: 8000}]
       {{- if eq $role "verifier" }}
       from:
         - podSelector:

@@ -8,6 +8,7 @@ spec:
     {{- include "draftwire.selector" (dict "root" . "role" (include "draftwire.front" .)) | nindent 4 }}
   ports:
     - {name: grpc, port: 50051, targetPort: grpc, appProtocol: {{ $protocol }}}
+    - {name: http, port: 8000, targetPort: http, appProtocol: {{ empty .Values.tls.existingSecret | ternary "http" "https" }}}
 {{- if ne .Values.draft.placement "shared" }}
 ---
 # Headless, so that the draft services see each verifier and can choose the one that has a prefix.

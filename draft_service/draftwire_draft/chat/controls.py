@@ -1,0 +1,90 @@
+"""Keeps a message's text from writing the tokens that delimit turns."""
+
+from __future__ import annotations
+
+import json
+import re
+import secrets
+from collections.abc import Sequence
+
+from tokenizers import AddedToken, Tokenizer
+
+
+def _alternatives(texts: Sequence[str]) -> re.Pattern[str]:
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def ids_of(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+    """Unlike `encode`, the batch call releases the GIL, so a long prompt stalls no other stream."""
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+
+class ControlTokens:
+    """Tokenizes a rendered chat so that only the template can write a control token.
+
+    The template's control tokens are renamed to secret aliases, and a copy of the tokenizer knows
+    them by those alone. Everything else about it is the same, spaces and merges included.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, control_ids: set[int]) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        self._ids = {added[token_id].content: token_id for token_id in control_ids}
+        self._spellings = _alternatives(list(self._ids))
+        self._secret = secrets.token_hex(12)
+
+        description = json.loads(tokenizer.to_str())
+        for token in description["added_tokens"]:
+            token["special"] |= token["id"] in control_ids
+        self._copy = Tokenizer.from_str(json.dumps(description))
+        self._copy.encode_special_tokens = True  # as plain text
+        self._copy.add_tokens(
+            [
+                AddedToken(
+                    self._alias(token_id), lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized
+                )
+                for token_id, t in added.items()
+                if token_id in control_ids
+            ]
+        )
+        self._real_ids = {self._copy.token_to_id(self._alias(id_)): id_ for id_ in control_ids}
+        model = description["model"]
+        self._forbidden = control_ids - {model.get("unk_id"), self._ids.get(model.get("unk_token"))}
+
+    def _alias(self, token_id: int) -> str:
+        return f"<{self._secret}:{token_id}>"
+
+    def appear_in(self, text: str) -> bool:
+        if self._spellings.search(text):
+            return True
+        # Normalisation can turn another spelling into a control token.
+        return not self._forbidden.isdisjoint(ids_of(self._tokenizer, text))
+
+    def hide(self, text: str) -> str:
+        """Breaks up control spellings in a message, until `encode` mends them. `tojson` leaves it so."""
+        while self._spellings.search(text):  # spellings can overlap
+            text = self._spellings.sub(
+                lambda match: f"{match[0][:-1]}{self._secret}_{ord(match[0][-1])}_", text
+            )
+        return text
+
+    def encode(self, rendered: str) -> list[int]:
+        aliased = self._spellings.sub(lambda match: self._alias(self._ids[match[0]]), rendered)
+        text = re.sub(f"{self._secret}_([0-9]+)_", lambda match: chr(int(match[1])), aliased)
+        ids = []
+        for token_id in ids_of(self._copy, text):
+            if token_id in self._forbidden:  # a Unigram model has it as an ordinary piece too
+                pieces = (
+                    self._copy.model.tokenize(char)
+                    for char in str(self._copy.id_to_token(token_id))
+                )
+                ids += [
+                    token.id
+                    for piece in pieces
+                    for token in piece
+                    if token.id not in self._forbidden
+                ]
+            else:
+                ids.append(self._real_ids.get(token_id, token_id))
+        return ids
