@@ -9,20 +9,22 @@ from pathlib import Path
 import click
 
 from draftwire_cli import process
+from draftwire_cli.evaluate.files import read_samples
+from draftwire_cli.evaluate.samples import PromptsError
 from draftwire_cli.flags import DEFAULT_DRAFT, DEFAULT_TARGET
 
 process.prepare("warning")
 
 from benchmarks.cases import CASES  # noqa: E402  imports torch, which reads the environment
 from benchmarks.llama_cpp import LlamaCpp  # noqa: E402
-from benchmarks.rig import Rig, read_questions  # noqa: E402
+from benchmarks.rig import Rig  # noqa: E402
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @click.command()
 @click.argument("cases", nargs=-1, type=click.Choice(list(CASES)))
-@click.option("--prompts", type=_FILE, required=True, help="Spec-Bench questions, as JSON Lines.")
+@click.option("--prompts", type=_FILE, required=True, help="As for `draftwire evaluate`.")
 @click.option("--target-model", default=DEFAULT_TARGET, show_default=True)
 @click.option("--draft-model", default=DEFAULT_DRAFT, show_default=True)
 @click.option(
@@ -48,8 +50,8 @@ def main(
 ) -> None:
     """Measures CASES, or all of them. Run nothing else meanwhile."""
     try:
-        questions = read_questions(prompts)
-    except ValueError as error:
+        questions = [sample.text for sample in read_samples(prompts)]
+    except PromptsError as error:
         raise click.BadParameter(str(error), param_hint="--prompts") from error
     rig = Rig(target_model, draft_model, questions, LlamaCpp(*llama_cpp) if llama_cpp else None)
     results = json.loads(json_path.read_text()) if json_path and json_path.exists() else {}

@@ -14,22 +14,21 @@ from typing import Any
 
 from opentelemetry import trace
 
-from benchmarks import in_process
+from benchmarks import editing, in_process
+from benchmarks.figures import Figures, against_plain
 from benchmarks.llama_cpp import SPECULATIVE_SETTINGS
-from benchmarks.measure import (
-    Figures,
+from benchmarks.otlp import OtlpReceiver
+from benchmarks.proxy import Proxy
+from benchmarks.rig import Rig, memory_gib
+from draftwire import Client
+from draftwire_cli.evaluate.measure import (
     Timing,
-    against_plain,
     decode_rate,
     generate,
     generate_together,
     interleave,
     prefill_rate,
 )
-from benchmarks.observers import OtlpReceiver
-from benchmarks.proxy import Proxy
-from benchmarks.rig import Rig, memory_gib
-from draftwire import Client
 
 Side = Callable[[Any], Timing]
 
@@ -182,6 +181,21 @@ def scaling(rig: Rig) -> Figures:
     return figures
 
 
+def prediction(rig: Rig) -> Figures:
+    """Renames a variable in a function of 40 lines, with that function as the prediction."""
+    chat = [{"role": "user", "content": editing.REQUEST}]
+    with rig.verifier(cache_gib=2) as verifier, rig.client(verifier.address) as client:
+        generate(client, chat, max_tokens=3, max_draft_tokens=1)
+        sides = _both(generate, client, max_tokens=450)
+        sides["predicted"] = partial(generate, client, max_tokens=450, prediction=editing.FUNCTION)
+        timings = interleave(sides, [chat] * 2)
+    reply = "".join(response.text for response in timings["plain"][0].responses).splitlines()
+    lines = editing.FUNCTION.splitlines()
+    return against_plain(timings) | {
+        "lines unchanged": sum(own in reply for own in lines) / len(lines)
+    }
+
+
 def tracing(rig: Rig) -> Figures:
     """A pair with every span and metric exported, against itself unsampled and a pair with none."""
 
@@ -223,6 +237,7 @@ CASES: dict[str, Callable[[Rig], Figures]] = {
     "own-cores": own_cores,
     "prefix-cache": prefix_cache,
     "scaling": scaling,
+    "prediction": prediction,
     "tracing": tracing,
     "profile": in_process.profile,
 }

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.measure import Figures
+from benchmarks.figures import Figures
 from benchmarks.rig import Rig
 from draftwire_accept import Request, Settings
 from draftwire_draft.model import CANDIDATES
@@ -19,6 +17,7 @@ from draftwire_engine.batch import Segment
 from draftwire_engine.blocks import blocks_for
 from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.cpu.memory import huge_pages
+from draftwire_engine.diagnostics import median_seconds
 from draftwire_engine.loading import load_model
 from draftwire_engine.runner import Runner
 
@@ -82,13 +81,8 @@ def profile(rig: Rig) -> Figures:
         "pass of 1 on transformers' code, ms": partial(_forward, unfused, prompt[:1]),
         "draft step, ms": draft_step,
     }
-    samples: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(_SWEEPS):
-        for name, job in jobs.items():
-            started = time.perf_counter()
-            job()
-            samples[name].append(1e3 * (time.perf_counter() - started))
-    figures: Figures = {name: statistics.median(own) for name, own in samples.items()}
+    seconds = median_seconds(jobs, torch.device("cpu"), _SWEEPS)
+    figures: Figures = {name: 1e3 * own for name, own in seconds.items()}
     return figures | {
         "draft step / pass of 1": figures["draft step, ms"] / figures["pass of 1, ms"]
     }

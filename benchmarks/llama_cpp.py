@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import http.client
-import json
 import os
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks.measure import OUTPUT_TOKENS, Timing
+from draftwire_cli.evaluate.baseline import BaselineError, Server, events
+from draftwire_cli.evaluate.measure import OUTPUT_TOKENS, Timing
 from draftwire_cli.pair import free_address
 
 SPECULATIVE_SETTINGS = {
@@ -22,25 +21,20 @@ SPECULATIVE_SETTINGS = {
 }
 
 
-def _is_ready(address: str) -> bool:
-    try:
-        with closing(http.client.HTTPConnection(address)) as connection:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-    except OSError:
-        return False
+def _is_ready(server: Server) -> bool:
+    with suppress(BaselineError), server.open("/health"):
+        return True
+    return False
 
 
-def _generate(address: str, prompt: Sequence[int]) -> Timing:
+def _generate(server: Server, prompt: Sequence[int]) -> Timing:
+    """By its own route, which takes the same ids as our sides and can leave its cache out."""
     options = {"n_predict": OUTPUT_TOKENS, "temperature": 0, "cache_prompt": False, "stream": True}
-    events, sent = [], time.perf_counter()
-    with closing(http.client.HTTPConnection(address)) as connection:
-        connection.request("POST", "/completion", json.dumps({"prompt": list(prompt), **options}))
-        for line in connection.getresponse():
-            if line.startswith(b"data:"):
-                events.append((time.perf_counter(), json.loads(line[5:])))
-    (first, _), (last, final) = events[0], events[-1]
-    output = [token for _, event in events for token in event["tokens"]]
+    sent = time.perf_counter()
+    with server.open("/completion", {"prompt": list(prompt), **options}) as response:
+        arrivals = list(events(response))
+    (first, _), (last, final) = arrivals[0], arrivals[-1]
+    output = [token for _, event in arrivals for token in event["tokens"]]
     return Timing(len(prompt), [output], sent, first, last, final["tokens_predicted"] - 1)
 
 
@@ -53,7 +47,7 @@ class LlamaCpp:
     @contextmanager
     def side(self, speculation: Sequence[str] = ()) -> Iterator[Callable[[Sequence[int]], Timing]]:
         address = free_address()
-        host, port = address.split(":")
+        server, (host, port) = Server(f"http://{address}"), address.split(":")
         command = [str(self.server), "-m", str(self.target), "-c", "4096", "-np", "1"]
         command += ["-t", str(len(os.sched_getaffinity(0))), "--host", host, "--port", port]
         if speculation:
@@ -64,10 +58,10 @@ class LlamaCpp:
         silent = subprocess.DEVNULL
         with subprocess.Popen(command, stdout=silent, stderr=silent, env=environment) as process:
             try:
-                while not _is_ready(address):
+                while not _is_ready(server):
                     if process.poll() is not None:
                         raise RuntimeError(f"llama-server exited: {' '.join(command)}")
                     time.sleep(0.2)
-                yield partial(_generate, address)
+                yield partial(_generate, server)
             finally:
                 process.terminate()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,30 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.llama_cpp import LlamaCpp
-from benchmarks.measure import generate
 from draftwire import Client
 from draftwire.config import DraftConfig, VerifierConfig
+from draftwire_cli.evaluate.measure import generate
 from draftwire_cli.pair import Service, free_address
 from draftwire_engine.checkpoint import Checkpoint
-
-
-def read_questions(path: Path) -> list[str]:
-    """The first turn of each Spec-Bench question."""
-    questions = []
-    for number, line in enumerate(path.read_text("utf-8-sig").split("\n"), start=1):
-        try:
-            if line.strip():
-                [first, *_] = turns = json.loads(line)["turns"]
-                if not (isinstance(turns, list) and isinstance(first, str)):
-                    raise TypeError("not a list of strings")
-                questions.append(first)
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(
-                f'line {number} is not JSON with a list of "turns": {error}'
-            ) from error
-    if not questions:
-        raise ValueError("it has no questions")
-    return questions
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from benchmarks.observers import scrape
 from benchmarks.proxy import Proxy
 from draftwire.config import DraftConfig, VerifierConfig
+from draftwire_cli.evaluate.sides import scrape
 from draftwire_cli.pair import Service, free_address
 
 ALPHABET = string.ascii_letters + "éß水火🙂🙃 \n"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from dataclasses import dataclass
 
@@ -15,10 +14,9 @@ from rich.text import Text
 from draftwire import Client, Prompt, Reply
 from draftwire_cli.generate import failure
 from draftwire_cli.pair import Pair
-from draftwire_cli.terminal import printable
+from draftwire_cli.terminal import INFO_LINE, printable
 
 _ACCEPTED, _CORRECTED = "green", "bold magenta"
-_INFO_LINE = re.compile(r"\S+ \S+ INFO \S+: (.*)")
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Demo:
 
     def log(self, line: str) -> None:
         """Shows a service's progress in one line, and anything worse in full."""
-        if not (info := _INFO_LINE.fullmatch(line)):
+        if not (info := INFO_LINE.fullmatch(line)):
             self._console.print(Text(printable(line), "yellow"))
         elif self._ready:
             return

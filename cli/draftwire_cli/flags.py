@@ -170,13 +170,7 @@ def credentials(prefix: str, peer: str) -> Callable[[F], F]:
     )
 
 
-generating = _group(
-    address_flag("--http", None, "Also serve the OpenAI API here."),
-    flag(
-        "--served-model-name",
-        metavar="NAME[,...]",
-        help="The model's names in that API. Unset: the verifier's --target-model.",
-    ),
+chat_templates = _group(
     _file_flag("--chat-template", "A Jinja template to use instead of the target's."),
     flag(
         "--chat-template-kwargs",
@@ -190,6 +184,16 @@ generating = _group(
         default=DraftConfig.tool_format,
         help="How the model writes tool calls. auto reads that off the template.",
     ),
+)
+
+generating = _group(
+    address_flag("--http", None, "Also serve the OpenAI API here."),
+    flag(
+        "--served-model-name",
+        metavar="NAME[,...]",
+        help="The model's names in that API. Unset: the verifier's --target-model.",
+    ),
+    chat_templates,
     flag(
         "--max-streams",
         type=_POSITIVE,

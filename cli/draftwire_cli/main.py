@@ -11,6 +11,7 @@ from draftwire.errors import StartupError
 from draftwire.transport import DRAFT_ADDRESS, VERIFIER_ADDRESS
 from draftwire_cli import flags, process
 from draftwire_cli.doctor import build_extension, doctor
+from draftwire_cli.evaluate.command import evaluate
 from draftwire_cli.generate import generate
 from draftwire_cli.pair import Pair, free_address, pair_configs
 
@@ -31,7 +32,7 @@ def main() -> None:
     """Speculative decoding as two gRPC services."""
 
 
-for command in (generate, doctor, build_extension):
+for command in (generate, evaluate, doctor, build_extension):
     main.add_command(command)
 
 

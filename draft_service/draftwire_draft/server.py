@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from opentelemetry.metrics import Meter
 
 from draftwire.access import Access
@@ -100,6 +101,11 @@ def _watch(meter: Meter, backing: Backing, gate: Gate) -> None:
             "The share of the draft's blocks that streams hold.",
             lambda: 1 - model.allocator.available / model.allocator.block_count,
         )
+        if (device := model.runner.model.device).type == "cuda":
+            reserved = partial(torch.cuda.memory_reserved, device)
+            gauge(
+                meter, "draftwire.device.memory", "Bytes that the draft holds on its GPU.", reserved
+            )
         description = "1 if in use, and 0 if it was turned off."
         gauges(meter, "draftwire.fast_path", description, "path", lambda: model.runner.fast_paths)
 

@@ -120,7 +120,7 @@ class Transcript:
             raise InvalidFieldError("resume.text_bytes", "falls inside a character") from None
 
     def respond(self, verdict: Verdict) -> GenerateResponse:
-        response = GenerateResponse(text=self._undelivered)
+        response = GenerateResponse(text=self._undelivered, drafted_tokens=verdict.verified_nodes)
         self._undelivered = ""
         for index, token in enumerate(committed_ids(verdict)):
             if self.stopped:

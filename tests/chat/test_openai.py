@@ -126,7 +126,8 @@ async def test_usage_has_cached_accepted_and_rejected_tokens(cluster, services, 
 
 async def test_a_whole_tool_loop_plain_and_streamed(api, says, services, tokenizer, monkeypatch):
     arguments = '{"city": "Zürich", "days": 2}'
-    calls = f'<tool_call>\n{{"name": "weather", "arguments": {arguments}}}\n</tool_call>\n<tool_call>{{"name": "clock"}}</tool_call>'
+    calls = f'<tool_call>\n{{"name": "weather", "arguments": {arguments}}}\n</tool_call>\n'
+    calls += '<tool_call>{"name": "clock"}</tool_call>'
     ask = {"model": "tiny", "tools": [WEATHER, CLOCK], "seed": 1}
     with says(f"<think>\nAsk.\n</think>\n\n{calls}"):
         (choice,) = (await api.chat.completions.create(messages=CHAT, **ask)).choices

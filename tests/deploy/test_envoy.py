@@ -9,9 +9,9 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
-from benchmarks.observers import scrape
 from draftwire import Client, Reply, build_request, transport
 from draftwire.serving import GENERATION_SERVICE, health_of
+from draftwire_cli.evaluate.sides import scrape
 from draftwire_cli.pair import Service, free_address
 from tests.support.cluster import essence
 from tests.support.programs import ROOT, program, require_program, wait_for

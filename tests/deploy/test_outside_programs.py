@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from benchmarks.observers import OtlpReceiver
+from benchmarks.otlp import OtlpReceiver
 from draftwire import Client, Credentials, transport
 from draftwire.serving import GENERATION_SERVICE, health_of
 from draftwire_cli.pair import free_address

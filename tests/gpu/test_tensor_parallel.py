@@ -7,8 +7,8 @@ import psutil
 import pytest
 import torch
 
-from benchmarks.observers import scrape
 from draftwire.errors import StartupError
+from draftwire_cli.evaluate.sides import scrape
 from draftwire_cli.pair import Service, free_address
 from draftwire_verifier.target import load_target
 from tests.support.cluster import Cluster, disturbed

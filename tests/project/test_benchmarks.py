@@ -1,12 +1,10 @@
 """The benchmark's own logic. Nothing here is timed."""
 
-import pytest
-
-from benchmarks.measure import Timing, against_plain, interleave
+from benchmarks.figures import against_plain
 from benchmarks.proxy import Proxy
-from benchmarks.rig import read_questions
 from draftwire import AsyncClient
 from draftwire.v1.generation_pb2 import GenerationFinish
+from draftwire_cli.evaluate.measure import Timing, interleave
 from tests.support.tiny import PROMPT
 
 
@@ -34,15 +32,6 @@ def test_sides_take_turns_in_a_rotating_order():
         {name: lambda item, name=name: order.append(f"{name}{item}") for name in "ab"}, [1, 2]
     )
     assert order == ["a1", "b1", "b2", "a2"]
-
-
-def test_a_prompts_file_may_come_from_windows_and_a_bad_line_is_named(tmp_path):
-    path = tmp_path / "prompts.jsonl"
-    path.write_bytes('\ufeff{"turns": ["é\u2028", "b"]}\r\n\r\n{"turns": ["c"]}'.encode())
-    assert read_questions(path) == ["é\u2028", "c"]
-    path.write_text('{"turns": ["a"]}\n{"turns": "b"}')
-    with pytest.raises(ValueError, match="line 2"):
-        read_questions(path)
 
 
 async def test_the_delaying_proxy_carries_a_generation(pair, oracle):

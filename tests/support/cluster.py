@@ -9,9 +9,9 @@ from typing import Any
 import grpc
 import pytest
 
-from benchmarks.observers import scrape
 from benchmarks.proxy import Proxy
 from draftwire import AsyncClient, Reply
+from draftwire_cli.evaluate.sides import scrape
 from draftwire_cli.pair import free_address
 from draftwire_draft import server as draft_server
 from draftwire_verifier import server as verifier_server

@@ -396,6 +396,7 @@ class GenerateResponse(_message.Message):
     ACCEPTED_TEXT_BYTES_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """New text. It can lag token_ids while a character or a possible stop string is incomplete.
     Special tokens and stop ids have no text.
@@ -406,6 +407,8 @@ class GenerateResponse(_message.Message):
     """How many UTF-8 bytes of text, from the front, those guesses released."""
     reasoning: _builtins.str
     """New reasoning, if a chat's template has <think>. It is not part of text."""
+    drafted_tokens: _builtins.int
+    """How many guesses the pass verified."""
     @_builtins.property
     def start(self) -> Global___GenerationStart:
         """In the first response only."""
@@ -438,10 +441,11 @@ class GenerateResponse(_message.Message):
         accepted_text_bytes: _builtins.int = ...,
         reasoning: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
+        drafted_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_text_bytes", b"accepted_text_bytes", "accepted_tokens", b"accepted_tokens", "finish", b"finish", "logprobs", b"logprobs", "reasoning", b"reasoning", "start", b"start", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_text_bytes", b"accepted_text_bytes", "accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "finish", b"finish", "logprobs", b"logprobs", "reasoning", b"reasoning", "start", b"start", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

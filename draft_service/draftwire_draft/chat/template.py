@@ -35,14 +35,12 @@ _SIGNS = {
     ToolFormat.LLAMA3: re.compile(r'\{"name": "sample_tool", "parameters": \{"k"'),
 }
 _INSTRUCTIONS = f"""You can call these functions, each described in JSON:
-<tools>
 %s
-</tools>
-To call one, write its name and its arguments as JSON between these tags:
+To call one, reply only with its name and arguments, like this:
 {CALL_OPEN}
 {{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
 {CALL_CLOSE}
-Its result will come back between <tool_response> tags. If no function is needed, answer directly."""
+Once you have its result, or if no function is needed, answer in plain words."""
 
 
 @dataclass(frozen=True)

@@ -138,7 +138,8 @@ class Replies:
             "tokens": list(map(_text, entries)),
             "token_logprobs": list(map(_logprob, entries)),
             "top_logprobs": [
-                {_text(top): _logprob(top) for top in (*own.top, own)} for own in entries
+                {_text(top): _logprob(top) for top in own.top} | {_text(own): _logprob(own)}
+                for own in entries
             ],
             "text_offset": offsets,
         }

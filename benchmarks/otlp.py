@@ -1,17 +1,14 @@
-"""Receives a service's OTLP export, and reads its Prometheus endpoint."""
+"""Receives a service's OTLP export."""
 
 from __future__ import annotations
 
-import http.client
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from typing import Any, Self
 
 import grpc
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2, metrics_service_pb2_grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
-from prometheus_client.parser import text_string_to_metric_families
 
 
 class OtlpReceiver:
@@ -41,18 +38,3 @@ class OtlpReceiver:
 
     def __exit__(self, *_: object) -> None:
         self._server.stop(0).wait()
-
-
-def scrape(address: str) -> dict[str, float]:
-    """Each series as `name{value,...}`, and each name's sum as `name`."""
-    with closing(http.client.HTTPConnection(address, timeout=30)) as connection:
-        connection.request("GET", "/metrics")
-        text = connection.getresponse().read().decode()
-    values: dict[str, float] = {}
-    for sample in (
-        own for family in text_string_to_metric_families(text) for own in family.samples
-    ):
-        values[sample.name] = values.get(sample.name, 0) + sample.value
-        if sample.labels:
-            values[f"{sample.name}{{{','.join(sample.labels.values())}}}"] = sample.value
-    return values

@@ -1,0 +1,1 @@
+"""`draftwire evaluate`: whether a draft pays on a team's own prompts."""

@@ -1,0 +1,130 @@
+"""Any OpenAI-compatible server as a side, timed as our own sides are."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from draftwire import GenerateResponse
+from draftwire_cli.evaluate.measure import Timing, token_seconds
+
+_TIMEOUT = 600
+
+
+class BaselineError(Exception):
+    pass
+
+
+class Server:
+    def __init__(self, url: str, token: str | None = None) -> None:
+        self._url = urlsplit(url)
+        if (
+            self._url.scheme not in ("http", "https")
+            or not self._url.hostname
+            or self._url.username
+        ):
+            raise BaselineError("it must be an http:// or https:// URL, with no password in it")
+        self._headers = {"content-type": "application/json"}
+        if token:
+            self._headers["authorization"] = f"Bearer {token}"
+
+    @contextmanager
+    def open(
+        self, route: str, body: Mapping[str, Any] | None = None
+    ) -> Iterator[http.client.HTTPResponse]:
+        """What goes wrong in the block, a reply of the wrong shape included, is a `BaselineError`."""
+        url = self._url
+        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        try:
+            with closing(kind(url.netloc, timeout=_TIMEOUT)) as connection:
+                path = url.path.rstrip("/").removesuffix("/v1") + route
+                connection.request(
+                    "POST" if body else "GET",
+                    path,
+                    json.dumps(body) if body else None,
+                    self._headers,
+                )
+                if (response := connection.getresponse()).status != 200:
+                    raise BaselineError(
+                        f"{route}: status {response.status}, {response.read(300).decode(errors='replace')}"
+                    )
+                yield response
+        except (
+            AttributeError,
+            LookupError,
+            OSError,
+            TypeError,
+            ValueError,
+            http.client.HTTPException,
+        ) as error:
+            raise BaselineError(f"{route}: {type(error).__name__}: {error}") from error
+
+
+def events(response: http.client.HTTPResponse) -> Iterator[tuple[float, Any]]:
+    """Each server-sent event, with the time that it came."""
+    for line in response:
+        if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+            yield time.perf_counter(), json.loads(line[5:])
+
+
+class Baseline:
+    def __init__(self, server: Server, model: str | None) -> None:
+        self._server = server
+        if model is None:
+            with server.open("/v1/models") as response:
+                names = [own["id"] for own in json.load(response)["data"]]
+            if len(names) != 1:
+                raise BaselineError(
+                    f"it serves {len(names)} models; name one with --baseline-model"
+                )
+        self.model: str = model or names[0]
+
+    def generate(self, body: Mapping[str, Any]) -> Timing:
+        route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        streamed = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
+        times, texts, last, sent = [], [], dict[str, Any](), time.perf_counter()
+        with self._server.open(route, {**body, **streamed}) as response:
+            for at, event in events(response):
+                if "error" in event:
+                    raise BaselineError(f"{route}: {event['error']}")
+                last |= {key: value for key, value in event.items() if value}
+                for choice in event.get("choices") or ():
+                    delta = choice.get("delta") or {"content": choice.get("text")}
+                    texts.append(delta.get("content") or "")
+                    # EOS is counted in the usage and has no text, so its time comes with the finish.
+                    if (
+                        any(delta[key] for key in delta if key != "role")
+                        or choice.get("finish_reason") == "stop"
+                    ):
+                        times.append(at)
+            if not (times and "usage" in last):
+                raise BaselineError(f"{route}: its stream had no tokens or no usage")
+            later, own_ms = (
+                last["usage"]["completion_tokens"] - 1,
+                last.get("timings", {}).get("predicted_ms"),
+            )
+            prompt_tokens = last["usage"]["prompt_tokens"]
+        # The API does not say how many tokens a chunk has, so each gets the mean.
+        seconds = [
+            wait * (len(times) - 1) / later
+            for wait in token_seconds((at, 1) for at in times)
+            if later > 0
+        ]
+        reply = [GenerateResponse(text="".join(texts))]
+        return Timing(
+            prompt_tokens,
+            [],
+            sent,
+            times[0],
+            times[-1],
+            later,
+            [],
+            seconds,
+            reply,
+            own_ms and own_ms / 1e3,
+        )

@@ -1,0 +1,102 @@
+"""The command: its flags, its progress, and what it writes."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from draftwire_cli import flags
+from draftwire_cli.generate import take_credentials
+
+_OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
+_WITH_A_DEPLOYMENT = {
+    *("address", "prompts", "max_prompts", "raw", "temperature", "max_tokens", "concurrency"),
+    *("baseline_url", "baseline_model", "baseline_token", "json_path", "html", "min_speedup"),
+}
+
+
+def _levels(text: str) -> list[int]:
+    levels = sorted({int(own) for own in text.split(",")})
+    if not 1 <= levels[0] <= levels[-1] <= 256:
+        raise ValueError("each must be from 1 to 256")
+    return [level for level in levels if level > 1]
+
+
+def _check_flags(context: click.Context, values: dict[str, Any], access: set[str]) -> None:
+    given = {
+        own for own in values if context.get_parameter_source(own) == ParameterSource.COMMANDLINE
+    }
+    if bool(values["address"]) == bool(values["target_model"]):
+        raise click.UsageError("give --target-model, or the --address of a deployment")
+    misplaced = given - _WITH_A_DEPLOYMENT - access if values["address"] else given & access
+    if not values["baseline_url"]:
+        misplaced |= given & {"baseline_model", "baseline_token"}
+    for name in sorted(misplaced):
+        raise click.UsageError(
+            f"--{name.replace('_', '-')} does not apply with the other flags given"
+        )
+    outputs = [path.resolve() for path in (values["json_path"], values["html"]) if path]
+    for path in outputs:
+        if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            raise click.UsageError(f"{path} cannot be written")
+        if outputs.count(path) > 1 or (values["prompts"] and path == values["prompts"].resolve()):
+            raise click.UsageError(f"{path} is named twice")
+
+
+@click.command()
+@flags.target_model()
+@flags.flag(
+    "--draft-model",
+    "drafts",
+    metavar="MODEL",
+    multiple=True,
+    help='A candidate. Repeat for more. The lookup alone, called "lookup", is always measured.',
+)
+@flags.addresses_flag("--address", None, "Measure this running draft service instead.")
+@flags.flag(
+    "--prompts",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Text, JSON Lines, JSON, CSV or TSV. Unset: 12 prompts of our own.",
+)
+@flags.flag(
+    "--max-prompts", type=click.IntRange(min=1), default=48, help="Of more, a random sample."
+)
+@flags.flag("--raw", is_flag=True, help="Continue each prompt as text, without the chat template.")
+@flags.flag("--temperature", type=click.FloatRange(0, 100), default=0.0, help="For every side.")
+@flags.flag("--max-tokens", type=click.IntRange(min=2), default=64, help="The longest reply.")
+@flags.flag(
+    "--concurrency", type=_levels, metavar="N[,...]", default="1,4,16", help="Streams at once."
+)
+@flags.flag("--baseline-url", metavar="URL", help="Add this OpenAI-compatible server to the run.")
+@flags.flag(
+    "--baseline-model", metavar="NAME", help="Its model. Unset: the only one that it lists."
+)
+@flags.flag("--baseline-token", help="Its API key.")
+@flags.flag("--json", "json_path", type=_OUTPUT, help="Write the figures here.")
+@flags.flag("--html", type=_OUTPUT, default="draftwire-report.html", help="Write the report here.")
+@flags.flag(
+    "--min-speedup",
+    type=click.FloatRange(min=1),
+    help="Exit with status 1 unless a named candidate pays, and is this much faster.",
+)
+@flags.verifier_tuning
+@flags.draft_tuning
+@flags.loading
+@flags.chat_templates
+@flags.credentials("", "the deployment")
+@click.pass_context
+def evaluate(context: click.Context, /, **values: Any) -> None:
+    """Measure whether a draft pays on your prompts. Ctrl-C keeps the results so far."""
+    rest = dict(values)
+    credentials = take_credentials(rest)
+    _check_flags(context, values, values.keys() - rest.keys())
+    from draftwire_cli.evaluate.run import run
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(run(rest, credentials))

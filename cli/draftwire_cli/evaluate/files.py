@@ -1,0 +1,184 @@
+"""Reads a file of prompts as editors, loggers and spreadsheets write them."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from draftwire_cli.evaluate.samples import (
+    CATEGORY_NAMES,
+    TEXT_NAMES,
+    PromptsError,
+    Sample,
+    choose_name,
+    name_of,
+    sample_from,
+)
+
+BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_DELIMITERS = (",", ";", "\t")
+_HEADER_WITHIN = 10  # rows that have anything in them
+_BLANK = re.compile(r"[\s\ufeff]*")  # joined files have a byte-order mark at each seam
+_BETWEEN_ITEMS = re.compile(r"[\s,]*")
+
+Records = Iterator[tuple[int, Any]]  # each with the line that it starts on
+Rows = list[tuple[int, list[str]]]
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b")):
+        raise PromptsError(None, "it is a workbook or an archive; save it as CSV or JSON Lines")
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise PromptsError(line, "it is not UTF-8 or UTF-16; save the file as UTF-8") from None
+    text = re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
+    if "\0" in text:
+        raise PromptsError(
+            text.count("\n", 0, text.index("\0")) + 1, "it has a NUL, so it is not text"
+        )
+    return text
+
+
+def _values(
+    text: str, start: int, end: int, gap: re.Pattern[str]
+) -> Iterator[tuple[int, int, Any]]:
+    """JSON values one after another, each with its line and its offset."""
+    decoder, line, counted = json.JSONDecoder(), 1, 0
+    while (start := (skipped.end() if (skipped := gap.match(text, start)) else start)) < end:
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, after = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            where = "" if error.lineno == line else f" on line {error.lineno}"
+            raise PromptsError(line, f"it is not JSON: {error.msg}{where}") from None
+        except RecursionError:
+            raise PromptsError(line, "it is nested too deeply") from None
+        yield line, start, value
+        start = after
+
+
+def _json_records(text: str) -> Records:
+    values = list(_values(text, 0, len(text), _BLANK))
+    if len(values) == 1:
+        line, start, whole = values[0]
+        if isinstance(whole, list) and not any(
+            isinstance(own, dict) and "role" in own for own in whole
+        ):
+            values = list(_values(text, start + 1, text.rindex("]"), _BETWEEN_ITEMS))
+        elif isinstance(whole, dict):
+            lists = [
+                own for key, own in whole.items() if name_of(key) in ("prompts", "requests", "data")
+            ]
+            if len(lists) == 1 and isinstance(lists[0], list):
+                values = [(line, start, item) for item in lists[0]]
+    return ((line, value) for line, _, value in values)
+
+
+def _rows(text: str, delimiter: str, strict: bool) -> Rows:
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict
+    )
+    rows, line = [], 1
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                rows.append((line, cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise PromptsError(line, f"its quotes do not match: {error}") from None
+    return rows
+
+
+def _find_header(text: str, delimiters: tuple[str, ...]) -> tuple[str, int] | None:
+    """The delimiter and the line of the widest early row that names a prompt column."""
+    candidates = []
+    for preference, delimiter in enumerate(delimiters):
+        rows = _rows(text, delimiter, strict=False)
+        for line, cells in rows[:_HEADER_WITHIN]:
+            if any(name_of(cell) in TEXT_NAMES for cell in cells):
+                # With one column, the right delimiter is the one that leaves every row whole.
+                overflow = sum(len(own) > len(cells) for at, own in rows if at > line)
+                is_title = cells == rows[0][1] and len(cells) == 1 and overflow > 0
+                width = 0 if is_title else sum(map(bool, cells))
+                candidates.append(
+                    (
+                        (overflow > len(rows) / 2, -width, overflow, line, preference),
+                        delimiter,
+                        line,
+                    )
+                )
+    return min(candidates)[1:] if candidates else None
+
+
+def _table_records(text: str, delimiter: str, header_line: int) -> Records:
+    (_, header), *rows = (
+        row for row in _rows(text, delimiter, strict=True) if row[0] >= header_line
+    )
+    names = list(map(name_of, header))
+    column = names.index(str(choose_name(header_line, names, "columns")))
+    for line, cells in rows:
+        if len(cells) > len(header):
+            raise PromptsError(
+                line, f"it has {len(cells)} cells under {len(header)} columns; quote the text"
+            )
+        if list(map(name_of, cells)) == names:  # two exports, one after the other
+            continue
+        if len(cells) <= column or not cells[column]:
+            raise PromptsError(line, f'its "{header[column]}" cell is empty')
+        labels = {
+            name: cell for name, cell in zip(names, cells, strict=False) if name in CATEGORY_NAMES
+        }
+        yield line, {"prompt": cells[column], **labels}
+
+
+def _records(text: str, suffix: str) -> Records:
+    is_table = suffix in (".csv", ".tsv", ".tab")
+    looks_like_json = re.match(r'[\s\ufeff]*(\{\s*"|\[\s*[{"\[])', text) and not is_table
+    if suffix in (".json", ".jsonl", ".ndjson") or looks_like_json:
+        return _json_records(text)
+    stated = re.match(r"sep=(.)\n", text)  # Excel's own hint
+    delimiters = (stated[1],) if stated else _DELIMITERS if is_table else ("\t",)
+    header = _find_header(text, delimiters)
+    if header and (
+        is_table
+        or "\t" in text
+        or (header[1] == 1 and name_of(text.partition("\n")[0]) == "prompt")
+    ):
+        return _table_records(text, *header)
+    if is_table and text.strip():
+        raise PromptsError(
+            1, f"no column is called {', '.join(TEXT_NAMES[:-1])} or {TEXT_NAMES[-1]}"
+        )
+    return ((line, own) for line, own in enumerate(text.split("\n"), start=1) if own.strip())
+
+
+def read_samples(path: Path) -> list[Sample]:
+    """Raises `PromptsError` at the first thing that is wrong or ambiguous."""
+    try:
+        text = _decode(path.read_bytes())
+    except OSError as error:
+        raise PromptsError(None, str(error)) from None
+    if not (samples := [sample_from(*record) for record in _records(text, path.suffix.lower())]):
+        raise PromptsError(None, "it has no prompts")
+    return samples

@@ -1,0 +1,184 @@
+"""Runs the prompts through every side in turn. What it has measured is usable at any moment."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import grpc
+
+from draftwire import GenerateRequest, Resume
+from draftwire_cli.evaluate import measure
+from draftwire_cli.evaluate.baseline import BaselineError
+from draftwire_cli.evaluate.measure import Timing
+from draftwire_cli.evaluate.samples import Sample, sample_from
+from draftwire_cli.evaluate.sides import BASELINE, PLAIN, Sides
+
+BATCHES_AT_A_LEVEL = 2
+_WARM_UP = sample_from(0, "Count from one to twenty in words.")
+_SEED = 0
+
+
+@dataclass(frozen=True)
+class Divergence:
+    line: int
+    position: int  # in the output
+    plain_token: int
+    token: int
+    margin: float | None  # between the two tokens' scores; None if one is not among the best 20
+
+
+@dataclass
+class Trial:
+    sides: Sides
+    samples: Sequence[Sample]
+    temperature: float
+    max_tokens: int
+    raw: bool
+    alone: list[tuple[Sample, dict[str, Timing]]] = field(default_factory=list)
+    at_once: dict[int, dict[str, list[Timing]]] = field(default_factory=dict)
+    divergences: dict[str, list[Divergence]] = field(default_factory=dict)
+    added_bytes: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.sides.clients, *[BASELINE] * bool(self.sides.baseline)]
+
+    def steps(self, levels: Sequence[int]) -> int:
+        return len(self.names) * (len(self.samples) + BATCHES_AT_A_LEVEL * len(levels))
+
+    def run(self, levels: Sequence[int], advance: Callable[[str], None]) -> None:
+        self._warm_up()
+        for number, sample in enumerate(self.samples):
+            self._run_alone(number, sample, advance)
+        for level in levels if self.alone else ():
+            self._run_at_once(level, advance)
+
+    def _request(self, sample: Sample) -> GenerateRequest:
+        if not self.raw:
+            return sample.request
+        request = sample.request
+        return GenerateRequest(
+            text=sample.text, structure=request.structure, prediction=request.prediction
+        )
+
+    def _generate(self, name: str, sample: Sample, **own: Any) -> Timing:
+        """Filters and penalties are off on every side, whatever a checkpoint's defaults."""
+        options = {
+            "temperature": self.temperature,
+            "max_tokens": self.max_tokens,
+            "seed": _SEED,
+            "top_p": 1,
+        }
+        if name == BASELINE and self.sides.baseline:
+            prompt = {"prompt": sample.text} if self.raw else sample.body
+            return self.sides.baseline.generate(
+                prompt | options | {"max_tokens": own.get("max_tokens", self.max_tokens)}
+            )
+        options |= {"top_k": 0, "min_p": 0, "repetition_penalty": 1, **own}
+        window = 0 if name == PLAIN else None
+        return measure.generate(
+            self.sides.clients[name], self._request(sample), max_draft_tokens=window, **options
+        )
+
+    def _warm_up(self) -> None:
+        try:
+            self._generate(PLAIN, _WARM_UP, max_tokens=1)
+        except grpc.RpcError as error:
+            if "no chat template" not in str(error.details()):
+                raise
+            self.raw = True
+            self.notes.append(
+                "The target has no chat template, so each prompt was continued as text."
+            )
+        if self.raw and any(
+            len(sample.body["messages"]) > 1 or "tools" in sample.body for sample in self.samples
+        ):
+            self.notes.append("Of a conversation, only the last message was used.")
+        for name in self.names:
+            self._generate(name, _WARM_UP, max_tokens=16)
+
+    def _run_alone(self, number: int, sample: Sample, advance: Callable[[str], None]) -> None:
+        """Each has a salt of its own, so that no side finds the prompt cached by another."""
+        timings = {}
+        for name in measure.in_turn(self.names, number):
+            advance(f"prompt {number + 1} of {len(self.samples)}: {name}")
+            try:
+                timings[name] = self._generate(name, sample, cache_salt=secrets.token_hex(8))
+            except BaselineError as error:
+                self.notes.append(f"The baseline failed on line {sample.line}: {error}")
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
+                    raise
+                self.notes.append(f"Line {sample.line} was left out: {error.details()}")
+                return
+        for name in self.sides.clients:
+            if timings[name].outputs != timings[PLAIN].outputs:
+                found = self._locate(sample, timings[PLAIN], timings[name])
+                self.divergences.setdefault(name, []).append(found)
+        self.added_bytes = self.sides.added_bytes()
+        self.alone.append((sample, timings))
+
+    def _locate(self, sample: Sample, plain: Timing, other: Timing) -> Divergence:
+        """Asks the target again at the first difference, for both tokens' scores."""
+        truth, output = [*plain.outputs[0], -1], [*other.outputs[0], -1]
+        position = next(
+            n for n, pair in enumerate(zip(truth, output, strict=False)) if pair[0] != pair[1]
+        )
+        tokens = truth[position], output[position]
+        if -1 in tokens:  # one ended where the other went on
+            return Divergence(sample.line, position, *tokens, None)
+        again = self._generate(
+            PLAIN,
+            sample,
+            resume=Resume(output_token_ids=truth[:position]),
+            max_tokens=position + 1,
+            top_logprobs=20,
+        )
+        scores = {
+            top.token_id: top.logprob
+            for own in again.responses
+            for at in own.logprobs
+            for top in at.top
+        }
+        if not scores.keys() >= set(tokens):
+            return Divergence(sample.line, position, *tokens, None)
+        margin = scores[tokens[0]] - scores[tokens[1]]
+        if self.temperature >= 1e-5:
+            import torch
+
+            from draftwire_accept.noise import gumbel
+
+            noise = gumbel(
+                _SEED, 0, plain.prompt_tokens + position, max(tokens) + 1, torch.device("cpu")
+            )
+            margin += self.temperature * float(noise[tokens[0]] - noise[tokens[1]])
+        return Divergence(sample.line, position, *tokens, abs(margin))
+
+    def _run_at_once(self, level: int, advance: Callable[[str], None]) -> None:
+        """Prompts are cached first, so that the time goes to decoding."""
+        usable = [sample for sample, _ in self.alone]
+        timings: dict[str, list[Timing]] = {}
+        for number in range(BATCHES_AT_A_LEVEL):
+            batch = [usable[(number * level + index) % len(usable)] for index in range(level)]
+            for name in measure.in_turn(self.names, number):
+                advance(f"{level} streams at once: {name}")
+                try:
+                    measure.together(
+                        partial(self._generate, name, max_tokens=min(3, self.max_tokens)), batch
+                    )
+                    timings.setdefault(name, []).append(
+                        measure.together(partial(self._generate, name), batch)
+                    )
+                except BaselineError as error:
+                    self.notes.append(f"The baseline failed with {level} streams: {error}")
+                except grpc.RpcError as error:
+                    if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
+                        raise
+                    self.notes.append(f"{level} streams were not measured: {error.details()}")
+                    return
+        self.at_once[level] = timings

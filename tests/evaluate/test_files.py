@@ -1,0 +1,182 @@
+"""Every way of saving the same prompts gives the same prompts."""
+
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from draftwire_cli.evaluate.files import BUILT_IN, read_samples
+from draftwire_cli.evaluate.samples import PromptsError
+
+ROWS = [
+    ("chat", 'Hello, "world"; héllo\t水'),
+    ("code", "def f():\n\n    pass"),
+    ("chat", "a\u2028b"),
+]
+RECORDS = [{"category": category, "prompt": prompt} for category, prompt in ROWS]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+
+
+def table(rows, delimiter=",", **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n", **options).writerows(rows)
+    return text.getvalue()
+
+
+def lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+HEADER = ("category", "prompt")
+FORMS = {
+    "a.jsonl": lines(RECORDS),
+    "blank.jsonl": "\n" + lines(RECORDS).replace("}\n", "}\n  \n"),
+    "array.json": json.dumps(RECORDS, indent=2),
+    "lines.json": lines(RECORDS),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "no suffix": lines({"Category": c, " PROMPT": p, "text": "other"} for c, p in ROWS),
+    "spec_bench.jsonl": lines(
+        {"question_id": 1, "category": c, "turns": [p, "next"]} for c, p in ROWS
+    ),
+    "logged.jsonl": lines(
+        {"category": c, "model": "m", "messages": [user([{"type": "text", "text": p}])]}
+        for c, p in ROWS
+    ),
+    "batch.jsonl": lines(
+        {"category": c, "body": {"messages": [user(p), {"role": "assistant", "content": "x"}]}}
+        for c, p in ROWS
+    ),
+    "sharegpt.json": json.dumps(
+        [
+            {
+                "category": c,
+                "conversations": [{"from": "human", "value": p}, {"from": "gpt", "value": "x"}],
+            }
+            for c, p in ROWS
+        ]
+    ),
+    "a.csv": table([HEADER, *ROWS]),
+    "semicolons.csv": table([HEADER, *ROWS], ";"),
+    "hint.csv": "sep=;\n" + table([HEADER, *ROWS], ";"),
+    "a.tsv": table([HEADER, *ROWS], "\t"),
+    "unicode text.txt": table([HEADER, *ROWS], "\t"),
+    "quoted.CSV": table(
+        [(" Category", "PROMPT ", ""), *((*row, "") for row in ROWS)], quoting=csv.QUOTE_ALL
+    ),
+    "title.csv": table(
+        [
+            ("Prompt", ""),
+            ("Exported today, by me",),
+            ("", ""),
+            HEADER,
+            ROWS[0],
+            (),
+            ("", ""),
+            *ROWS[1:],
+        ],
+        ";",
+    ),
+    "joined.csv": table([HEADER, ROWS[0], HEADER, *ROWS[1:]]),
+}
+
+
+def read(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_samples(folder / name)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_in_each_encoding_and_line_ending(tmp_path, name):
+    for encoding in ENCODINGS:
+        for ending in ("\n", "\r\n", "\r"):
+            samples = read(tmp_path, name, FORMS[name].replace("\n", ending).encode(encoding))
+            assert [(own.category, own.text) for own in samples] == ROWS, (encoding, ending)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "One, two\n\n[three]; four\n"),
+        ("header.txt", "Prompt\nOne, two\n[three]; four"),
+        ("a.json", '["One, two", "[three]; four"]'),
+        ("commas.csv", 'prompt\n"One, two"\n[three]; four\n'),
+        ("semicolons.csv", 'prompt\nOne, two\n"[three]; four"\n'),
+    ],
+)
+def test_prompts_alone(tmp_path, name, content):
+    assert [own.text for own in read(tmp_path, name, content)] == ["One, two", "[three]; four"]
+
+
+CELLS = st.text(st.sampled_from('ab ,;\t"\n水'), min_size=1).map(str.strip).filter(bool)
+
+
+@given(st.lists(CELLS, min_size=1, max_size=6), st.sampled_from(",;\t"), st.booleans())
+def test_any_cells_survive_any_delimiter(tmp_path_factory, prompts, delimiter, titled):
+    rows = [*[("Our prompts",)] * titled, ("id", "Prompt"), *enumerate(prompts)]
+    samples = read(tmp_path_factory.mktemp("table"), "a.csv", table(rows, delimiter))
+    assert [own.text for own in samples] == prompts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "\n \n", "it has no prompts"),
+        ("a.csv", "prompt\na\ncaf\xe9".encode("cp1252"), "line 3: it is not UTF-8"),
+        ("a.csv", b"PK\x03\x04", "it is a workbook"),
+        ("a.csv", "id,words\n1,a", "line 1: no column is called prompt"),
+        ("a.csv", "Title\nquestion,text\na,b", 'line 2: the columns "question" and "text"'),
+        ("a.csv", "id,prompt\n1,a\n2,b, c\n", "line 3: it has 3 cells under 2 columns"),
+        ("a.csv", "id,prompt\n1,\n", 'line 2: its "prompt" cell is empty'),
+        ("a.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: its quotes do not match"),
+        ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n', "line 3: it is not JSON"),
+        ("a.json", '[\n{"prompt": "a"},\n{"prompt": 5}\n]', 'line 3: "prompt" must be text'),
+        (
+            "a.jsonl",
+            '{"prompt": "a", "messages": []}',
+            'line 1: the fields "prompt" and "messages"',
+        ),
+        ("a.jsonl", '{"words": "a"}', 'line 1: it has no "prompt"'),
+        (
+            "a.jsonl",
+            '{"instruction": "a", "input": "b"}',
+            'line 1: the fields "instruction" and "input"',
+        ),
+        (
+            "a.jsonl",
+            lines([{"messages": [user([{"type": "image_url"}])]}]),
+            "line 1: messages[0].content[0].type",
+        ),
+        ("a.jsonl", '{"prompt": "\\ud800"}', "line 1: "),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_named_with_its_line(tmp_path, name, content, message):
+    with pytest.raises(PromptsError) as caught:
+        read(tmp_path, name, content)
+    assert str(caught.value).startswith(message)
+
+
+def test_a_logged_request_keeps_its_history_and_tools_and_says_what_is_left_out(tmp_path):
+    tool = {"type": "function", "function": {"name": "f"}}
+    record = {
+        "messages": [{"role": "system", "content": "s"}, user("u")],
+        "tools": [tool],
+        "top_p": 0.5,
+    }
+    (sample,) = read(tmp_path, "a.jsonl", lines([record]))
+    chat = sample.request.chat
+    assert (len(chat.messages), json.loads(chat.tools[0]), sample.not_replayed) == (
+        2,
+        tool,
+        {"top_p"},
+    )
+
+
+def test_the_built_in_prompts_load():
+    assert len({own.text for own in read_samples(BUILT_IN)}) == 12

@@ -1,0 +1,107 @@
+"""The verdicts, from made-up timings."""
+
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import pytest
+
+from draftwire import GenerateResponse
+from draftwire.v1.generation_pb2 import GenerationFinish
+from draftwire_cli.evaluate import report
+from draftwire_cli.evaluate.findings import conclude
+from draftwire_cli.evaluate.measure import Timing, speed_up, token_seconds
+from draftwire_cli.evaluate.samples import sample_from
+from draftwire_cli.evaluate.sides import Sides
+from draftwire_cli.evaluate.trial import Divergence, Trial
+
+HOSTILE = '</p><script>alert(1)</script><img src="x">{{ 1 + 1 }}'
+
+
+def timing(speed, text="a"):
+    """Twelve tokens after the first, in four passes whose windows of 4 had 4, 2, 2 and 0 accepted."""
+    windows = [
+        GenerateResponse(text=text, drafted_tokens=4, accepted_tokens=n) for n in (4, 2, 2, 0)
+    ]
+    finish = GenerationFinish(target_passes=5, drafted_tokens=16, accepted_tokens=8)
+    return Timing(5, [[1]], 0, 1, 1 + 12 / speed, 12, [finish], [1 / speed] * 12, windows)
+
+
+def trial_of(text="a", dtype="float32", **speeds):
+    sides = Sides(dict.fromkeys(["plain", *speeds]), target=text, dtype=dtype)
+    trial = Trial(sides, [], 0, 13, raw=False)
+    for own in zip(*speeds.values(), strict=True):
+        timings = {
+            name: timing(speed, text) for name, speed in zip(sides.clients, (1, *own), strict=True)
+        }
+        trial.alone.append((sample_from(1, {"prompt": text, "category": text}), timings))
+    return trial
+
+
+@pytest.mark.parametrize(
+    ("lookup", "model", "recommended", "verdict"),
+    [
+        ([1.3] * 4, [2, 2.2, 1.8, 2], "model", "Pays."),
+        ([1.3] * 4, [1.3] * 4, "lookup", "Do not use: it adds nothing"),
+        ([1.05] * 4, [0.9] * 4, None, "Do not use: it is not clearly faster"),
+        ([1] * 4, [9, 9, 0.8, 0.7], None, "Do not use: it is not clearly faster"),
+    ],
+)
+def test_a_model_must_clearly_beat_both_plain_and_the_lookup(lookup, model, recommended, verdict):
+    findings = conclude(trial_of(lookup=lookup, model=model), complete=True)
+    assert (findings.recommended, findings.sides[2].verdict[: len(verdict)]) == (
+        recommended,
+        verdict,
+    )
+    assert findings.recommendation.startswith("Do not speculate") == (recommended is None)
+    assert (findings.best_speed_up(["model"]) > 1.9) == (recommended == "model")
+
+
+def test_the_figures():
+    trial = trial_of(lookup=[2, 2, 2])
+    for level, speed in ((4, 1.5), (16, 1.02), (64, 1)):
+        trial.at_once[level] = {"plain": [timing(1)], "lookup": [timing(speed)]}
+    side = conclude(trial, complete=True).sides[1]
+    assert (side.speed_up, side.speed_up_interval, side.tokens_per_pass, side.acceptance) == (
+        2,
+        (2, 2),
+        3,
+        0.5,
+    )
+    assert (side.acceptance_by_position[:5], side.gain_ends_at) == ([0.75, 0.75, 0.25, 0.25, 0], 16)
+    assert (side.token_seconds_median, side.categories["a"].speed_up) == (0.5, 2)
+    assert token_seconds([(0, 1), (3, 3), (5, 1)]) == [1, 1, 1, 2]
+
+
+def test_the_interval_narrows_with_more_prompts_and_one_token_replies_do_not_count():
+    def width(repeats):
+        low, high = speed_up([(timing(speed), timing(1)) for speed in (1.5, 2, 2.5)] * repeats)[1]
+        return high - low
+
+    assert width(16) < width(4) / 1.5
+    single = replace(timing(1), last_token=1, later_tokens=0)
+    assert (speed_up([(single, single)]), speed_up([(single, single), (timing(2), timing(1))])) == (
+        None,
+        (2, None),
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "margin", "fault"),
+    [("bfloat16", 0.125, False), ("float32", 0.125, True), ("bfloat16", None, True)],
+)
+def test_rounding_is_told_from_a_fault(dtype, margin, fault):
+    trial = trial_of(dtype=dtype, lookup=[2, 2, 2])
+    trial.divergences["lookup"] = [Divergence(1, 4, 5, 6, margin)]
+    side = conclude(trial, complete=True).sides[1]
+    assert (side.fault, side.pays, side.equal_replies) == (fault, not fault, 2)
+
+
+def test_prompts_replies_and_names_stay_text_in_a_report_that_fetches_nothing():
+    trial = trial_of(HOSTILE, **{"lookup": [2, 2, 2], "<script>": [3, 3, 3]})
+    trial.notes.append(HOSTILE)
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
+    parser.handle_data = texts.append
+    parser.feed(report.render(conclude(trial, complete=True), trial))
+    assert not {"script", "img", "link", "src", "href"} & set(tags)
+    assert (texts.count(HOSTILE) > 10, "polyline" in tags) == (True, True)
