@@ -43,6 +43,7 @@ class Options(TypedDict, total=False):
     cache_salt: str | None
     prediction: str | None
     json_schema: Mapping[str, Any] | str | None
+    best_effort: bool | None
     json_object: bool | None
     regex: str | None
     choices: Sequence[str] | None
@@ -125,7 +126,11 @@ def _option(request: pb.GenerateRequest, option: str, value: Any) -> pb.Generate
     group = _GROUP_OF_OPTION.get(name)
     if group == "chat" and not request.HasField("chat"):
         raise ValueError("the prompt must be a chat")
-    if group == "structure" and request.structure.WhichOneof("form") not in (None, name):
+    if (
+        group == "structure"
+        and name != "best_effort"
+        and request.structure.WhichOneof("form") not in (None, name)
+    ):
         raise ValueError("only one kind of structured output may be set")
     fields: dict[str, Any] = {group: {name: value}} if group else {name: value}
     return pb.GenerateRequest(**fields)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
+import grpc
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
-from draftwire.errors import InvalidFieldError
+from draftwire.errors import InvalidFieldError, RequestError
 
 MAX_GRAMMAR_BYTES = 256 << 10
 COMPILE_SECONDS = 5.0
-_COMPILERS = ThreadPoolExecutor(2, "grammar")  # their own, so that no other request waits for them
+_COMPILERS = ThreadPoolExecutor(4, "grammar")  # their own, so that no other request waits for them
 _SPECIAL = b"\xff"  # llguidance's mark for a token that has no text
 
 
@@ -47,7 +48,7 @@ class Grammar:
 
     @property
     def error(self) -> str:
-        return self._matcher.get_error().partition("\n")[0]
+        return " ".join(self._matcher.get_error().split())
 
     def copy(self) -> Grammar:
         return Grammar(self._matcher.deep_copy(), len(self._nothing))
@@ -88,6 +89,7 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocabulary_size: int, eos_ids: Sequence[int]) -> None:
         size = max(vocabulary_size, *(id_ + 1 for id_ in tokenizer.get_vocab().values()))
         ends = [id_ for id_ in eos_ids if id_ < vocabulary_size]
+        self._compiling: dict[tuple[str, str], Future[Grammar]] = {}
         self._can_end, self._mask_bytes = bool(ends), -(-size // 8)
         try:
             self._tokens = LLTokenizer(tokenizer.to_str(), size, ends or [0])
@@ -102,7 +104,7 @@ class Grammars:
         """A grammar must name such a token by its id."""
         return self._tokens.is_special_token(token_id)
 
-    def compile_now(self, field: str, lark: str, output: Sequence[int] = ()) -> Grammar:
+    def compile_now(self, field: str, lark: str) -> Grammar:
         if not self._can_end:
             raise InvalidFieldError(field, "the target has no EOS id to end a grammar with")
         if (size := len(lark.encode())) > MAX_GRAMMAR_BYTES:
@@ -117,18 +119,25 @@ class Grammars:
         grammar.mask()  # the first is the slowest, and shows whether anything can be said at all
         if grammar.error:
             raise InvalidFieldError(field, grammar.error)
-        if not grammar.advance(output):
-            raise InvalidFieldError(field, "the resumed output does not follow it")
         return grammar
 
     async def compile(self, field: str, lark: str, output: Sequence[int] = ()) -> Grammar:
-        """llguidance releases the GIL while it compiles, and bounds its own work."""
-        try:
-            async with asyncio.timeout(COMPILE_SECONDS):
-                return await asyncio.wrap_future(
-                    _COMPILERS.submit(self.compile_now, field, lark, output)
-                )
-        except TimeoutError:
-            raise InvalidFieldError(
-                field, f"it did not compile within {COMPILE_SECONDS:g} s"
-            ) from None
+        """llguidance releases the GIL while it compiles, and bounds its own work. Requests that
+        arrive together, as a reply's choices do, share one compile.
+        """
+        if (job := self._compiling.get((field, lark))) is None:
+            job = self._compiling[field, lark] = _COMPILERS.submit(self.compile_now, field, lark)
+            job.add_done_callback(lambda _: self._compiling.pop((field, lark), None))
+        result = asyncio.wrap_future(job)
+        result.add_done_callback(lambda own: own.cancelled() or own.exception())  # it may be left
+        await asyncio.wait([result], timeout=COMPILE_SECONDS)
+        if job.cancel():  # it never had a thread
+            raise RequestError(
+                grpc.StatusCode.RESOURCE_EXHAUSTED, "too many grammars are compiling", 1
+            )
+        if not job.done():
+            raise InvalidFieldError(field, f"it did not compile within {COMPILE_SECONDS:g} s")
+        grammar = await asyncio.to_thread(job.result().after, output)
+        if grammar.error:
+            raise InvalidFieldError(field, "the resumed output does not follow it")
+        return grammar

@@ -104,7 +104,8 @@ class PromptEncoder:
             raise InvalidFieldError("chat.messages", "there must be at least one")
         check_count("chat.messages", len(chat.messages), MAX_MESSAGES)
         self._check_length("chat.messages", chat.ByteSize() // 4)  # a character takes at most four
-        inputs, texts = self.template.inputs(chat, Tools.of(chat).specifications), set[str]()
+        tools = Tools.of(chat).specifications
+        inputs, texts = self.template.inputs(chat, tools), set[str]()
 
         def noted(text: str) -> str:
             texts.add(text)
@@ -116,6 +117,10 @@ class PromptEncoder:
             raise InvalidFieldError("chat", "its JSON is nested too deeply") from None
         rendered = self.template.render(inputs)
         self._check_length("chat.messages", len(rendered))
+        if not all(tool["function"]["name"] in rendered for tool in tools):
+            raise InvalidFieldError(
+                "chat.tools", "the template leaves them out of this conversation"
+            )
         if not any(map(self._controls.appear_in, texts)):
             return ids_of(self._backend, rendered)
         return self._controls.encode(

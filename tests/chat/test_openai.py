@@ -114,7 +114,7 @@ async def test_usage_has_cached_accepted_and_rejected_tokens(cluster, services, 
     with says(text):
         await api.chat.completions.create(**ask)
         reply = await api.chat.completions.create(
-            **ask, prediction={"type": "content", "content": text.replace("six", "sixty")}
+            **ask, prediction={"type": "content", "content": text.replace("four", "forty")}
         )
     details = reply.usage.completion_tokens_details
     assert (reply.choices[0].message.content, reply.usage.prompt_tokens_details.cached_tokens) == (

@@ -4,11 +4,12 @@ import asyncio
 import json
 import re
 import threading
+from collections import Counter
 
 import jsonschema
 import pytest
 
-from draftwire import FINISH_REASON_LENGTH, Reply, Resume
+from draftwire import FINISH_REASON_LENGTH, Reply, Resume, build_request
 from draftwire_engine import grammar
 from tests.chat.templates import CLOCK, LLAMA3, WEATHER
 from tests.support.cluster import essence, failure_of
@@ -203,11 +204,33 @@ async def test_slow_compiles_time_out_and_stall_no_other_stream(pair, monkeypatc
     released = threading.Event()
     monkeypatch.setattr(grammar.Grammars, "compile_now", lambda *_: released.wait())
     monkeypatch.setattr(grammar, "COMPILE_SECONDS", 2)
-    slow = asyncio.gather(*(failure_of(pair.client.generate(PROMPT, regex="a")) for _ in range(40)))
+    slow = asyncio.gather(
+        *(failure_of(pair.client.generate(PROMPT, regex="a" * (1 + n % 5))) for n in range(40))
+    )
     try:
         await asyncio.sleep(0.3)
         assert Reply.join([own async for own in pair.client.stream(PROMPT, max_tokens=2)]).token_ids
         assert not slow.done()
-        assert {own.details() for own in await slow} == {"structure: it did not compile within 2 s"}
+        assert Counter(own.details() for own in await slow) == {
+            "structure: it did not compile within 2 s": 32,  # each grammar takes one of four threads
+            "too many grammars are compiling": 8,
+        }
     finally:
         released.set()
+
+
+async def test_best_effort_leaves_out_only_what_cannot_be_enforced(pair):
+    item = {"type": "string", "pattern": "^(?!a).*$", "maxLength": 1}
+    schema = {"type": "array", "items": item, "uniqueItems": True, "minItems": 1, "maxItems": 1}
+    reply = await pair.client.generate(PROMPT, json_schema=schema, best_effort=True, seed=1)
+    assert [len(own) <= 1 for own in json.loads(reply.text)] == [True]
+
+
+def test_a_restricted_llama_cannot_call_by_reordering_its_keys(target_with, tokenizer):
+    target = target_with(LLAMA3)
+    start = target.prepare(build_request(CHAT, tools=[CLOCK], parallel_tool_calls=False)).start
+    state = target.grammars.compile_now("grammar", start.grammar)
+    failed = [
+        bool(state.after(tokenizer.encode(own)).error) for own in ('{"type": "function"', "Hi {")
+    ]
+    assert failed == [True, False]

@@ -74,7 +74,7 @@ def _eos_ids(checkpoint: Checkpoint, tokenizer: Any) -> list[int]:
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
     """The tokenizer as it was built, so that a drafter needs neither its class nor the checkpoint."""
     with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
+        tokenizer.save_pretrained(folder, save_jinja_files=False)  # named ones would go in a folder
         paths = sorted(path for path in Path(folder).iterdir() if path.is_file())
         return {path.name: path.read_bytes() for path in paths}
 

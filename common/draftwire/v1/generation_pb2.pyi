@@ -135,12 +135,15 @@ class Structure(_message.Message):
     JSON_OBJECT_FIELD_NUMBER: _builtins.int
     REGEX_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
+    BEST_EFFORT_FIELD_NUMBER: _builtins.int
     json_schema: _builtins.str
     """A JSON Schema. One that cannot be enforced is refused, with the keyword."""
     json_object: _builtins.bool
     """Any JSON object."""
     regex: _builtins.str
     """A regular expression that the whole reply matches, in Rust's syntax."""
+    best_effort: _builtins.bool
+    """Leaves out the keywords of json_schema that cannot be enforced, instead of refusing it."""
     @_builtins.property
     def choices(self) -> Global___Choices:
         """One of these texts."""
@@ -152,10 +155,11 @@ class Structure(_message.Message):
         json_object: _builtins.bool = ...,
         regex: _builtins.str = ...,
         choices: Global___Choices | None = ...,
+        best_effort: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "form", b"form", "json_object", b"json_object", "json_schema", b"json_schema", "regex", b"regex"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "form", b"form", "json_object", b"json_object", "json_schema", b"json_schema", "regex", b"regex"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["best_effort", b"best_effort", "choices", b"choices", "form", b"form", "json_object", b"json_object", "json_schema", b"json_schema", "regex", b"regex"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_form: _TypeAlias = _typing.Literal["json_schema", "json_object", "regex", "choices"]  # noqa: Y015
     _WhichOneofArgType_form: _TypeAlias = _typing.Literal["form", b"form"]  # noqa: Y015

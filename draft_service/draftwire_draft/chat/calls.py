@@ -20,9 +20,14 @@ class _Depth:
     """How deep inside JSON's brackets the text is."""
 
     def __init__(self) -> None:
-        self.value, self._in_string, self._escaped = 0, False, False
+        self.value, self._in_string, self._escaped, self._last = 0, False, False, ""
+
+    def is_broken_by(self, character: str) -> bool:
+        """JSON has "<" only in strings, and no newline in those."""
+        return character == "<" and (not self._in_string or self._last == "\n")
 
     def push(self, character: str) -> int:
+        self._last = character
         if self._escaped:
             self._escaped = False
         elif self._in_string:
@@ -95,7 +100,7 @@ class CallParser:
     def _take_whole(self, text: str) -> None:
         try:
             call = json.loads(text)
-            arguments = call.get("arguments", call.get("parameters", {}))
+            arguments = call.get("arguments") or call.get("parameters") or {}
             if not isinstance(arguments, str):
                 arguments = json.dumps(arguments, ensure_ascii=False)
             is_call = isinstance(call.get("name"), str) and self._begin(call["name"], arguments)
@@ -119,6 +124,9 @@ class CallParser:
         return True
 
     def _in_arguments(self, character: str) -> None:
+        if self._is_tagged and self._depth.is_broken_by(character):
+            self._in_tail(character)  # unbalanced arguments must not swallow the rest of the reply
+            return
         if not self._deltas:
             self._deltas.append(ToolCall(index=self.count - 1))
         self._deltas[-1].arguments += character

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,8 +22,17 @@ GAP: /\n{1,2}/
 """
 
 
+def _without_lookaround(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance has none, and pydantic writes one for a Decimal."""
+    if isinstance(pattern := schema.get("pattern"), str) and re.search(r"\(\?<?[=!]", pattern):
+        del schema["pattern"]
+    return schema
+
+
 def _json(schema: Mapping[str, Any], strict: bool = True) -> str:
     options = _JSON_OPTIONS if strict else _JSON_OPTIONS | _BEST_EFFORT
+    if not strict:
+        schema = json.loads(json.dumps(schema), object_hook=_without_lookaround)
     return "%json " + json.dumps({**schema, "x-guidance": options})
 
 
@@ -33,7 +43,10 @@ def _literal(text: str) -> str:
 def _answer(structure: Structure) -> str | None:
     match structure.WhichOneof("form"):
         case "json_schema":
-            return _json(parse_object("structure.json_schema", structure.json_schema))
+            return _json(
+                parse_object("structure.json_schema", structure.json_schema),
+                not structure.best_effort,
+            )
         case "json_object" if structure.json_object:
             return _json({"type": "object"})
         case "regex":
@@ -84,10 +97,13 @@ class _Writer:
         first = self.text_up_to(CALL_OPEN) if after_text else opening
         return f'{first} {rest} ("\\n" {opening} {rest})*' if tools.parallel else f"{first} {rest}"
 
-    def text_without_calls(self, form: ToolFormat) -> str:
-        call = (
-            f"(?s:.*){CALL_OPEN}(?s:.*)" if form == ToolFormat.HERMES else r'\s*\{\s*"name"(?s:.*)'
-        )
+    def text_without_calls(self, tools: Tools, form: ToolFormat | None) -> str:
+        if form != ToolFormat.LLAMA3:
+            call = f"(?s:.*){CALL_OPEN}(?s:.*)"
+        elif tools.callable:  # the parser takes a call's keys in any order
+            call = r"\s*\{(?s:.*)"
+        else:
+            call = r'\s*\{\s*"(name|type"\s*:\s*"function)"(?s:.*)'
         self.rules.append(f"PROSE: TEXT & ~/{call}/")
         return "PROSE"
 
@@ -110,9 +126,7 @@ def grammar_for(
     if form and tools.callable:
         options.append(writer.calls(tools, form, after_text=not (answer or tools.required)))
     if not tools.required:
-        options.append(
-            writer.rule(answer) if answer else writer.text_without_calls(form or ToolFormat.HERMES)
-        )
+        options.append(writer.rule(answer) if answer else writer.text_without_calls(tools, form))
     reply = writer.rule(" | ".join(options))
     if thinking != Thinking.NO:
         thought = f"{writer.text_up_to(THINK_CLOSE)} GAP?"

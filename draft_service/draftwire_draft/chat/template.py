@@ -63,8 +63,12 @@ def _turn(index: int, message: pb.ChatMessage) -> Turn:
     }
     turn: Turn = {"role": message.role, "content": message.content}
     turn |= {key: value for key, value in optional.items() if value}
-    for number, call in enumerate(message.tool_calls):
-        arguments = parse_object(f"{field}.tool_calls[{number}].arguments", call.arguments or "{}")
+    for call in message.tool_calls:
+        arguments: Any = call.arguments
+        with suppress(
+            InvalidFieldError
+        ):  # a model's bad call comes back, with the error that it caused
+            arguments = parse_object(field, call.arguments or "{}")
         function = {"name": call.name, "arguments": arguments}
         turn.setdefault("tool_calls", []).append(
             {"id": call.id, "type": "function", "function": function}
@@ -98,13 +102,21 @@ def _in_plain_turns(
             plain.append({"role": "user", "content": result})
     if tools:
         described, first = _INSTRUCTIONS % "\n".join(map(_as_json, tools)), plain[0]
-        if first["role"] == "system":
-            first["content"] += f"\n\n{described}"
+        if systems := [turn for turn in plain if turn["role"] == "system"]:
+            systems[-1]["content"] += f"\n\n{described}"  # some templates keep only the last
         elif has_system_role:
             plain.insert(0, {"role": "system", "content": described})
         else:
             first["content"] = f"{described}\n\n{first['content']}"
     return plain
+
+
+def _one_call_a_turn(turns: Sequence[Turn]) -> list[Turn]:
+    split = (
+        [{**turn, "tool_calls": [call]} for call in turn.get("tool_calls", ())] or [turn]
+        for turn in turns
+    )
+    return [turn for own in split for turn in own]
 
 
 class ChatTemplate:
@@ -128,10 +140,14 @@ class ChatTemplate:
             [{"role": "system", "content": "sample_rule"}, _USER]
         )
         self._takes_tools = "sample_tool" in self.sample([_USER], _SAMPLE_TOOLS)
-        call = self.sample(
-            [_USER, {"role": "assistant", "content": "", "tool_calls": [_SAMPLE_CALL]}],
-            _SAMPLE_TOOLS,
+        call, two_calls = (
+            self.sample(
+                [_USER, {"role": "assistant", "content": "", "tool_calls": [_SAMPLE_CALL] * count}],
+                _SAMPLE_TOOLS,
+            )
+            for count in (1, 2)
         )
+        self._takes_one_call = bool(call) and not two_calls  # as Llama 3's does
         self.tool_format = next((name for name, sign in _SIGNS.items() if sign.search(call)), None)
         if not self._takes_tools:
             self.tool_format = ToolFormat.HERMES
@@ -168,6 +184,8 @@ class ChatTemplate:
             )
         if not self._takes_tools:
             turns, tools = _in_plain_turns(turns, tools, self._has_system_role), []
+        elif self._takes_one_call:
+            turns = _one_call_a_turn(turns)
         variables = self._variables("chat.template_kwargs", chat.template_kwargs)
         return {**self._defaults, **variables, "conversation": turns, "tools": tools or None}
 

@@ -31,7 +31,7 @@ def _structure(body: Shared) -> dict[str, Any]:
     ]
     if len(given := [(name, value) for name, value in candidates if value is not None]) > 1:
         raise InvalidFieldError("response_format", "only one kind of structured output may be set")
-    return dict(given)
+    return {**dict(given), "best_effort": form.json_schema and not form.json_schema.strict}
 
 
 def _requests(body: Shared, prompts: Sequence[Prompt], **own: Any) -> list[GenerateRequest]:

@@ -70,7 +70,7 @@ class Message(Echoed):
 class NamedSchema(Fields):
     name: str = ""
     description: str = ""
-    strict: bool = True  # it always is
+    strict: bool = True
     definition: JsonObject = Field({}, alias="schema")
 
 
