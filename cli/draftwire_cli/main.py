@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -30,6 +32,8 @@ class Commands(click.Group):
 @click.version_option(package_name="draftwire")
 def main() -> None:
     """Speculative decoding as two gRPC services."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply must not be lost to a narrow locale
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 for command in (generate, evaluate, doctor, build_extension):

@@ -98,7 +98,7 @@ async def test_a_planted_difference_is_located_with_its_margin(
         if options["max_draft_tokens"] is None and "cache_salt" in options:
             output, prompt_ids = timing.outputs[0], list(timing.responses[0].start.prompt_token_ids)
             logits = oracle.logits(prompt_ids + output[:3])[-1]
-            other = next(int(own) for own in logits.topk(2).indices if own != output[3])
+            other = next(int(own) for own in logits.argsort() if own != output[3])
             noise = [gumbel(0, 0, len(prompt_ids) + 3, own) for own in (output[3], other)]
             planted["margin"] = float(logits[output[3]] - logits[other]) + temperature * (
                 noise[0] - noise[1]

@@ -168,9 +168,11 @@ def test_a_logged_request_keeps_its_history_and_tools_and_says_what_is_left_out(
         "messages": [{"role": "system", "content": "s"}, user("u")],
         "tools": [tool],
         "top_p": 0.5,
+        "guided_regex": "a+",
     }
     (sample,) = read(tmp_path, "a.jsonl", lines([record]))
     chat = sample.request.chat
+    assert sample.request.structure.regex == "a+"
     assert (len(chat.messages), json.loads(chat.tools[0]), sample.not_replayed) == (
         2,
         tool,

@@ -41,6 +41,7 @@ def trial_of(text="a", dtype="float32", **speeds):
     ("lookup", "model", "recommended", "verdict"),
     [
         ([1.3] * 4, [2, 2.2, 1.8, 2], "model", "Pays."),
+        ([1.09] * 4, [1.19] * 4, "model", "Pays."),
         ([1.3] * 4, [1.3] * 4, "lookup", "Do not use: it adds nothing"),
         ([1.05] * 4, [0.9] * 4, None, "Do not use: it is not clearly faster"),
         ([1] * 4, [9, 9, 0.8, 0.7], None, "Do not use: it is not clearly faster"),
@@ -53,7 +54,7 @@ def test_a_model_must_clearly_beat_both_plain_and_the_lookup(lookup, model, reco
         verdict,
     )
     assert findings.recommendation.startswith("Do not speculate") == (recommended is None)
-    assert (findings.best_speed_up(["model"]) > 1.9) == (recommended == "model")
+    assert (findings.best_speed_up(["model"]) > 1.1) == (recommended == "model")
 
 
 def test_the_figures():

@@ -14,10 +14,17 @@ from draftwire import GenerateResponse
 from draftwire_cli.evaluate.measure import Timing, token_seconds
 
 _TIMEOUT = 600
+_NEUTRAL = {
+    "top_k": -1,
+    "min_p": 0,
+    "repetition_penalty": 1,
+}  # not OpenAI's, but servers default them
 
 
 class BaselineError(Exception):
-    pass
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class Server:
@@ -51,7 +58,8 @@ class Server:
                 )
                 if (response := connection.getresponse()).status != 200:
                     raise BaselineError(
-                        f"{route}: status {response.status}, {response.read(300).decode(errors='replace')}"
+                        f"{route}: status {response.status}, {response.read(300).decode(errors='replace')}",
+                        response.status,
                     )
                 yield response
         except (
@@ -83,8 +91,19 @@ class Baseline:
                     f"it serves {len(names)} models; name one with --baseline-model"
                 )
         self.model: str = model or names[0]
+        self.is_neutral, self._has_answered = True, False
 
     def generate(self, body: Mapping[str, Any]) -> Timing:
+        try:
+            timing = self._generate({**body, **_NEUTRAL} if self.is_neutral else body)
+        except BaselineError as error:
+            if self._has_answered or error.status not in (400, 422):
+                raise
+            self.is_neutral, timing = False, self._generate(body)
+        self._has_answered = True
+        return timing
+
+    def _generate(self, body: Mapping[str, Any]) -> Timing:
         route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         streamed = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
         times, texts, last, sent = [], [], dict[str, Any](), time.perf_counter()
@@ -95,7 +114,12 @@ class Baseline:
                 last |= {key: value for key, value in event.items() if value}
                 for choice in event.get("choices") or ():
                     delta = choice.get("delta") or {"content": choice.get("text")}
-                    texts.append(delta.get("content") or "")
+                    calls = (own.get("function") or {} for own in delta.get("tool_calls") or ())
+                    texts += [
+                        delta.get("reasoning") or delta.get("reasoning_content"),
+                        delta.get("content"),
+                    ]
+                    texts += [call.get(part) for call in calls for part in ("name", "arguments")]
                     # EOS is counted in the usage and has no text, so its time comes with the finish.
                     if (
                         any(delta[key] for key in delta if key != "role")
@@ -115,7 +139,7 @@ class Baseline:
             for wait in token_seconds((at, 1) for at in times)
             if later > 0
         ]
-        reply = [GenerateResponse(text="".join(texts))]
+        reply = [GenerateResponse(text="".join(filter(None, texts)))]
         return Timing(
             prompt_tokens,
             [],

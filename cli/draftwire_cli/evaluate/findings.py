@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -94,8 +95,15 @@ def _category(pairs: Sequence[tuple[Timing, Timing]]) -> Category:
     )
 
 
-def text_of(timing: Timing) -> str:
-    return "".join(response.text for response in timing.responses)
+def _wording(timing: Timing) -> str:
+    """All that was said, however a server marks and spaces its reasoning and calls."""
+    parts = (
+        response.reasoning
+        + response.text
+        + "".join(own.name + own.arguments for own in response.tool_calls)
+        for response in timing.responses
+    )
+    return re.sub(r"</?think>|\s", "", "".join(parts))
 
 
 def _side(trial: Trial, name: str) -> Side:
@@ -115,7 +123,7 @@ def _side(trial: Trial, name: str) -> Side:
     divergences, limit = trial.divergences.get(name, []), _ROUNDING_MARGINS[trial.sides.dtype]
     labels = sorted({sample.category for sample, own in trial.alone if name in own} - {""})
     differing = (
-        sum(text_of(a) != text_of(b) for a, b in pairs) if name == BASELINE else len(divergences)
+        sum(_wording(a) != _wording(b) for a, b in pairs) if name == BASELINE else len(divergences)
     )
     return Side(
         name=name,
@@ -161,7 +169,8 @@ def _judge(trial: Trial, side: Side) -> tuple[bool, str]:
         )
     if not _beats(trial, side.name, PLAIN):
         return False, "Do not use: it is not clearly faster than plain decoding."
-    if side.name not in (LOOKUP, DEPLOYED) and not _beats(trial, side.name, LOOKUP):
+    lookup_pays = side.name not in (LOOKUP, DEPLOYED) and _beats(trial, LOOKUP, PLAIN)
+    if lookup_pays and not _beats(trial, side.name, LOOKUP):
         return False, "Do not use: it adds nothing clear to the lookup, which needs no model."
     most = max(side.throughput)
     if side.gain_ends_at:

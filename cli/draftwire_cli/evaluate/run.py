@@ -44,9 +44,7 @@ def _samples(values: Mapping[str, Any]) -> tuple[list[Sample], list[str]]:
         )
         samples = random.Random(0).sample(samples, most)
     if unused := sorted({name for sample in samples for name in sample.not_replayed}):
-        notes.append(
-            f"The file's {', '.join(unused)} were not applied: the flags set them for all."
-        )
+        notes.append(f"The file's {', '.join(unused)} were not applied: every side samples alike.")
     return samples, notes
 
 

@@ -25,6 +25,7 @@ _REPLAYED = (
     "response_format",
     "chat_template_kwargs",
     "prediction",
+    *("structured_outputs", "guided_json", "guided_regex", "guided_choice"),
 )
 _ROLES = {
     "human": "user",

@@ -81,7 +81,7 @@ def remarks(findings: Findings) -> Iterator[str]:
     for side in findings.sides:
         for own in side.divergences[:3]:
             margin = (
-                "they are not both among the best 20"
+                "one of them is not allowed there"
                 if own.margin is None
                 else f"the margin is {own.margin:.2g}"
             )

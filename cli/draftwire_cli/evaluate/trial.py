@@ -19,7 +19,7 @@ from draftwire_cli.evaluate.sides import BASELINE, PLAIN, Sides
 
 BATCHES_AT_A_LEVEL = 2
 _WARM_UP = sample_from(0, "Count from one to twenty in words.")
-_SEED = 0
+_SEED, _FORCE = 0, 1e6
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Divergence:
     position: int  # in the output
     plain_token: int
     token: int
-    margin: float | None  # between the two tokens' scores; None if one is not among the best 20
+    margin: float | None  # between the two tokens' scores; None if one was not allowed there
 
 
 @dataclass
@@ -101,6 +101,10 @@ class Trial:
             self.notes.append("Of a conversation, only the last message was used.")
         for name in self.names:
             self._generate(name, _WARM_UP, max_tokens=16)
+        if self.sides.baseline and not self.sides.baseline.is_neutral:
+            self.notes.append(
+                "The baseline refused top_k, min_p and repetition_penalty, so its defaults apply."
+            )
 
     def _run_alone(self, number: int, sample: Sample, advance: Callable[[str], None]) -> None:
         """Each has a salt of its own, so that no side finds the prompt cached by another."""
@@ -132,22 +136,16 @@ class Trial:
         tokens = truth[position], output[position]
         if -1 in tokens:  # one ended where the other went on
             return Divergence(sample.line, position, *tokens, None)
-        again = self._generate(
-            PLAIN,
-            sample,
-            resume=Resume(output_token_ids=truth[:position]),
-            max_tokens=position + 1,
-            top_logprobs=20,
+        resume = Resume(output_token_ids=truth[:position])
+        options: dict[str, Any] = {"resume": resume, "max_tokens": position + 1, "top_logprobs": 0}
+        # A bias forces each token in turn, and logprobs are of the logits before it.
+        forced = (
+            self._generate(PLAIN, sample, logit_bias={own: _FORCE}, **options) for own in tokens
         )
-        scores = {
-            top.token_id: top.logprob
-            for own in again.responses
-            for at in own.logprobs
-            for top in at.top
-        }
-        if not scores.keys() >= set(tokens):
+        first, second = (timing.responses[-1].logprobs[0] for timing in forced)
+        if (first.token_id, second.token_id) != tokens:
             return Divergence(sample.line, position, *tokens, None)
-        margin = scores[tokens[0]] - scores[tokens[1]]
+        margin = first.logprob - second.logprob
         if self.temperature >= 1e-5:
             import torch
 
