@@ -96,6 +96,17 @@ def many_streams(rig: Rig) -> Figures:
         )
 
 
+def lookup_streams(rig: Rig) -> Figures:
+    """Four streams at once, with no draft model."""
+    fours = [rig.prompts[index : index + 4] for index in range(0, len(rig.prompts), 4)]
+    with (
+        rig.verifier(cache_gib=3) as verifier,
+        rig.client(verifier.address, draft_model=None) as client,
+    ):
+        rig.cache_prompts(client)
+        return against_plain(interleave(_both(generate_together, client), fours))
+
+
 def hard_conditions(rig: Rig) -> Figures:
     """A draft with random weights, and a good one 100 ms away."""
     with ExitStack() as stack:
@@ -233,6 +244,7 @@ CASES: dict[str, Callable[[Rig], Figures]] = {
     "one-stream": one_stream,
     "sampled": sampled,
     "many-streams": many_streams,
+    "lookup-streams": lookup_streams,
     "hard-conditions": hard_conditions,
     "own-cores": own_cores,
     "prefix-cache": prefix_cache,

@@ -132,3 +132,16 @@ def test_denoising_recovers_the_curve_and_keeps_a_real_step():
     table = denoise(noisy)
     assert table[5] / table[1] == pytest.approx(truth[5] / truth[1], abs=0.08)
     assert denoise(noisy | {7: [0.3, 0.31, 0.32, 0.33]})[7] == 0.3
+
+
+def test_a_pass_waits_briefly_for_a_prompt_drafter_and_not_for_a_slow_or_silent_one():
+    on = scheduler()
+    prompt, slow, silent, plain = (decoding(on, max_wait=wait) for wait in (20, 20, 20, 0))
+    for own in on.running:
+        own.waiting = True
+    on.costs = PassCosts({1: 1.0, 64: 1.0})
+    for own, seconds in ((prompt, 0.01), (slow, 0.5)):
+        own.offer(Hint(len(own.token_ids), Tree(), arrived=own.last_commit + seconds))
+    for own in (prompt, slow, silent, plain):
+        own.commit([5], now=100)
+    assert on.stragglers(now=100) == ([prompt], 0.15)

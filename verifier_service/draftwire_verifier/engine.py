@@ -98,7 +98,9 @@ class Engine:
     def run(self) -> None:
         while not self._stopped:
             self.pulse.beat()
-            if not self.step():
+            if self.step():
+                self._await_stragglers()
+            else:
                 self.pulse.rest()
                 self._sleep()
 
@@ -124,6 +126,11 @@ class Engine:
             hints, self._hints = self._hints, {}
         for request, hint in hints.items():
             request.offer(hint)
+
+    def _await_stragglers(self) -> None:
+        stragglers, seconds = self.scheduler.stragglers(self._clock())
+        with self._mail:
+            self._mail.wait_for(lambda: all(own in self._hints for own in stragglers), seconds)
 
     def _sleep(self) -> None:
         """Sleeps while every request waits for a window.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -49,6 +50,7 @@ class Request:
     newest_hint: Hint | None = None
     late: bool = False
     waiting: bool = False
+    answer_seconds: float = 0.0  # how long its last wait for a window was
     last_commit: float = 0.0  # or its arrival
     admitted_at: float | None = None
     passes: int = 0
@@ -80,8 +82,8 @@ class Request:
         self.late |= bool(committed_since and hint.tree)
         if hint.max_wait is not None:
             self.max_wait = hint.max_wait
-        if self.window or not committed_since:
-            self.waiting = False
+        if self.waiting and (self.window or not committed_since):
+            self.waiting, self.answer_seconds = False, hint.arrived - self.last_commit
 
     def commit(self, token_ids: Sequence[int], now: float) -> int:
         """Appends tokens until one ends the request, and returns how many it took.
@@ -89,6 +91,8 @@ class Request:
         This is the only place where output grows: verdicts and usage are read from its result.
         """
         start = len(self.token_ids)
+        if self.waiting and self.max_wait:  # no window came
+            self.answer_seconds = math.inf
         for token in token_ids:
             self.token_ids.append(token)
             if self.finish_reason:

@@ -16,6 +16,7 @@ _PREFILL_STALL = (
     4.0  # beside running streams, a pass with prefill takes at most this many of theirs
 )
 _MIN_PREFILL_ROWS = 16
+_PROMPT_SHARE = 0.15  # of a pass
 
 
 @dataclass
@@ -65,6 +66,23 @@ class Scheduler:
         plan += self._prefill(rows_taken=len(plan))
         self._add_guesses(plan)
         return plan
+
+    def stragglers(self, now: float) -> tuple[list[Request], float]:
+        """The waiting requests that the next pass should wait for, and for how long.
+
+        One that misses a pass by a moment is ready for the following one, which those of this pass
+        then miss. So streams would take turns for good, each at half speed. Only a request whose
+        last window came promptly is waited for, and never for longer than it is worth to the rest.
+        """
+        if len(self.running) < 2:
+            return [], 0.0
+        one_pass = self.costs.seconds(len(self.running))
+        prompt = [
+            r
+            for r in self.running
+            if r.wait_left(now) and r.answer_seconds < _PROMPT_SHARE * one_pass
+        ]
+        return prompt, min(_PROMPT_SHARE, len(prompt) / len(self.running)) * one_pass
 
     def _make_room_to_decode(self, now: float) -> None:
         """The youngest request gives way. It resumes by prefilling its prompt and output again."""
