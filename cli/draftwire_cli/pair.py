@@ -31,8 +31,12 @@ _OUTWARD = {
 
 
 def free_address() -> str:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    """It is left in TIME_WAIT, so that for a minute the kernel gives it only to whoever names it."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as probe,
+        socket.create_connection(probe.getsockname()),
+    ):
+        probe.accept()[0].close()
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 

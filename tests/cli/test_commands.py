@@ -22,6 +22,7 @@ from draftwire_cli import flags
 from draftwire_cli.main import main
 from draftwire_cli.pair import free_address
 from draftwire_cli.terminal import printable
+from draftwire_engine import diagnostics
 from tests.support.programs import require, require_program
 from tests.support.tiny import PROMPT, text_of
 
@@ -190,6 +191,9 @@ def test_generated_text_cannot_drive_the_terminal():
 )
 def test_doctor_prints_the_checks_and_timings(monkeypatch, kernels, status, word):
     require_program("g++")
+    monkeypatch.setattr(
+        diagnostics, "acceptance_jobs", partial(diagnostics.acceptance_jobs, vocabulary=500)
+    )
     monkeypatch.setattr("draftwire_cli.process.prepare", lambda level: None)
     result = CliRunner().invoke(
         main, ["doctor", "--device=cpu"], env={"DRAFTWIRE_CPU_KERNELS": kernels}

@@ -28,7 +28,7 @@ QUESTIONS = ["Why is the sky blue?", "Repeat this exactly: 안녕하세요 🌍 
 )
 @pytest.mark.timeout(900)  # a first run downloads them
 async def test_greedy_ids_and_text_equal_stock(target_name, draft_name, prompts):
-    async with serve(target_name, draft_name, threads=2, cache_size=64 << 20) as services:
+    async with serve(target_name, draft_name, cache_size=64 << 20) as services:
         replies = {
             size: await asyncio.gather(
                 *(

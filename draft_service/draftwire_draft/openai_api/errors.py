@@ -61,6 +61,8 @@ def describe(error: RequestError) -> dict[str, Any]:
 
 
 def error_response(error: RequestError, headers: dict[str, str]) -> JSONResponse:
+    if error.code == grpc.StatusCode.UNAVAILABLE:  # the next connection may reach another replica
+        headers = headers | {"connection": "close"}
     if error.retry_after is not None:
         headers = headers | {"retry-after": str(math.ceil(error.retry_after))}
     elif (
