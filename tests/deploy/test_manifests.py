@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from functools import partial
 
 import pytest
 import yaml
@@ -11,7 +12,7 @@ from draftwire.config import DraftConfig, VerifierConfig
 from draftwire_cli.flags import fields_of
 from draftwire_cli.main import main
 from draftwire_cli.pair import pair_configs
-from tests.support.programs import ROOT, output_of
+from tests.support.programs import ROOT, node_project, output_of
 
 DEPLOY, CHART = ROOT / "deploy", ROOT / "deploy/helm/draftwire"
 SECURE = "tls.existingSecret=t,tls.requireClientCertificates=true,auth.existingSecret=a"
@@ -111,6 +112,20 @@ def test_the_mesh_neither_ends_nor_retries_a_stream_and_outlasts_the_drain():
             sidecar["terminationDrainDuration"]
             == f"{pod['spec']['terminationGracePeriodSeconds']}s"
         )
+
+
+def test_the_custom_resources_fit_their_schemas_and_name_real_ports(tmp_path):
+    documents = render("istio.enabled=true,podMonitor.enabled=true,draft.placement=shared")
+    custom = [own for own in documents if re.search(r"istio\.io|coreos\.com", own["apiVersion"])]
+    check = partial(output_of, "node", "check_resources.js", cwd=node_project(tmp_path))
+    kinds = check(input=json.dumps(custom)).split()
+    assert set(kinds) == {"DestinationRule", "PeerAuthentication", "PodMonitor", "VirtualService"}
+    with pytest.raises(AssertionError, match="allowed values"):
+        check(input=json.dumps(custom).replace("ISTIO_MUTUAL", "MUTUAL_ISTIO"))
+
+    (container,) = pods(documents)["x-pair"]["spec"]["containers"]
+    scraped = custom[kinds.index("PodMonitor")]["spec"]["podMetricsEndpoints"]
+    assert {own["port"] for own in scraped} <= {own["name"] for own in container["ports"]}
 
 
 def test_switching_speculation_off_restarts_no_pod():

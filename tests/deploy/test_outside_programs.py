@@ -19,7 +19,7 @@ from benchmarks.otlp import OtlpReceiver
 from draftwire import Client, Credentials, transport
 from draftwire.serving import GENERATION_SERVICE, health_of
 from draftwire_cli.pair import free_address
-from tests.support.programs import ROOT, output_of, program, require, wait_for
+from tests.support.programs import ROOT, node_project, output_of, program, wait_for
 from tests.support.tiny import PROMPT, text_of
 
 TOKEN = "a-secret-token"
@@ -189,10 +189,7 @@ def test_grpcurl_lists_and_calls_the_api_through_reflection(served, oracle):
 
 
 def test_a_client_generated_for_javascript_calls_it(served, oracle, tmp_path):
-    modules = ROOT / "build/tools/node/node_modules"
-    require(modules.is_dir(), "the packages of tests/deploy/node_client are not installed")
-    folder = shutil.copytree(ROOT / "tests/deploy/node_client", tmp_path / "client")
-    (folder / "node_modules").symlink_to(modules)
+    folder = node_project(tmp_path)
     output_of(
         os.path.join(os.path.dirname(sys.executable), "buf"),
         "generate",

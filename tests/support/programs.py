@@ -24,6 +24,15 @@ def require_program(name):
     return path
 
 
+def node_project(folder):
+    """A copy of tests/deploy/node, with its packages."""
+    modules = ROOT / "build/tools/node/node_modules"
+    require(modules.is_dir(), "the packages of tests/deploy/node are not installed")
+    shutil.copytree(ROOT / "tests/deploy/node", folder, dirs_exist_ok=True)
+    (folder / "node_modules").symlink_to(modules)
+    return folder
+
+
 @contextmanager
 def program(name, *arguments, **options):
     with subprocess.Popen([require_program(name), *map(str, arguments)], **options) as process:
