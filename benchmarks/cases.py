@@ -15,7 +15,7 @@ from typing import Any
 from opentelemetry import trace
 
 from benchmarks import editing, in_process
-from benchmarks.figures import Figures, against_plain
+from benchmarks.figures import Figures, against_plain, stream_rate
 from benchmarks.llama_cpp import SPECULATIVE_SETTINGS
 from benchmarks.otlp import OtlpReceiver
 from benchmarks.proxy import Proxy
@@ -104,7 +104,9 @@ def lookup_streams(rig: Rig) -> Figures:
         rig.client(verifier.address, draft_model=None) as client,
     ):
         rig.cache_prompts(client)
-        return against_plain(interleave(_both(generate_together, client), fours))
+        timings = interleave(_both(generate_together, client), fours * 4)
+    each = stream_rate(timings["speculative"]) / stream_rate(timings["plain"])
+    return against_plain(timings) | {"each stream, speculative / plain": each}
 
 
 def hard_conditions(rig: Rig) -> Figures:

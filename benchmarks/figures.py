@@ -22,6 +22,13 @@ def round_profile(name: str, timings: Sequence[Timing]) -> Figures:
     }
 
 
+def stream_rate(timings: Sequence[Timing]) -> float:
+    """One stream's tokens a second, by the verifier's clock. A batch's rate is set by its slowest."""
+    finishes = [finish for timing in timings for finish in timing.finishes]
+    seconds = sum(to_seconds(own.verify_time) + to_seconds(own.wait_time) for own in finishes)
+    return sum(timing.later_tokens for timing in timings) / seconds
+
+
 def against_plain(timings: Mapping[str, list[Timing]]) -> Figures:
     """Rates for every side. Our own sides are also checked against, and divided by, "plain"."""
     plain = timings["plain"]
