@@ -65,6 +65,12 @@ FORMS = {
     "a.csv": table([HEADER, *ROWS]),
     "semicolons.csv": table([HEADER, *ROWS], ";"),
     "hint.csv": "sep=;\n" + table([HEADER, *ROWS], ";"),
+    "commas.txt": table([HEADER, *ROWS]),
+    "export": table([HEADER, *ROWS], ";"),
+    "turns.jsonl": lines(
+        {"category": c, "messages": [{"Role": "Human", "text": p}, {"from": "AI", "content": "x"}]}
+        for c, p in ROWS
+    ),
     "a.tsv": table([HEADER, *ROWS], "\t"),
     "unicode text.txt": table([HEADER, *ROWS], "\t"),
     "quoted.CSV": table(
@@ -142,6 +148,13 @@ def test_any_cells_survive_any_delimiter(tmp_path_factory, prompts, delimiter, t
             '{"prompt": "a", "messages": []}',
             'line 1: the fields "prompt" and "messages"',
         ),
+        ("a.csv", "question,context\na,b", 'line 2: join "question" and "context"'),
+        (
+            "a.jsonl",
+            '{"messages": [{"from": "bot", "value": "a"}]}',
+            "line 1: a turn's role is 'bot'",
+        ),
+        ("a.jsonl", '{"messages": [{"role": "user", "say": "a"}]}', "line 1: a user's turn has no"),
         ("a.jsonl", '{"words": "a"}', 'line 1: it has no "prompt"'),
         (
             "a.jsonl",
@@ -178,6 +191,28 @@ def test_a_logged_request_keeps_its_history_and_tools_and_says_what_is_left_out(
         tool,
         {"top_p"},
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "System,prompt,input\ns,u,more"),
+        ("a.jsonl", lines([{"system_prompt": "s", "conversations": [user("u")], "input": "more"}])),
+    ],
+)
+def test_a_system_field_becomes_a_turn_and_another_text_is_reported(tmp_path, name, content):
+    (sample,) = read(tmp_path, name, content)
+    assert [(own.role, own.content) for own in sample.request.chat.messages] == [
+        ("system", "s"),
+        ("user", "u"),
+    ]
+    assert sample.not_replayed == {"input"}
+
+
+def test_a_raw_prompt_keeps_its_whitespace_and_its_form(tmp_path):
+    record = {"prompt": "def f():\n    ", "extra_body": {"guided_choice": ["pass"]}}
+    (sample,) = read(tmp_path, "a.jsonl", lines([record]))
+    assert sample.raw_body == {"prompt": "def f():\n    ", "guided_choice": ["pass"]}
 
 
 def test_the_built_in_prompts_load():

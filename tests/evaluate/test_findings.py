@@ -54,7 +54,14 @@ def test_a_model_must_clearly_beat_both_plain_and_the_lookup(lookup, model, reco
         verdict,
     )
     assert findings.recommendation.startswith("Do not speculate") == (recommended is None)
-    assert (findings.best_speed_up(["model"]) > 1.1) == (recommended == "model")
+    assert (findings.passes(["model"], 1.1)) == (recommended == "model")
+
+
+def test_a_side_that_guessed_nothing_cannot_pay_by_noise_but_passes_a_gate_of_no_harm():
+    trial = trial_of(lookup=[1.5])
+    trial.alone[0][1]["lookup"].finishes[0].CopyFrom(GenerationFinish(target_passes=13))
+    findings = conclude(trial, complete=True)
+    assert [findings.passes(["lookup"], gate) for gate in (0.95, 1.2)] == [True, False]
 
 
 def test_the_figures():

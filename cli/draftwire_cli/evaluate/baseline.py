@@ -80,6 +80,17 @@ def events(response: http.client.HTTPResponse) -> Iterator[tuple[float, Any]]:
             yield time.perf_counter(), json.loads(line[5:])
 
 
+def _tokens_so_far(event: Mapping[str, Any], delta: Mapping[str, Any]) -> int:
+    """At a reply's first chunk. A server holds back the tokens that open a call."""
+    if count := (event.get("usage") or {}).get("completion_tokens"):
+        return int(count)
+    if delta.get("tool_calls"):
+        raise BaselineError(
+            "it does not say how many tokens began its tool call, so it has no rate"
+        )
+    return 1
+
+
 class Baseline:
     def __init__(self, server: Server, model: str | None) -> None:
         self._server = server
@@ -99,14 +110,19 @@ class Baseline:
         except BaselineError as error:
             if self._has_answered or error.status not in (400, 422):
                 raise
-            self.is_neutral, timing = False, self._generate(body)
+            self.is_neutral = False
+            timing = self._generate(body)
         self._has_answered = True
         return timing
 
     def _generate(self, body: Mapping[str, Any]) -> Timing:
         route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        streamed = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
-        times, texts, last, sent = [], [], dict[str, Any](), time.perf_counter()
+        usage = {"include_usage": True} | (
+            {"continuous_usage_stats": True} if self.is_neutral else {}
+        )
+        streamed = {"model": self.model, "stream": True, "stream_options": usage}
+        first_tokens = 1
+        times, texts, last, sent = list[float](), [], dict[str, Any](), time.perf_counter()
         with self._server.open(route, {**body, **streamed}) as response:
             for at, event in events(response):
                 if "error" in event:
@@ -125,11 +141,12 @@ class Baseline:
                         any(delta[key] for key in delta if key != "role")
                         or choice.get("finish_reason") == "stop"
                     ):
+                        first_tokens = first_tokens if times else _tokens_so_far(event, delta)
                         times.append(at)
             if not (times and "usage" in last):
                 raise BaselineError(f"{route}: its stream had no tokens or no usage")
             later, own_ms = (
-                last["usage"]["completion_tokens"] - 1,
+                last["usage"]["completion_tokens"] - first_tokens,
                 last.get("timings", {}).get("predicted_ms"),
             )
             prompt_tokens = last["usage"]["prompt_tokens"]

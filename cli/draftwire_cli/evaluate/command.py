@@ -82,8 +82,8 @@ def _check_flags(context: click.Context, values: dict[str, Any], access: set[str
 @flags.flag("--html", type=_OUTPUT, default="draftwire-report.html", help="Write the report here.")
 @flags.flag(
     "--min-speedup",
-    type=click.FloatRange(min=1),
-    help="Exit with status 1 unless a named candidate pays, and is this much faster.",
+    type=click.FloatRange(min=0, min_open=True),
+    help="Exit with status 1 unless a named candidate is this many times as fast as plain decoding.",
 )
 @flags.verifier_tuning
 @flags.draft_tuning

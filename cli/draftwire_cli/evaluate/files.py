@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from draftwire_cli.evaluate.samples import (
-    CATEGORY_NAMES,
+    COLUMN_NAMES,
     TEXT_NAMES,
     PromptsError,
     Sample,
@@ -146,10 +146,19 @@ def _table_records(text: str, delimiter: str, header_line: int) -> Records:
             continue
         if len(cells) <= column or not cells[column]:
             raise PromptsError(line, f'its "{header[column]}" cell is empty')
-        labels = {
-            name: cell for name, cell in zip(names, cells, strict=False) if name in CATEGORY_NAMES
-        }
-        yield line, {"prompt": cells[column], **labels}
+        yield (
+            line,
+            {n: own for n, own in zip(names, cells, strict=False) if n in COLUMN_NAMES and own},
+        )
+
+
+def _heads_a_table(text: str, delimiter: str, line: int) -> bool:
+    """In a file that may be plain text, where a prompt may be one word or have commas."""
+    if delimiter == "\t" and "\t" in text:
+        return True
+    rows = _rows(text, delimiter, strict=False)
+    (first_line, first), widths = rows[0], {len(cells) for _, cells in rows[1:]}
+    return line == first_line and len(first) > 1 and len(first) in widths
 
 
 def _records(text: str, suffix: str) -> Records:
@@ -158,19 +167,15 @@ def _records(text: str, suffix: str) -> Records:
     if suffix in (".json", ".jsonl", ".ndjson") or looks_like_json:
         return _json_records(text)
     stated = re.match(r"sep=(.)\n", text)  # Excel's own hint
-    delimiters = (stated[1],) if stated else _DELIMITERS if is_table else ("\t",)
-    header = _find_header(text, delimiters)
-    if header and (
-        is_table
-        or "\t" in text
-        or (header[1] == 1 and name_of(text.partition("\n")[0]) == "prompt")
-    ):
+    header = _find_header(text, (stated[1],) if stated else _DELIMITERS)
+    if header and (is_table or stated or _heads_a_table(text, *header)):
         return _table_records(text, *header)
     if is_table and text.strip():
         raise PromptsError(
             1, f"no column is called {', '.join(TEXT_NAMES[:-1])} or {TEXT_NAMES[-1]}"
         )
-    return ((line, own) for line, own in enumerate(text.split("\n"), start=1) if own.strip())
+    lines = [(n, own.strip()) for n, own in enumerate(text.split("\n"), start=1) if own.strip()]
+    return iter(lines[1:] if lines and name_of(lines[0][1]) == "prompt" else lines)
 
 
 def read_samples(path: Path) -> list[Sample]:

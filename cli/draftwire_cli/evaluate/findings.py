@@ -63,10 +63,12 @@ class Findings:
     recommendation: str
     notes: list[str]
 
-    def best_speed_up(self, names: Collection[str]) -> float:
-        """Among those of `names` that pay. 0 if none does."""
-        return max(
-            (own.speed_up or 0 for own in self.sides if own.pays and own.name in names), default=0
+    def passes(self, names: Collection[str], min_speedup: float) -> bool:
+        """A gate of 1 or less asks only that speculation costs little."""
+        return any(
+            (own.pays or min_speedup <= 1) and (own.speed_up or 0) >= min_speedup
+            for own in self.sides
+            if own.name in names
         )
 
 
@@ -167,7 +169,8 @@ def _judge(trial: Trial, side: Side) -> tuple[bool, str]:
             False,
             "Do not use: its output differs from plain decoding by more than rounding explains.",
         )
-    if not _beats(trial, side.name, PLAIN):
+    # A gain beyond the tokens of a pass is the machine's noise.
+    if (side.tokens_per_pass or 0) < WORTHWHILE or not _beats(trial, side.name, PLAIN):
         return False, "Do not use: it is not clearly faster than plain decoding."
     lookup_pays = side.name not in (LOOKUP, DEPLOYED) and _beats(trial, LOOKUP, PLAIN)
     if lookup_pays and not _beats(trial, side.name, LOOKUP):

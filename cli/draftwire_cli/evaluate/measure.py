@@ -5,10 +5,10 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
+from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 
 from draftwire import Client, GenerateResponse, Prompt, Reply
@@ -66,8 +66,8 @@ def generate(client: Client, prompt: Prompt, **options: Any) -> Timing:
 
 
 def together(side: Callable[[T], Timing], items: Sequence[T]) -> Timing:
-    with ThreadPoolExecutor(len(items)) as pool:
-        runs = list(pool.map(side, items))
+    with ThreadPool(len(items)) as pool:  # unlike an executor's, its threads do not hold up Ctrl-C
+        runs = pool.map(side, items, chunksize=1)
     return Timing(
         sum(run.prompt_tokens for run in runs),
         [output for run in runs for output in run.outputs],

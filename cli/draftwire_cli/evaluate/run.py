@@ -44,7 +44,7 @@ def _samples(values: Mapping[str, Any]) -> tuple[list[Sample], list[str]]:
         )
         samples = random.Random(0).sample(samples, most)
     if unused := sorted({name for sample in samples for name in sample.not_replayed}):
-        notes.append(f"The file's {', '.join(unused)} were not applied: every side samples alike.")
+        notes.append(f"These fields of the file were not used: {', '.join(unused)}.")
     return samples, notes
 
 
@@ -154,6 +154,6 @@ def run(values: Mapping[str, Any], credentials: Credentials) -> int:
     if ending:
         raise ending
     named = values["drafts"] or (sides.LOOKUP, sides.DEPLOYED)
-    if (wanted := values["min_speedup"]) and findings.best_speed_up(named) < wanted:
+    if (wanted := values["min_speedup"]) and not findings.passes(named, wanted):
         raise click.ClickException(f"no named candidate pays at --min-speedup {wanted:g}")
     return int(not findings.prompts or any(side.fault for side in findings.sides))

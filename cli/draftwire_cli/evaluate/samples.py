@@ -17,22 +17,19 @@ from draftwire_draft.openai_api.schema import ChatBody
 TEXT_NAMES = ("prompt", "question", "query", "input", "instruction", "text")
 CATEGORY_NAMES = ("category", "task", "topic")
 _CHAT_NAMES = ("messages", "conversations", "turns")
+_SYSTEM_NAMES = ("system", "system_prompt")
+_PART_NAMES = (*TEXT_NAMES, "context", "functions", "function_call")  # could belong to a prompt
+COLUMN_NAMES = {*_PART_NAMES, *_SYSTEM_NAMES, *CATEGORY_NAMES}
 # Of a logged request, these shape the reply. Sampling and length come from the command's flags.
-_REPLAYED = (
-    "tools",
-    "tool_choice",
-    "parallel_tool_calls",
-    "response_format",
-    "chat_template_kwargs",
-    "prediction",
+_CHAT_ONLY = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
+_REPLY_FORM = (
+    *("response_format", "prediction"),
     *("structured_outputs", "guided_json", "guided_regex", "guided_choice"),
 )
 _ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bard": "assistant",
-    "bing": "assistant",
+    **{own: own for own in ("system", "developer", "tool")},
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "ai", "model", "gpt", "chatgpt", "bard", "bing"), "assistant"),
 }
 
 
@@ -53,6 +50,11 @@ class Sample:
     def text(self) -> str:
         return self.request.chat.messages[-1].content
 
+    @property
+    def raw_body(self) -> dict[str, Any]:
+        """For /v1/completions."""
+        return {"prompt": self.text} | {k: v for k, v in self.body.items() if k in _REPLY_FORM}
+
 
 def name_of(key: str) -> str:
     return key.strip().casefold()
@@ -69,18 +71,26 @@ def choose_name(line: int, names: list[str], what: str) -> str | None:
     return found[0] if found else None
 
 
+def _turn(line: int, record: dict[str, Any]) -> dict[str, Any]:
+    fields = {name_of(key): value for key, value in record.items()}
+    speaker = fields.pop("role", None) or fields.pop("from", None)
+    if not (role := _ROLES.get(name_of(str(speaker)))):
+        raise PromptsError(
+            line, f"a turn's role is {speaker!r}, not system, user, assistant or tool"
+        )
+    content = next((fields.pop(own) for own in ("content", "value", "text") if own in fields), None)
+    if role == "user" and not content:
+        raise PromptsError(line, "a user's turn has no content")
+    return {"role": role, "content": content, **fields}
+
+
 def _messages(line: int, name: str, value: Any) -> list[Any]:
     if name == "turns" and isinstance(value, list) and value:
         value = value[0]
     elif name in _CHAT_NAMES:
         if not (isinstance(value, list) and value and all(isinstance(own, dict) for own in value)):
             raise PromptsError(line, f'"{name}" must be a list of turns, and not empty')
-        turns = [
-            {"role": _ROLES.get(str(own["from"]), own["from"]), "content": own.get("value")}
-            if "from" in own
-            else own
-            for own in value
-        ]
+        turns = [_turn(line, own) for own in value]
         while turns and turns[-1].get("role") == "assistant":  # the reply that was logged with it
             turns.pop()
         if not turns:
@@ -88,22 +98,29 @@ def _messages(line: int, name: str, value: Any) -> list[Any]:
         return turns
     if not (isinstance(value, str) and value.strip()):
         raise PromptsError(line, f'"{name}" must be text, and not empty')
-    return [{"role": "user", "content": value.strip()}]
+    return [{"role": "user", "content": value}]
 
 
 def sample_from(line: int, record: Any) -> Sample:
     if not isinstance(record, dict):
         record = {"messages" if isinstance(record, list) else "prompt": record}
     fields = {name_of(key): value for key, value in record.items() if value is not None}
-    for wrapper in ("request", "body"):  # as in a log, or a file for the Batch API
+    for wrapper in ("request", "body", "extra_body"):  # as in a log, or a file for the Batch API
         if isinstance(fields.get(wrapper), dict):
             fields |= {name_of(key): value for key, value in fields.pop(wrapper).items()}
     if (name := choose_name(line, list(fields), "fields")) is None:
         raise PromptsError(line, 'it has no "prompt", "messages", "turns" or "conversations"')
-    body = {"messages": _messages(line, name, fields[name])}
-    if name == "instruction" and fields.get("context"):
-        raise PromptsError(line, 'join "instruction" and "context" into a "prompt"')
-    body |= {own: fields[own] for own in _REPLAYED if fields.get(own) is not None}
+    messages = _messages(line, name, fields.pop(name))
+    if name in TEXT_NAMES[1:] and fields.get("context"):
+        raise PromptsError(line, f'join "{name}" and "context" into a "prompt"')
+    for system in (own for own in _SYSTEM_NAMES if fields.get(own)):
+        turn = {"role": "system", "content": fields[system]}
+        if messages[0]["role"] != "system":
+            messages.insert(0, turn)
+        elif messages[0] != turn:
+            raise PromptsError(line, f'"{system}" differs from its other system message')
+    body = {"messages": messages}
+    body |= {own: fields[own] for own in (*_CHAT_ONLY, *_REPLY_FORM) if own in fields}
     try:
         (request,) = chat_requests(ChatBody.model_validate(body))
         Tools.of(request.chat)
@@ -112,7 +129,10 @@ def sample_from(line: int, record: Any) -> Sample:
     except InvalidFieldError as error:
         raise PromptsError(line, str(error)) from None
     category = next((str(fields[own]).strip() for own in CATEGORY_NAMES if own in fields), "")
-    unused = (
-        (fields.keys() & ChatBody.model_fields.keys()) - body.keys() - {"model", "stream", "user"}
-    )
+    unused = (fields.keys() & {*ChatBody.model_fields, *_PART_NAMES}) - {
+        *body,
+        "model",
+        "stream",
+        "user",
+    }
     return Sample(body, category, line, request, frozenset(unused))

@@ -75,7 +75,7 @@ class Trial:
             "top_p": 1,
         }
         if name == BASELINE and self.sides.baseline:
-            prompt = {"prompt": sample.text} if self.raw else sample.body
+            prompt = sample.raw_body if self.raw else sample.body
             return self.sides.baseline.generate(
                 prompt | options | {"max_tokens": own.get("max_tokens", self.max_tokens)}
             )
