@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
@@ -17,6 +18,9 @@ from draftwire.errors import InvalidFieldError, RequestError
 MAX_GRAMMAR_BYTES = 256 << 10
 COMPILE_SECONDS = 5.0
 _COMPILERS = ThreadPoolExecutor(4, "grammar")  # their own, so that no other request waits for them
+_SOURCE_LINES = re.compile(
+    r"^at \d+\(\d+\): |^ *\d+ \| .*|^ *\^+$|\. Enable 'coerce_one_of'.*", re.MULTILINE
+)
 _SPECIAL = b"\xff"  # llguidance's mark for a token that has no text
 
 
@@ -48,7 +52,8 @@ class Grammar:
 
     @property
     def error(self) -> str:
-        return " ".join(self._matcher.get_error().split())
+        """Without its place in the Lark text, which the caller may never have seen."""
+        return " ".join(_SOURCE_LINES.sub("", self._matcher.get_error()).split())
 
     def copy(self) -> Grammar:
         return Grammar(self._matcher.deep_copy(), len(self._nothing))

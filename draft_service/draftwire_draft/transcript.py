@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from tokenizers import Tokenizer
 
 from draftwire.errors import InvalidFieldError
+from draftwire.messages import join_calls
 from draftwire.v1 import options_pb2
 from draftwire.v1.generation_pb2 import GenerateResponse, GenerationFinish
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, Verdict, VerifyStart
@@ -37,6 +38,7 @@ class Transcript:
     """Walks each verdict token by token. Ids, logprobs and usage end where the walk does.
 
     Text loses its reasoning first, then meets the stop strings, and then loses its tool calls.
+    A stop string never cuts a call.
     """
 
     def __init__(
@@ -82,8 +84,15 @@ class Transcript:
         response.reasoning += reasoning
         if was_thinking or self._splitter.state == Thinking.YES:
             usage.reasoning_tokens = usage.output_tokens
-        text = self._matcher.push(text, may_stop=usage.output_tokens > self._min_tokens)
-        return self._without_calls(text, response)
+        may_stop, calls = usage.output_tokens > self._min_tokens, self._reading.calls
+        if not calls:
+            return self._matcher.push(text, may_stop)
+        shown = ""
+        for character in text:  # a call may begin inside a token
+            if not self.stopped:
+                safe = self._matcher.push(character, may_stop and not calls.in_call)
+                shown += self._without_calls(safe, response)
+        return shown
 
     def _without_calls(self, text: str, response: GenerateResponse) -> str:
         if calls := self._reading.calls:
@@ -153,4 +162,7 @@ class Transcript:
             usage.reason = options_pb2.FINISH_REASON_STOP if self.stopped else verdict.finish_reason
             usage.stop_string = self._matcher.matched or ""
             response.finish.CopyFrom(usage)
+        calls = join_calls(response.tool_calls)
+        response.ClearField("tool_calls")
+        response.tool_calls.extend(calls)
         return response

@@ -102,6 +102,43 @@ async def test_completions_take_texts_and_ids_and_stop(api, services):
     assert "".join([chunk.choices[0].text async for chunk in stream]) == "Once" + truth.text
 
 
+async def test_streamed_choices_open_in_order(api):
+    for _ in range(3):
+        stream = await api.chat.completions.create(**ASK, n=8, max_tokens=1, stream=True)
+        choices = [chunk.choices[0] async for chunk in stream]
+        assert [own.index for own in choices if own.delta.role] == list(range(8))
+
+
+async def test_equal_prompts_share_their_noise_only_under_a_seed(api):
+    for seed, texts in ((None, 3), (1, 1)):
+        reply = await api.completions.create(model="tiny", prompt=["Once"] * 3, seed=seed)
+        assert len({own.text for own in reply.choices}) == texts
+
+
+async def test_vllms_harmless_fields_and_short_forms_pass(api):
+    ask = {**ASK, "seed": 1, "max_tokens": 6, "n": 2}
+    harmless = {
+        "request_id": "a",
+        "priority": 0,
+        "bad_words": [],
+        "length_penalty": 1.0,
+        "best_of": 2,
+    }
+    harmless |= {"echo": False, "add_special_tokens": False, "include_reasoning": True}
+    schema = {"guided_json": {"type": "object", "required": ["a"]}, **NO_THOUGHT}
+    named = {"type": "function", "function": {"name": "clock"}}
+    untyped = {"function": CLOCK["function"]}
+    for usual, other in (
+        ({}, harmless),
+        (schema, {**schema, "response_format": {"type": "json_object"}}),
+        ({"tools": [CLOCK], "tool_choice": named}, {"tools": [untyped], "tool_choice": untyped}),
+    ):
+        replies = [
+            await api.chat.completions.create(**ask, extra_body=own) for own in (usual, other)
+        ]
+        assert replies[0].choices == replies[1].choices
+
+
 async def test_usage_has_cached_accepted_and_rejected_tokens(cluster, services, says):
     lookup_only = {"http": "127.0.0.1:0", "served_model_name": "tiny"}
     draft = await cluster.draft(verifier_address=services.verifier.address, **lookup_only)
@@ -203,6 +240,9 @@ async def test_parse_gives_a_pydantic_model(api):
         ),
         ("tools[0]", {"tools": [{"type": "custom"}]}),
         ("tool_choice", {"tool_choice": "sometimes"}),
+        ("tool_choice.function.name", {"tool_choice": {"function": {}}}),
+        ("structured_outputs.grammar", {"structured_outputs": {"grammar": "a"}}),
+        ("bad_words", {"bad_words": ["a"]}),
         ("response_format", {"guided_regex": "("}),
         ("response_format", {"guided_regex": "a", "response_format": {"type": "json_object"}}),
     ],

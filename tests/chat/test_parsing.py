@@ -90,6 +90,17 @@ def test_any_cut_and_any_resume_reads_as_one_token_at_a_time(
             assert parts(singly[:cut] + read(target, [ids[cut:]], resume)) == truth
 
 
+@pytest.mark.parametrize("stop", ["\n", "}", '"', "city"])
+def test_a_stop_string_cuts_text_but_no_call(target_with, tokenizer, stop):
+    windows = [tokenizer.encode(f"{CALL} Done{stop} and more")]
+    reply = Reply.join(read(target_with(HERMES), windows, stop_strings=stop))
+    assert ([own.arguments for own in reply.tool_calls], reply.finish.stop_string) == (
+        [TRICKY],
+        stop,
+    )
+    assert reply.text == ("" if stop == "\n" else " Done")
+
+
 def test_arguments_stream_before_the_call_ends(target_with, tokenizer):
     responses = read(target_with(HERMES), [[id_] for id_ in tokenizer.encode(CALL)])
     assert sum(bool(own.tool_calls) for own in responses) > 10

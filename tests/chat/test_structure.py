@@ -5,11 +5,15 @@ import json
 import re
 import threading
 from collections import Counter
+from pathlib import Path
+from typing import Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 from draftwire import FINISH_REASON_LENGTH, Reply, Resume, build_request
+from draftwire_draft.chat.schemas import as_arguments, enforceable
 from draftwire_engine import grammar
 from tests.chat.templates import CLOCK, LLAMA3, WEATHER
 from tests.support.cluster import essence, failure_of
@@ -79,6 +83,7 @@ async def test_200_sampled_replies_validate_or_end_by_length_and_equal_plain(ser
     [
         ({"regex": r"\d{3}/[a-z]{2}\n?"}, r"\d{3}/[a-z]{2}\n?"),
         ({"choices": ["yes", "yes, but", 'a "b" \\ 🙂']}, r'yes|yes, but|a "b" \\ 🙂'),
+        ({"choices": ["", *(f"label {n}" for n in range(5000))]}, r"|label \d+"),
         ({"json_object": True, "max_tokens": 4}, r"(?s)\{.*"),
     ],
 )
@@ -90,6 +95,48 @@ async def test_other_forms_hold_and_resume_from_any_token(services, options, pat
             resume = Resume(output_token_ids=whole.token_ids[:cut])
             rest = await services.client.generate("Say it", seed=seed, resume=resume, **options)
             assert (rest.token_ids, rest.text) == (whole.token_ids[cut:], whole.text)
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int = pydantic.Field(ge=-(2**63), le=2**63 - 1)
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+    format: pydantic.UUID4
+
+
+class Home(pydantic.BaseModel, extra="forbid"):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+    path: Path = pydantic.Field(json_schema_extra={"maxLength": 3})
+
+
+async def test_what_pydantic_writes_is_enforced_without_best_effort(services):
+    schema, pets = Home.model_json_schema(), set()
+    for member in schema["$defs"].values():
+        member["additionalProperties"] = False
+    for seed in range(6):
+        reply = await services.client.generate(
+            CHAT, json_schema=schema, seed=seed, temperature=5, max_draft_tokens=0, **NO_THOUGHT
+        )
+        pets.add(Home.model_validate_json(reply.text).pet.kind)
+    assert pets == {"cat", "dog"}
+
+
+def test_only_schemas_are_rewritten_and_only_listed_arguments_are_closed():
+    data = {"format": "path", "maximum": 10**30}
+    assert enforceable({"const": data, "items": data}) == {
+        "const": data,
+        "items": {"maximum": 10**18},
+    }
+    schemas = [None, {"properties": {}}, {"type": "object"}, {"properties": {}, "required": ["a"]}]
+    assert ["additionalProperties" in as_arguments(own) for own in schemas] == [
+        True,
+        True,
+        False,
+        False,
+    ]
 
 
 async def test_the_draft_follows_the_grammar(target):
@@ -185,7 +232,7 @@ async def test_each_restriction_binds_a_model_that_wants_two_bad_calls(services,
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "structure: .*uniqueItems"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, 'structure: [^%]*uniqueItems"]$'),
         ({"regex": "(a"}, "structure: "),
         ({"regex": "a" * 300_000}, "structure: .*the limit is 262144"),
         ({"regex": "a", "min_tokens": 5}, "min_tokens: the grammar ends sooner"),

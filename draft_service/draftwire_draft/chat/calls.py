@@ -51,6 +51,12 @@ class CallParser:
         self._object, self._depth = list[str](), _Depth()
         self._text, self._deltas = list[str](), list[ToolCall]()
 
+    @property
+    def in_call(self) -> bool:
+        if self._state in (self._before_object, self._in_head):
+            return self._is_tagged  # without a tag, it may be a reply in JSON
+        return self._state in (self._in_arguments, self._in_tail)
+
     def push(self, text: str) -> tuple[str, list[ToolCall]]:
         for character in text:
             self._state(character)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
-from typing import Any
 
 from llguidance import regex_to_lark
 
 from draftwire.errors import InvalidFieldError
 from draftwire.v1.generation_pb2 import Structure
 from draftwire_draft.chat.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
+from draftwire_draft.chat.schemas import Schema, as_arguments, enforceable
 from draftwire_draft.chat.tools import CALL_CLOSE, CALL_OPEN, ToolFormat, Tools, parse_object
 
 # Whitespace is bounded, since a model that may write any amount sometimes writes nothing else.
@@ -22,40 +21,13 @@ GAP: /\n{1,2}/
 """
 
 
-def _without_lookaround(schema: dict[str, Any]) -> dict[str, Any]:
-    """llguidance has none, and pydantic writes one for a Decimal."""
-    if isinstance(pattern := schema.get("pattern"), str) and re.search(r"\(\?<?[=!]", pattern):
-        del schema["pattern"]
-    return schema
-
-
-def _json(schema: Mapping[str, Any], strict: bool = True) -> str:
+def _json(schema: Schema, strict: bool = True) -> str:
     options = _JSON_OPTIONS if strict else _JSON_OPTIONS | _BEST_EFFORT
-    if not strict:
-        schema = json.loads(json.dumps(schema), object_hook=_without_lookaround)
-    return "%json " + json.dumps({**schema, "x-guidance": options})
+    return "%json " + json.dumps(enforceable(schema, not strict) | {"x-guidance": options})
 
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def _answer(structure: Structure) -> str | None:
-    match structure.WhichOneof("form"):
-        case "json_schema":
-            return _json(
-                parse_object("structure.json_schema", structure.json_schema),
-                not structure.best_effort,
-            )
-        case "json_object" if structure.json_object:
-            return _json({"type": "object"})
-        case "regex":
-            return f"/{regex_to_lark(structure.regex)}/" if structure.regex else '""'
-        case "choices":
-            if not structure.choices.texts:
-                raise InvalidFieldError("structure.choices", "there must be at least one")
-            return " | ".join(map(_literal, structure.choices.texts))
-    return None
 
 
 class _Writer:
@@ -77,17 +49,30 @@ class _Writer:
         token = f" | TEXT <[{self._marker_ids[text]}]>" if text in self._marker_ids else ""
         return f"({self.rule(f'TEXT {_literal(text)}', '[lazy]')}{token})"
 
+    def answer(self, structure: Structure) -> str | None:
+        match structure.WhichOneof("form"):
+            case "json_schema":
+                schema = parse_object("structure.json_schema", structure.json_schema)
+                return self.rule(_json(schema, not structure.best_effort))
+            case "json_object" if structure.json_object:
+                return self.rule(_json({"type": "object"}))
+            case "regex":
+                return self.rule(f"/{regex_to_lark(structure.regex)}/" if structure.regex else '""')
+            case "choices":
+                if not structure.choices.texts:
+                    raise InvalidFieldError("structure.choices", "there must be at least one")
+                # One terminal, since the parser follows only so many alternatives at once.
+                self.rules.append(f"CHOICE: {' | '.join(map(_literal, structure.choices.texts))}")
+                return "CHOICE"
+        return None
+
     def calls(self, tools: Tools, form: ToolFormat, after_text: bool) -> str:
         """A forced call follows its schema as far as llguidance can; a strict tool's, wholly."""
         key, options = "arguments" if form == ToolFormat.HERMES else "parameters", []
         for function in tools.callable:
-            strict, schema = (
-                bool(function.get("strict")),
-                function.get("parameters") or {"additionalProperties": False},
-            )
-            arguments = _json(
-                {"type": "object", **(schema if strict or tools.required else {})}, strict
-            )
+            strict = bool(function.get("strict"))
+            schema = as_arguments(function.get("parameters"))
+            arguments = _json(schema if strict or tools.required else {"type": "object"}, strict)
             head = _literal(f'{{"name": "{function["name"]}", "{key}": ')
             options.append(f'{head} {self.rule(arguments)} "}}"')
         call = self.rule(" | ".join(options))
@@ -116,7 +101,8 @@ def grammar_for(
     marker_ids: Mapping[str, int],
 ) -> str:
     """Empty if the reply is free. Tools alone leave it so, unless the caller has restricted them."""
-    writer, answer = _Writer(marker_ids), _answer(structure)
+    writer = _Writer(marker_ids)
+    answer = writer.answer(structure)
     is_restricted = not (tools.callable and tools.parallel) or any(
         own.get("strict") for own in tools.callable
     )
@@ -126,7 +112,7 @@ def grammar_for(
     if form and tools.callable:
         options.append(writer.calls(tools, form, after_text=not (answer or tools.required)))
     if not tools.required:
-        options.append(writer.rule(answer) if answer else writer.text_without_calls(tools, form))
+        options.append(answer or writer.text_without_calls(tools, form))
     reply = writer.rule(" | ".join(options))
     if thinking != Thinking.NO:
         thought = f"{writer.text_up_to(THINK_CLOSE)} GAP?"

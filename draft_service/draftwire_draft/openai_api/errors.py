@@ -20,7 +20,7 @@ _PARAMETERS = {
     r"stopping\.stop_strings": "stop",
     r"chat\.template_kwargs": "chat_template_kwargs",
     r"chat\.tool_name": "tool_choice",
-    r"structure.*": "response_format",
+    r"structure\b.*": "response_format",
     r"text|tokens\.ids": "prompt",
     r"chat$": "messages",
     r"(sampling|stopping|speculation|chat)\.": "",
@@ -28,11 +28,13 @@ _PARAMETERS = {
 
 
 def from_validation(error: ValidationError) -> InvalidFieldError:
-    first = error.errors(include_url=False)[0]
+    errors = error.errors(include_url=False)
+    same_field = [own for own in errors if own["loc"][:1] == errors[0]["loc"][:1]]
+    first = max(same_field, key=lambda own: len(own["loc"]))  # a union's member that got furthest
     # A union adds the name of the member that it tried, which is no field of the caller's.
     steps = [own for own in first["loc"] if not re.search(r"\[|^(str|int|NamedTool)$", str(own))]
     field = "".join(f"[{own}]" if isinstance(own, int) else f".{own}" for own in steps)
-    if first["type"] in ("extra_forbidden", "none_required"):
+    if first["type"] in ("extra_forbidden", "none_required", "too_long"):
         problem = "is not supported"
     elif first["type"] == "literal_error":
         problem = f"only {first['ctx']['expected']} is supported"

@@ -62,14 +62,17 @@ class Exchange:
         requests: Sequence[GenerateRequest],
         replies: Replies,
     ) -> None:
-        all_started = asyncio.Barrier(len(requests))
+        started, opened = asyncio.Barrier(len(requests)), [asyncio.Event() for _ in requests]
 
         async def write(index: int, response: GenerateResponse) -> None:
             chunk = replies.add(index, response)
             if body.stream and response.HasField("start"):
-                await all_started.wait()
+                await started.wait()
+                if index:  # OpenAI's client needs the choices to open in order
+                    await opened[index - 1].wait()
             if chunk:
                 await self._event(chunk)
+            opened[index].set()
 
         async def generate_all() -> None:
             jobs = (

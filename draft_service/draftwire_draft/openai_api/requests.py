@@ -22,9 +22,14 @@ def _structure(body: Shared) -> dict[str, Any]:
     form, extension = body.response_format, body.structured_outputs
     if (form.type == "json_schema") != (form.json_schema is not None):
         raise InvalidFieldError("response_format", 'json_schema goes with the type "json_schema"')
+    has_schema = extension.schema_ is not None or body.guided_json is not None
     candidates = [
         ("json_schema", form.json_schema and form.json_schema.definition),
-        ("json_object", form.type == "json_object" or extension.json_object or None),
+        # Beside a schema it only says that the reply is JSON.
+        (
+            "json_object",
+            (form.type == "json_object" and not has_schema) or extension.json_object or None,
+        ),
         *(("json_schema", own) for own in (extension.schema_, body.guided_json)),
         *(("regex", own) for own in (extension.regex, body.guided_regex)),
         *(("choices", own) for own in (extension.choice, body.guided_choice)),
@@ -40,15 +45,20 @@ def _requests(body: Shared, prompts: Sequence[Prompt], **own: Any) -> list[Gener
     options: dict[str, Any] = {
         **body.model_dump(include=_SAME_NAMES),
         **_structure(body),
-        "seed": secrets.randbits(53) if body.seed is None else body.seed % 2**64,
         "top_k": 0 if body.top_k == -1 else body.top_k,
         "stop_strings": body.stop or None,
         "prediction": body.prediction and text_of(body.prediction.content),
         **own,
     }
+    if body.best_of not in (None, body.n):
+        raise InvalidFieldError("best_of", "is supported only if it equals n")
+    # Unseeded prompts must not share their noise, or equal ones would get equal replies.
+    seeds = [secrets.randbits(53) if body.seed is None else body.seed % 2**64 for _ in prompts]
     try:
         return [
-            build_request(prompt, choice=n, **options) for prompt in prompts for n in range(body.n)
+            build_request(prompt, seed=seed, choice=n, **options)
+            for prompt, seed in zip(prompts, seeds, strict=True)
+            for n in range(body.n)
         ]
     except ValueError as error:
         raise InvalidFieldError(*str(error).split(": ", 1)) from None
@@ -76,7 +86,7 @@ def chat_requests(body: ChatBody) -> list[GenerateRequest]:
         [messages],
         max_tokens=next(iter(limits), None),
         top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-        tools=body.tools,
+        tools=[tool if "type" in tool else {"type": "function", **tool} for tool in body.tools],
         tool_choice=choice if isinstance(choice, str) else choice.model_dump(),
         parallel_tool_calls=body.parallel_tool_calls,
         chat_template_kwargs=body.chat_template_kwargs,

@@ -128,7 +128,12 @@ class Shared(Fields):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     # Taken only with the value that changes nothing.
-    best_of: Literal[1] = 1
+    best_of: int | None = None
+    priority: Literal[0] = 0
+    bad_words: list[str] = Field([], max_length=0)
+    spaces_between_special_tokens: Literal[True] = True
+    return_token_ids: Literal[False] = False
+    return_tokens_as_token_ids: Literal[False] = False
     use_beam_search: Literal[False] = False
     include_stop_str_in_output: Literal[False] = False
     skip_special_tokens: Literal[True] = True
@@ -140,14 +145,17 @@ class Shared(Fields):
     safety_identifier: Any = None
     prompt_cache_key: Any = None
     prompt_cache_retention: Any = None
+    request_id: Any = None
+    guided_decoding_backend: Any = None
+    length_penalty: Any = None  # it is for beam search
 
 
-class ToolName(Fields):
+class ToolName(Echoed):
     name: str
 
 
 class NamedTool(Fields):
-    type: Literal["function"]
+    type: Literal["function"] = "function"
     function: ToolName
 
 
@@ -163,6 +171,9 @@ class ChatBody(Shared):
     modalities: list[Literal["text"]] = []
     add_generation_prompt: Literal[True] = True
     continue_final_message: Literal[False] = False
+    add_special_tokens: Literal[False] = False
+    include_reasoning: Literal[True] = True
+    echo: Literal[False] = False
 
 
 class CompletionBody(Shared):
@@ -171,3 +182,4 @@ class CompletionBody(Shared):
     logprobs: int | None = None
     echo: bool = False
     suffix: Literal[""] = ""
+    add_special_tokens: Literal[True] = True
