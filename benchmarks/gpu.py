@@ -17,11 +17,11 @@ if __name__ == "__main__":
 import torch  # noqa: E402
 from transformers import AutoModelForCausalLM, LlamaConfig  # noqa: E402
 
-from draftwire.errors import StartupError  # noqa: E402
 from draftwire_accept import build, gpu  # noqa: E402
-from draftwire_engine import diagnostics, hardware  # noqa: E402
-from draftwire_engine.blocks import blocks_for  # noqa: E402
-from draftwire_engine.loading import on_torch  # noqa: E402
+from draftwire_engine import devices, diagnostics  # noqa: E402
+from draftwire_engine.cache.blocks import blocks_for  # noqa: E402
+from draftwire_engine.errors import StartupError  # noqa: E402
+from draftwire_engine.loading.loader import on_torch  # noqa: E402
 from draftwire_engine.runner import Runner  # noqa: E402
 
 _LLAMA_3 = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -64,11 +64,11 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     arguments = parser.parse_args()
     try:
-        device = hardware.choose_device(arguments.device)
-        hardware.claim(device, None)
+        device = devices.choose_device(arguments.device)
+        devices.claim(device, None)
         if not gpu.LIBRARY.exists():
-            build.build(gpu.PLATFORM, architectures=[hardware.architecture(device)])
-        print(hardware.describe(device), f"torch {torch.__version__}", sep="; ")
+            build.build(gpu.PLATFORM, architectures=[devices.architecture(device)])
+        print(devices.describe(device), f"torch {torch.__version__}", sep="; ")
         for name, value in measure(SHAPES[arguments.shape], device, torch.bfloat16, 21).items():
             print(f"  {name:<40}{value:.3f}")
     except (build.BuildError, StartupError) as error:

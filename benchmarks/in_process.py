@@ -11,15 +11,15 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.figures import Figures
 from benchmarks.rig import Rig
-from draftwire_accept import Request, Settings
-from draftwire_draft.model import CANDIDATES
+from draftwire_accept import AcceptRequest, SamplingParams
 from draftwire_engine.batch import Segment
-from draftwire_engine.blocks import blocks_for
-from draftwire_engine.checkpoint import Checkpoint
-from draftwire_engine.cpu.memory import huge_pages
+from draftwire_engine.cache.blocks import blocks_for
 from draftwire_engine.diagnostics import median_seconds
-from draftwire_engine.loading import load_model
+from draftwire_engine.loading.checkpoint import Checkpoint
+from draftwire_engine.loading.loader import load_model
+from draftwire_engine.memory import huge_pages
 from draftwire_engine.runner import Runner
+from draftwire_speculation.proposers.draft_model import CANDIDATES
 
 PROFILE_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 _CONTEXT = 256
@@ -68,7 +68,7 @@ def profile(rig: Rig) -> Figures:
         path.stat().st_size for path in Checkpoint.find(rig.target_model).weight_files
     )
     memory = huge_pages(weight_bytes // 4 * 4).view(torch.float32).fill_(1)
-    request = Request(Settings(temperature=0), prompt, len(prompt))
+    request = AcceptRequest(SamplingParams(temperature=0), prompt, len(prompt))
 
     def draft_step() -> None:
         draft.backend.rank(_forward(draft, prompt[:1]), [request], [[-1]], CANDIDATES)

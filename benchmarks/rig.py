@@ -11,10 +11,10 @@ from typing import Any
 
 from benchmarks.llama_cpp import LlamaCpp
 from draftwire import Client
-from draftwire.config import DraftConfig, VerifierConfig
 from draftwire_cli.evaluate.measure import generate
 from draftwire_cli.pair import Service, free_address
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.loading.checkpoint import Checkpoint
+from draftwire_serving.config import DraftConfig, VerifierConfig
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks.proxy import Proxy
-from draftwire.config import DraftConfig, VerifierConfig
 from draftwire_cli.evaluate.sides import scrape
 from draftwire_cli.pair import Service, free_address
+from draftwire_serving.config import DraftConfig, VerifierConfig
 
 ALPHABET = string.ascii_letters + "éß水火🙂🙃 \n"
 FAULTS = ("kill", "freeze", "drain", "cut off")

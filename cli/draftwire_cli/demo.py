@@ -69,9 +69,12 @@ class Demo:
     def _download(self, pair: Pair) -> bool:
         """Here and not in the services, so that progress shows. Returns whether the target can chat."""
         self._console.print(Text(f"Fetching {' and '.join(name for name, _ in pair.models)}"))
-        from draftwire_engine.checkpoint import Checkpoint
+        from draftwire_engine.loading.checkpoint import Checkpoint
 
-        checkpoints = [Checkpoint.of(pair.verifier.config, *model) for model in pair.models]
+        checkpoints = [
+            Checkpoint.find(name, revision, **pair.verifier.config.checkpoint_permissions)
+            for name, revision in pair.models
+        ]
         for checkpoint in checkpoints:
             size = sum(path.stat().st_size for path in checkpoint.weight_files)
             self._console.print(Text(f"{checkpoint.name}: {size / 1e9:.2f} GB of weights"))

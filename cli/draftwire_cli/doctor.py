@@ -31,10 +31,10 @@ def _show_host(device: torch.device) -> None:
 
     from draftwire_accept.build import find_compiler
     from draftwire_accept.gpu import PLATFORM
-    from draftwire_engine import hardware
+    from draftwire_engine import devices
 
     click.echo("Host")
-    _line("device", f"{device} ({hardware.describe(device)})")
+    _line("device", f"{device} ({devices.describe(device)})")
     _line("ROCm", torch.version.hip or "not in this build of torch")
     _line("CUDA", torch.version.cuda or "not in this build of torch")
     for package in ("torch", "transformers", "triton"):
@@ -47,9 +47,9 @@ def _show_host(device: torch.device) -> None:
 def _load(name: str | None, revision: str | None, device: torch.device, dtype: str) -> Runner:
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from draftwire_engine.blocks import blocks_for
-    from draftwire_engine.checkpoint import Checkpoint
-    from draftwire_engine.loading import load_model
+    from draftwire_engine.cache.blocks import blocks_for
+    from draftwire_engine.loading.checkpoint import Checkpoint
+    from draftwire_engine.loading.loader import load_model
     from draftwire_engine.runner import Runner
 
     with tempfile.TemporaryDirectory() as folder:
@@ -71,13 +71,13 @@ def doctor(target_model: str | None, target_revision: str | None, device: str, d
     Without --target-model it uses a small random Llama. The status is 1 if a fast path is off.
     """
     process.prepare("warning")
-    from draftwire_engine import diagnostics, hardware
+    from draftwire_engine import devices, diagnostics
 
-    chosen = hardware.choose_device(device)
-    hardware.claim(chosen, None)
+    chosen = devices.choose_device(device)
+    devices.claim(chosen, None)
     _show_host(chosen)
     runner = _load(target_model, target_revision, chosen, dtype)
-    runtime = runner.describe()
+    runtime = runner.runtime_info()
     click.echo(
         f"Checks against the references ({runtime.dtype}; {runtime.kernels}, {runtime.acceptance_backend})"
     )
@@ -109,7 +109,7 @@ def build_extension(arch: tuple[str, ...]) -> None:
     import torch
 
     from draftwire_accept.build import INSTINCT, BuildError, build
-    from draftwire_engine.hardware import architecture
+    from draftwire_engine.devices import architecture
 
     here = {architecture(torch.device("cuda", n)) for n in range(torch.cuda.device_count())}
     wanted = sorted(arch or here or INSTINCT)

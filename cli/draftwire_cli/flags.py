@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import click
 
-from draftwire.config import DraftConfig, ServiceConfig, VerifierConfig
 from draftwire.transport import split_addresses
+from draftwire_serving.config import DraftConfig, ServiceConfig, VerifierConfig
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -12,10 +12,10 @@ from google.protobuf.json_format import MessageToJson
 from opentelemetry import trace
 
 from draftwire import Client, Credentials, Prompt, build_request
-from draftwire.telemetry import export
 from draftwire.transport import DRAFT_ADDRESS
 from draftwire_cli.flags import addresses_flag, credentials, flag, json_object, seconds
 from draftwire_cli.terminal import printable
+from draftwire_serving.telemetry import export
 
 
 def bias(text: str) -> tuple[int, float]:

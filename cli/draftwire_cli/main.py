@@ -8,14 +8,14 @@ from typing import Any
 
 import click
 
-from draftwire.config import DraftConfig, VerifierConfig
-from draftwire.errors import StartupError
 from draftwire.transport import DRAFT_ADDRESS, VERIFIER_ADDRESS
 from draftwire_cli import flags, process
 from draftwire_cli.doctor import build_extension, doctor
 from draftwire_cli.evaluate.command import evaluate
 from draftwire_cli.generate import generate
 from draftwire_cli.pair import Pair, free_address, pair_configs
+from draftwire_engine.errors import StartupError
+from draftwire_serving.config import DraftConfig, VerifierConfig
 
 
 class Commands(click.Group):

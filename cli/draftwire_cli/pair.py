@@ -15,13 +15,13 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from draftwire import Credentials, transport
-from draftwire.config import DraftConfig, VerifierConfig
-from draftwire.errors import StartupError
-from draftwire.serving import GENERATION_SERVICE, VERIFIER_SERVICE, health_of
 from draftwire.v1.verifier_pb2 import GetModelInfoRequest, GetModelInfoResponse
 from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
 from draftwire_cli.flags import ENVIRONMENT_PREFIX, fields_of
 from draftwire_cli.process import LIFELINE
+from draftwire_engine.errors import StartupError
+from draftwire_serving.config import DraftConfig, VerifierConfig
+from draftwire_serving.listener import GENERATION_SERVICE, VERIFIER_SERVICE, health_of
 
 _POLL_SECONDS, _WATCH_SECONDS, _EXIT_SECONDS = 0.1, 0.5, 12.0
 _OUTWARD = {

@@ -12,8 +12,8 @@ import threading
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-from draftwire.errors import StartupError
-from draftwire.telemetry.logs import FORMATTERS
+from draftwire_engine.errors import StartupError
+from draftwire_serving.telemetry.logs import FORMATTERS
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +42,8 @@ def prepare(log_level: str, log_format: str = "text") -> None:
         "draftwire_accept",
         "draftwire_draft",
         "draftwire_engine",
+        "draftwire_serving",
+        "draftwire_speculation",
         "draftwire_verifier",
     ):
         logging.getLogger(package).setLevel(log_level.upper())

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypedDict, Unpack, cast
 
+from draftwire.errors import InvalidOptionError
 from draftwire.v1 import generation_pb2 as pb
 from draftwire.v1.options_pb2 import (
     SamplingOptions,
@@ -147,7 +148,7 @@ def build_request(prompt: Prompt, **options: Unpack[Options]) -> pb.GenerateRequ
             if value is not None:
                 request.MergeFrom(_option(request, name, value))
     except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{name}: {error}") from None
+        raise InvalidOptionError(name, str(error)) from None
     return request
 
 

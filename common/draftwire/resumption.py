@@ -10,9 +10,9 @@ from typing import Any
 import grpc
 from opentelemetry import trace
 
+from draftwire import tracing
 from draftwire.errors import RequestError
 from draftwire.recovery import Recovery
-from draftwire.telemetry import spans
 from draftwire.v1.generation_pb2 import GenerateRequest, GenerateResponse
 
 _METHOD = "draftwire.v1.GenerationService/Generate"
@@ -37,7 +37,7 @@ class Resumption:
         resume_timeout: float,
         addresses: int,
     ) -> None:
-        if request_id is not None and not spans.REQUEST_ID_FORM.fullmatch(request_id):
+        if request_id is not None and not tracing.REQUEST_ID_FORM.fullmatch(request_id):
             raise ValueError("request_id: must be 1 to 128 printable ASCII characters, no spaces")
         self.request, self.finished = request, False
         self.code = grpc.StatusCode.CANCELLED  # unless it finishes or fails
@@ -45,8 +45,8 @@ class Resumption:
         self._resume_timeout, self._addresses = resume_timeout, addresses
         self._recovery = Recovery()
         self._started = self._attempt_started = False
-        self._span = spans.start_client_span(trace.get_tracer("draftwire"), _METHOD)
-        self.metadata = spans.carried(self._span, request_id or uuid.uuid4().hex)
+        self._span = tracing.start_client_span(trace.get_tracer("draftwire"), _METHOD)
+        self.metadata = tracing.carried(self._span, request_id or uuid.uuid4().hex)
 
     @property
     def timeout(self) -> float | None:
@@ -93,4 +93,4 @@ class Resumption:
         return None
 
     def close(self) -> None:
-        spans.end_client_span(self._span, self.code)
+        tracing.end_client_span(self._span, self.code)

@@ -19,7 +19,7 @@ class Segment:
     first_slot: int
     token_ids: Sequence[int]
     parents: Sequence[int] = ()  # the whole tree's, -1 for the trunk's last token
-    kept_rows: Sequence[int] = ()  # the rows whose logits are wanted, ascending
+    logits_indices: Sequence[int] = ()  # the rows whose logits are wanted, ascending
 
     @property
     def end_slot(self) -> int:
@@ -50,8 +50,8 @@ class Batch:
         self.segments = segments
         self.token_ids: list[int] = []
         self.positions: list[int] = []
-        self.kept_rows: list[int] = []
+        self.logits_indices: list[int] = []
         for segment in segments:
-            self.kept_rows += (len(self.token_ids) + row for row in segment.kept_rows)
+            self.logits_indices += (len(self.token_ids) + row for row in segment.logits_indices)
             self.token_ids += segment.token_ids
             self.positions += segment.positions()

@@ -9,11 +9,11 @@ from functools import partial
 
 import torch
 
-from draftwire_accept import Backend, Request, Settings
+from draftwire_accept import AcceptRequest, Backend, SamplingParams
 from draftwire_accept.reference import ReferenceBackend, select
-from draftwire_engine.attention import LayerOptions
+from draftwire_engine.attention.interface import LayerOptions
 from draftwire_engine.batch import Segment
-from draftwire_engine.blocks import BLOCK_SLOTS, blocks_for
+from draftwire_engine.cache.blocks import BLOCK_SLOTS, blocks_for
 from draftwire_engine.runner import Runner
 
 ACCEPTANCE_SHAPE = REQUESTS, ROWS, VOCABULARY = 8, 8, 128_256
@@ -44,8 +44,8 @@ def acceptance_jobs(
     )
     requests = []
     for index in range(REQUESTS):
-        guesses, settings = [0] * (ROWS - 1), Settings(temperature=0.8, top_p=0.9, seed=index)
-        requests.append(Request(settings, [0], 1, guesses, range(-1, ROWS - 2)))
+        guesses, settings = [0] * (ROWS - 1), SamplingParams(temperature=0.8, top_p=0.9, seed=index)
+        requests.append(AcceptRequest(settings, [0], 1, guesses, range(-1, ROWS - 2)))
         for node in range(3):
             guesses[node] = select(logits[index * ROWS + node], requests[-1], node - 1)
     sides = {"acceptance": backend, "acceptance in torch": ReferenceBackend()}

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import asyncio
 import re
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
-import grpc
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
-from draftwire.errors import InvalidFieldError, RequestError
-
 MAX_GRAMMAR_BYTES = 256 << 10
-COMPILE_SECONDS = 5.0
-_COMPILERS = ThreadPoolExecutor(4, "grammar")  # their own, so that no other request waits for them
 _SOURCE_LINES = re.compile(
     r"^at \d+\(\d+\): |^ *\d+ \| .*|^ *\^+$|\. Enable 'coerce_one_of'.*", re.MULTILINE
 )
 _SPECIAL = b"\xff"  # llguidance's mark for a token that has no text
+
+
+class GrammarError(Exception):
+    """A grammar cannot be compiled. The message says why."""
 
 
 class _Spelled(SimpleNamespace):
@@ -88,13 +85,12 @@ class Grammar:
         return masks
 
 
-class Grammars:
+class GrammarCompiler:
     """One tokenizer's compiler."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary_size: int, eos_ids: Sequence[int]) -> None:
         size = max(vocabulary_size, *(id_ + 1 for id_ in tokenizer.get_vocab().values()))
         ends = [id_ for id_ in eos_ids if id_ < vocabulary_size]
-        self._compiling: dict[tuple[str, str], Future[Grammar]] = {}
         self._can_end, self._mask_bytes = bool(ends), -(-size // 8)
         try:
             self._tokens = LLTokenizer(tokenizer.to_str(), size, ends or [0])
@@ -109,13 +105,11 @@ class Grammars:
         """A grammar must name such a token by its id."""
         return self._tokens.is_special_token(token_id)
 
-    def compile_now(self, field: str, lark: str) -> Grammar:
+    def compile(self, lark: str) -> Grammar:
         if not self._can_end:
-            raise InvalidFieldError(field, "the target has no EOS id to end a grammar with")
+            raise GrammarError("the target has no EOS id to end a grammar with")
         if (size := len(lark.encode())) > MAX_GRAMMAR_BYTES:
-            raise InvalidFieldError(
-                field, f"its grammar has {size} bytes; the limit is {MAX_GRAMMAR_BYTES}"
-            )
+            raise GrammarError(f"its grammar has {size} bytes; the limit is {MAX_GRAMMAR_BYTES}")
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(
             self._tokens, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits
@@ -123,26 +117,5 @@ class Grammars:
         grammar = Grammar(matcher, self._mask_bytes)
         grammar.mask()  # the first is the slowest, and shows whether anything can be said at all
         if grammar.error:
-            raise InvalidFieldError(field, grammar.error)
-        return grammar
-
-    async def compile(self, field: str, lark: str, output: Sequence[int] = ()) -> Grammar:
-        """llguidance releases the GIL while it compiles, and bounds its own work. Requests that
-        arrive together, as a reply's choices do, share one compile.
-        """
-        if (job := self._compiling.get((field, lark))) is None:
-            job = self._compiling[field, lark] = _COMPILERS.submit(self.compile_now, field, lark)
-            job.add_done_callback(lambda _: self._compiling.pop((field, lark), None))
-        result = asyncio.wrap_future(job)
-        result.add_done_callback(lambda own: own.cancelled() or own.exception())  # it may be left
-        await asyncio.wait([result], timeout=COMPILE_SECONDS)
-        if job.cancel():  # it never had a thread
-            raise RequestError(
-                grpc.StatusCode.RESOURCE_EXHAUSTED, "too many grammars are compiling", 1
-            )
-        if not job.done():
-            raise InvalidFieldError(field, f"it did not compile within {COMPILE_SECONDS:g} s")
-        grammar = await asyncio.to_thread(job.result().after, output)
-        if grammar.error:
-            raise InvalidFieldError(field, "the resumed output does not follow it")
+            raise GrammarError(grammar.error)
         return grammar

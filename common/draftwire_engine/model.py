@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from draftwire_engine.attention import Attention
+from draftwire_engine.attention.interface import Attention
 from draftwire_engine.batch import Batch
-from draftwire_engine.kv_cache import CacheShape, KVCache
+from draftwire_engine.cache.kv_cache import CacheShape, KVCache
 
 Forward = Callable[[KVCache, Batch], torch.Tensor]
 """Caches a batch's rows, and returns the logits of its kept rows."""
@@ -20,7 +20,7 @@ def call_module(
     module: Any,
     token_ids: torch.Tensor,
     positions: torch.Tensor,
-    kept_rows: torch.Tensor,
+    logits_indices: torch.Tensor,
     attention: Attention,
 ) -> torch.Tensor:
     """The batch goes in as one long row."""
@@ -28,7 +28,7 @@ def call_module(
         input_ids=token_ids[None],
         position_ids=positions[None],
         use_cache=False,
-        logits_to_keep=kept_rows,
+        logits_to_keep=logits_indices,
         paged_attention=attention,
     ).logits
     return logits[0]
@@ -38,7 +38,7 @@ def inputs_of(
     batch: Batch, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     token_ids, positions = torch.tensor([batch.token_ids, batch.positions], device=device)
-    return token_ids, positions, torch.tensor(batch.kept_rows, dtype=torch.long, device=device)
+    return token_ids, positions, torch.tensor(batch.logits_indices, dtype=torch.long, device=device)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Model:
     cache_shape: CacheShape
     device: torch.device
     context_length: int
-    head_size: int
+    vocab_size: int
     kernels: str = "torch"
     fused: bool = False
     fast_paths: Mapping[str, bool] = field(default_factory=dict)  # False if tried and turned off

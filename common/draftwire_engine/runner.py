@@ -3,20 +3,51 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from draftwire.errors import StartupError
-from draftwire.v1.verifier_pb2 import Runtime
 from draftwire_accept import backend_for
-from draftwire_engine import hardware, parallel
+from draftwire_engine import devices, distributed
 from draftwire_engine.batch import Batch, Segment
-from draftwire_engine.blocks import BLOCK_SLOTS
-from draftwire_engine.kv_cache import KVCache, Move, moves_for
+from draftwire_engine.cache.blocks import BLOCK_SLOTS
+from draftwire_engine.cache.kv_cache import KVCache, Move, moves_for
+from draftwire_engine.errors import StartupError
 from draftwire_engine.model import Model
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ForwardOutput:
+    """What a pass computed. On a GPU, the tensors are complete for any work queued after them."""
+
+    logits: torch.Tensor  # [the segments' logits_indices, vocab_size]
+
+
+@dataclass(frozen=True)
+class PendingPass:
+    """A pass that has been launched. Call `result` once."""
+
+    result: Callable[[], ForwardOutput]
+
+
+@dataclass(frozen=True)
+class RuntimeInfo:
+    """Where and how a model runs. The fields are those of `draftwire.v1.Runtime`."""
+
+    device: str
+    dtype: str
+    kernels: str
+    fused: bool
+    acceptance_backend: str
+    processors: list[str]
+    processors_used: int
+    fast_paths: dict[str, bool]
+    tensor_parallel: int
 
 
 class Runner:
@@ -29,12 +60,12 @@ class Runner:
                 f"a cache size of {cache_bytes} bytes is less than one block, {block_bytes} bytes"
             )
         self.model = model
-        self.backend = backend_for(model.device, model.head_size)
+        self.backend = backend_for(model.device, model.vocab_size)
         self.fast_paths = {**model.fast_paths, "acceptance": self.backend.name != "torch"}
-        self.followers: parallel.Followers | None = None
+        self.followers: distributed.Followers | None = None
         self._moves: list[Move] = []
         try:
-            blocks = parallel.least(min(cache_bytes // block_bytes, max_blocks))
+            blocks = distributed.least(min(cache_bytes // block_bytes, max_blocks))
             self.cache = KVCache(model.cache_shape, blocks, model.device)
         except (OSError, torch.OutOfMemoryError) as error:
             raise StartupError(
@@ -46,13 +77,37 @@ class Runner:
         """Moves a tree's accepted nodes up behind the trunk, together with others' before the next pass."""
         self._moves += moves_for(blocks, trunk, path)
 
-    def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
-        """Returns [the segments' kept rows, head_size]."""
+    def launch(self, segments: Sequence[Segment]) -> PendingPass:
+        """Starts a forward pass. The caller must read its result before it launches another.
+
+        A GPU gets its kernels queued now, and runs them while the host goes on. On a CPU the host is
+        the device, so the pass runs when its result is read.
+        """
         moves, self._moves = self._moves, []
+        if self.model.device.type == "cpu":
+            return PendingPass(partial(self._execute_on_all_ranks, moves, segments))
+        output = self._execute_on_all_ranks(moves, segments)
+        return PendingPass(lambda: output)
+
+    def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
+        """Launches a pass and returns its logits, for callers with nothing to do meanwhile."""
+        return self.launch(segments).result().logits
+
+    def time_pass(self, segments: Sequence[Segment]) -> float:
+        """Runs a pass, waits until the device has finished it, and returns the seconds taken."""
+        started = time.perf_counter()
+        self.forward(segments)
+        if self.model.device.type == "cuda":
+            torch.cuda.synchronize(self.model.device)
+        return time.perf_counter() - started
+
+    def _execute_on_all_ranks(
+        self, moves: Sequence[Move], segments: Sequence[Segment]
+    ) -> ForwardOutput:
         if self.followers is None:
-            return self.step(moves, segments)
+            return ForwardOutput(self.step(moves, segments))
         with self.followers.in_step((moves, segments)):
-            return self.step(moves, segments)
+            return ForwardOutput(self.step(moves, segments))
 
     @torch.no_grad()
     def step(self, moves: Sequence[Move], segments: Sequence[Segment]) -> torch.Tensor:
@@ -64,9 +119,9 @@ class Runner:
         if off := [name for name, is_on in self.fast_paths.items() if not is_on]:
             raise StartupError(f"--require-fast-paths is set, and these are off: {', '.join(off)}")
 
-    def describe(self) -> Runtime:
-        processors, used = hardware.processors(self.model.device, parallel.size())
-        return Runtime(
+    def runtime_info(self) -> RuntimeInfo:
+        processors, used = devices.processors(self.model.device, distributed.size())
+        return RuntimeInfo(
             device=str(self.model.device),
             dtype=str(self.model.cache_shape.dtype).removeprefix("torch."),
             kernels=self.model.kernels,
@@ -75,11 +130,11 @@ class Runner:
             processors=processors,
             processors_used=used,
             fast_paths=self.fast_paths,
-            tensor_parallel=parallel.size(),
+            tensor_parallel=distributed.size(),
         )
 
     def log_summary(self, name: str) -> None:
-        runtime, blocks = self.describe(), self.cache.block_count
+        runtime, blocks = self.runtime_info(), self.cache.block_count
         extras = ", fused" * runtime.fused + ", graphs" * self.fast_paths.get("graphs", False)
         logger.info(
             "%s runs on %s in %s (kernels: %s, acceptance: %s). Its cache holds %d tokens in %.0f MiB.",

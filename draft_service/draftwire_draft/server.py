@@ -15,30 +15,30 @@ from typing import Any, cast
 import torch
 from opentelemetry.metrics import Meter
 
-from draftwire.access import Access
-from draftwire.config import DraftConfig
-from draftwire.errors import StartupError
-from draftwire.gate import Gate
-from draftwire.serving import GENERATION_SERVICE, Listener
-from draftwire.tasks import in_background
-from draftwire.telemetry import Telemetry, export
-from draftwire.telemetry.calls import Calls
-from draftwire.telemetry.instruments import gauge, gauges
 from draftwire.v1.generation_pb2_grpc import add_GenerationServiceServicer_to_server
-from draftwire_draft.chat.template import ChatSettings
-from draftwire_draft.drafter import Drafter
-from draftwire_draft.fleet import Fleet
-from draftwire_draft.generation import Backing
-from draftwire_draft.loading import LoadedDraft, load_draft
-from draftwire_draft.metrics import DraftMetrics
-from draftwire_draft.model import DraftModel
-from draftwire_draft.openai_api import server as openai_server
-from draftwire_draft.openai_api.app import Api
-from draftwire_draft.routing import Router
-from draftwire_draft.service import GenerationService
-from draftwire_draft.speculation import Drafting, Switch
-from draftwire_draft.target import Target
-from draftwire_engine.worker import Worker
+from draftwire_draft.api.http import server as openai_server
+from draftwire_draft.api.http.app import Api
+from draftwire_draft.api.service import GenerationService
+from draftwire_draft.drafting.drafter import Drafter
+from draftwire_draft.drafting.loading import LoadedDraft, load_draft
+from draftwire_draft.fleet.fleet import Fleet
+from draftwire_draft.fleet.routing import Router
+from draftwire_draft.generation.draft_session import Drafting, Switch
+from draftwire_draft.generation.generation import ServiceContext
+from draftwire_draft.generation.metrics import DraftMetrics
+from draftwire_draft.text.chat.template import ChatSettings
+from draftwire_draft.text.processor import RequestProcessor
+from draftwire_engine.errors import StartupError
+from draftwire_serving.access import Access
+from draftwire_serving.config import DraftConfig
+from draftwire_serving.limiter import StreamLimiter
+from draftwire_serving.listener import GENERATION_SERVICE, Listener
+from draftwire_serving.tasks import in_background
+from draftwire_serving.telemetry import Telemetry, export
+from draftwire_serving.telemetry.calls import Calls
+from draftwire_serving.telemetry.instruments import gauge, gauges
+from draftwire_serving.worker import Worker
+from draftwire_speculation.proposers.draft_model import DraftModel
 
 logger = logging.getLogger(__name__)
 
@@ -79,9 +79,9 @@ def _verifier_states(fleet: Fleet) -> dict[str, float]:
     return {"up": up, "down": len(replicas) - up}
 
 
-def _watch(meter: Meter, backing: Backing, gate: Gate) -> None:
+def _watch(meter: Meter, backing: ServiceContext, limiter: StreamLimiter) -> None:
     drafter, switch = backing.drafting.drafter, backing.drafting.switch
-    gauge(meter, "draftwire.streams", "Open generations.", lambda: len(gate))
+    gauge(meter, "draftwire.streams", "Open generations.", lambda: len(limiter))
     gauge(
         meter,
         "draftwire.speculation.enabled",
@@ -122,14 +122,14 @@ async def running(
                 export.exporting("draftwire-draft", config.metrics_listen)
             )
         fleet, switch = Fleet(config), Switch(config.speculation_file)
-        gate = Gate("draft service", config.max_streams, "--max-streams")
+        limiter = StreamLimiter("draft service", config.max_streams, "--max-streams")
         metrics = DraftMetrics(telemetry.meter)
         calls, access, chat = (
             Calls(telemetry),
             Access(config, telemetry.meter),
             _chat_settings(config),
         )
-        service = GenerationService(gate, calls, metrics)
+        service = GenerationService(limiter, calls, metrics)
         listener = Listener(GENERATION_SERVICE, config, access)
         add_GenerationServiceServicer_to_server(cast(Any, service), listener.server)
         worker = stack.enter_context(Worker("drafter"))
@@ -148,7 +148,9 @@ async def running(
         logger.info("Waiting for a verifier at %s", config.verifier_address)
         states = partial(_verifier_states, fleet)
         gauges(telemetry.meter, "draftwire.verifiers", "The verifiers' addresses.", "state", states)
-        describe = partial(Target.build, draft=draft.vocabulary if draft else None, chat=chat)
+        describe = partial(
+            RequestProcessor.build, draft=draft.vocabulary if draft else None, chat=chat
+        )
         vital += await enter(in_background(fleet.run(describe)))
         either: list[asyncio.Future[Any]] = [fleet.first_target, *vital]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -160,11 +162,13 @@ async def running(
         drafter = await worker.run(lambda: _build_drafter(config, draft, metrics))
         if drafter:
             vital.append(await enter(worker.looping(drafter.run, drafter.stop)))
-        service.backing = Backing(config, fleet, Router(), Drafting(drafter, switch), text_thread)
-        _watch(telemetry.meter, service.backing, gate)
+        service.backing = ServiceContext(
+            config, fleet, Router(), Drafting(drafter, switch), text_thread
+        )
+        _watch(telemetry.meter, service.backing, limiter)
 
         def is_alive() -> bool:
-            return not (drafter and drafter.pulse.age > config.hang_timeout)
+            return not (drafter and drafter.watchdog.step_age > config.hang_timeout)
 
-        await enter(listener.serving(gate, is_alive, lambda: fleet.is_available))
+        await enter(listener.serving(limiter, is_alive, lambda: fleet.is_available))
         yield RunningDraft(listener.address, http_address, drafter, fleet, vital)

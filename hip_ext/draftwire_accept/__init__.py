@@ -1,6 +1,21 @@
 """Token selection and batched acceptance: HIP, CPU, and the torch reference that defines both."""
 
 from draftwire_accept.backends import backend_for
-from draftwire_accept.batch import Backend, Candidate, Failure, Outcome, Request, Settings
+from draftwire_accept.batch import (
+    AcceptRequest,
+    Backend,
+    Candidate,
+    Failure,
+    Outcome,
+    SamplingParams,
+)
 
-__all__ = ["Backend", "Candidate", "Failure", "Outcome", "Request", "Settings", "backend_for"]
+__all__ = [
+    "AcceptRequest",
+    "Backend",
+    "Candidate",
+    "Failure",
+    "Outcome",
+    "SamplingParams",
+    "backend_for",
+]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from draftwire_accept import gpu
-from draftwire_accept.batch import Backend, Outcome, Request, Settings
+from draftwire_accept.batch import AcceptRequest, Backend, Outcome, SamplingParams
 from draftwire_accept.cpu import CpuBackend
 from draftwire_accept.reference import ReferenceBackend
 
@@ -37,15 +37,15 @@ def check_against_reference(
 ) -> None:
     """Raises unless `backend` agrees with the reference, which runs on the CPU, on every kernel."""
     variants = (
-        Settings(temperature=0, top_logprobs=3),
-        Settings(temperature=1.5, seed=1, logit_bias={0: 2}),
-        Settings(temperature=0.9, top_k=40, top_p=0.9, seed=2, repetition_penalty=1.2),
+        SamplingParams(temperature=0, top_logprobs=3),
+        SamplingParams(temperature=1.5, seed=1, logit_bias={0: 2}),
+        SamplingParams(temperature=0.9, top_k=40, top_p=0.9, seed=2, repetition_penalty=1.2),
     )
     logits = 3 * torch.randn(6, vocabulary, generator=torch.Generator().manual_seed(0))
     guess, odd_ids = int(logits[0].argmax()), {-1: b"\xaa" * -(-vocabulary // 8)}
     requests = [
-        Request(settings, [1, 2, 3], 2, [guess], [-1], odd_ids if settings.top_k else {})
-        for settings in variants
+        AcceptRequest(params, [1, 2, 3], 2, [guess], [-1], odd_ids if params.top_k else {})
+        for params in variants
     ]
     reference, on_device = ReferenceBackend(), logits.to(device)
     ours, theirs = (

@@ -13,7 +13,7 @@ GREEDY_BELOW = 1e-5
 
 
 @dataclass(frozen=True)
-class Settings:
+class SamplingParams:
     """How one request turns logits into tokens. The caller has checked the values."""
 
     temperature: float = 1.0
@@ -41,13 +41,13 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Request:
+class AcceptRequest:
     """A request's committed tokens and its tree of guesses.
 
     It owns consecutive rows of logits: the last committed token's, then one for each guess.
     """
 
-    settings: Settings
+    params: SamplingParams
     token_ids: Sequence[int]  # the prompt, then the output so far
     prompt_length: int
     guesses: Sequence[int] = ()
@@ -104,20 +104,20 @@ class Outcome(NamedTuple):
 
 class Candidate(NamedTuple):
     token_id: int
-    fitness: float  # its log-probability at temperature 1, plus temperature times its noise
+    noisy_logprob: float  # its log-probability at temperature 1, plus temperature times its noise
 
 
 class Backend(Protocol):
     @property
     def name(self) -> str: ...
 
-    def accept(self, logits: torch.Tensor, requests: Sequence[Request]) -> list[Outcome]:
+    def accept(self, logits: torch.Tensor, requests: Sequence[AcceptRequest]) -> list[Outcome]:
         """Walks each request's window. `logits` is [the requests' rows, vocabulary]."""
 
     def rank(
         self,
         logits: torch.Tensor,
-        requests: Sequence[Request],
+        requests: Sequence[AcceptRequest],
         nodes: Sequence[Sequence[int]],
         count: int,
     ) -> list[list[Candidate]]:

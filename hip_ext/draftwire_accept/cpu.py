@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from draftwire_accept import packing
-from draftwire_accept.batch import Candidate, Outcome, Request
+from draftwire_accept.batch import AcceptRequest, Candidate, Outcome
 from draftwire_accept.reference import with_logprobs
 
 LIBRARY = Path(__file__).with_name("libaccept_cpu.so")
@@ -24,7 +24,7 @@ class CpuBackend:
         for function in (self._library.dw_accept, self._library.dw_rank):
             function.argtypes = (ctypes.POINTER(packing.Problem), ctypes.c_void_p, ctypes.c_int)
 
-    def accept(self, logits: torch.Tensor, requests: Sequence[Request]) -> list[Outcome]:
+    def accept(self, logits: torch.Tensor, requests: Sequence[AcceptRequest]) -> list[Outcome]:
         packed, endings = packing.pack(logits, requests), np.empty((len(requests), 2), np.int32)
         self._library.dw_accept(packed.problem, endings.ctypes.data, torch.get_num_threads())
         return with_logprobs(logits, requests, packing.outcomes(requests, endings))
@@ -32,7 +32,7 @@ class CpuBackend:
     def rank(
         self,
         logits: torch.Tensor,
-        requests: Sequence[Request],
+        requests: Sequence[AcceptRequest],
         nodes: Sequence[Sequence[int]],
         count: int,
     ) -> list[list[Candidate]]:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from draftwire_accept import packing
-from draftwire_accept.batch import Candidate, Logprobs, Outcome, Request
+from draftwire_accept.batch import AcceptRequest, Candidate, Logprobs, Outcome
 from draftwire_accept.build import library_name
 
 PLATFORM = "hip" if torch.version.hip else "cuda"
@@ -53,12 +53,12 @@ class GpuBackend:
         on_host = results.cpu().numpy()
         return on_host[:walks], np.frombuffer(on_host[walks:], packing.SCORED).reshape(rows, width)
 
-    def accept(self, logits: torch.Tensor, requests: Sequence[Request]) -> list[Outcome]:
+    def accept(self, logits: torch.Tensor, requests: Sequence[AcceptRequest]) -> list[Outcome]:
         packed = packing.pack(logits, requests)
         endings, tops = self._select(logits, packed.problem, len(requests))
         outcomes, first_row = packing.outcomes(requests, endings), 0
         for index, (request, outcome) in enumerate(zip(requests, outcomes, strict=True)):
-            if (count := request.settings.top_logprobs) is not None:
+            if (count := request.params.top_logprobs) is not None:
                 count = min(count, logits.shape[1])
                 logprobs = [
                     Logprobs(own[0], [(token, logprob) for logprob, token in best[:count]])
@@ -71,7 +71,7 @@ class GpuBackend:
     def rank(
         self,
         logits: torch.Tensor,
-        requests: Sequence[Request],
+        requests: Sequence[AcceptRequest],
         nodes: Sequence[Sequence[int]],
         count: int,
     ) -> list[list[Candidate]]:

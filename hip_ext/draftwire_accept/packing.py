@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from draftwire_accept.batch import Candidate, Outcome, Request, check_rows
+from draftwire_accept.batch import AcceptRequest, Candidate, Outcome, check_rows
 
 _REQUEST = struct.Struct("=7i3I6f")
 _ROW = struct.Struct("=5i")
@@ -46,17 +46,17 @@ class Packed:
     memory: torch.Tensor  # what `problem` points into
 
 
-def _entries(request: Request, vocabulary: int) -> bytes:
-    settings = request.settings
-    too_early = len(request.token_ids) - request.prompt_length < settings.min_tokens
-    stop_ids = settings.stop_ids if too_early else ()
-    if not (settings.penalised or settings.logit_bias or settings.banned_ids or stop_ids):
+def _entries(request: AcceptRequest, vocabulary: int) -> bytes:
+    params = request.params
+    too_early = len(request.token_ids) - request.prompt_length < params.min_tokens
+    stop_ids = params.stop_ids if too_early else ()
+    if not (params.penalised or params.logit_bias or params.banned_ids or stop_ids):
         return b""
-    history = np.array(request.token_ids if settings.penalised else (), np.int32)
-    guesses = request.guesses if settings.penalised else ()
+    history = np.array(request.token_ids if params.penalised else (), np.int32)
+    guesses = request.guesses if params.penalised else ()
     biased, stops, banned, guessed = (
         np.fromiter(ids, np.int32)
-        for ids in (settings.logit_bias, stop_ids, settings.banned_ids, guesses)
+        for ids in (params.logit_bias, stop_ids, params.banned_ids, guesses)
     )
     tokens = np.unique(np.concatenate((history, biased, stops, banned, guessed)))
     entries = np.zeros(len(tokens), _ENTRY)
@@ -65,11 +65,13 @@ def _entries(request: Request, vocabulary: int) -> bytes:
     for ids, flag in ((prompt, _IN_PROMPT), (stops, _STOP), (banned, _BANNED)):
         entries["flags"][tokens.searchsorted(ids)] |= flag
     entries["output_count"] = np.bincount(tokens.searchsorted(output), minlength=len(tokens))
-    entries["bias"][tokens.searchsorted(biased)] = list(settings.logit_bias.values())
+    entries["bias"][tokens.searchsorted(biased)] = list(params.logit_bias.values())
     return entries[(tokens >= 0) & (tokens < vocabulary)].tobytes()
 
 
-def _rows(request: Request, index: int, first_row: int, masks: bytearray, vocabulary: int) -> bytes:
+def _rows(
+    request: AcceptRequest, index: int, first_row: int, masks: bytearray, vocabulary: int
+) -> bytes:
     """Adds the request's masks to `masks`."""
     offsets, size = {}, -(-vocabulary // 8)
     for node, mask in request.masks.items():
@@ -91,7 +93,7 @@ def _rows(request: Request, index: int, first_row: int, masks: bytearray, vocabu
 
 def pack(
     logits: torch.Tensor,
-    requests: Sequence[Request],
+    requests: Sequence[AcceptRequest],
     nodes: Sequence[Sequence[int]] | None = None,
     count: int = -1,
 ) -> Packed:
@@ -99,35 +101,35 @@ def pack(
     vocabulary, features = logits.shape[-1], 0
     parts = headers, rows, entries, selection, masks = [bytearray() for _ in range(5)]
     for index, request in enumerate(requests):
-        settings, own_entries = request.settings, _entries(request, vocabulary)
-        first_row, sampled = len(rows) // _ROW.size, not settings.greedy
-        top_k = settings.top_k if sampled and settings.top_k < vocabulary else 0
-        top_p = settings.top_p if sampled else 1.0
+        params, own_entries = request.params, _entries(request, vocabulary)
+        first_row, sampled = len(rows) // _ROW.size, not params.greedy
+        top_k = params.top_k if sampled and params.top_k < vocabulary else 0
+        top_p = params.top_p if sampled else 1.0
         features |= _SAMPLING * sampled | _TOP_K * (top_k > 0) | _TOP_P * (top_p < 1)
         headers += _REQUEST.pack(
             first_row,
             request.rows,
             len(entries) // _ENTRY.itemsize,
             len(own_entries) // _ENTRY.itemsize,
-            min(request.prompt_length + settings.min_tokens, 2**31 - 1),
+            min(request.prompt_length + params.min_tokens, 2**31 - 1),
             top_k,
-            settings.top_logprobs is not None,
-            settings.seed & 0xFFFFFFFF,
-            settings.seed >> 32,
-            settings.choice,
-            settings.temperature if sampled else 0.0,
+            params.top_logprobs is not None,
+            params.seed & 0xFFFFFFFF,
+            params.seed >> 32,
+            params.choice,
+            params.temperature if sampled else 0.0,
             top_p,
-            settings.min_p,
-            settings.repetition_penalty,
-            settings.frequency_penalty,
-            settings.presence_penalty,
+            params.min_p,
+            params.repetition_penalty,
+            params.frequency_penalty,
+            params.presence_penalty,
         )
         rows += _rows(request, index, first_row, masks, vocabulary)
         entries += own_entries
         if nodes is not None:
             selection += array("i", [first_row + node + 1 for node in nodes[index]]).tobytes()
-        elif settings.top_logprobs is not None:
-            count = max(count, settings.top_logprobs)
+        elif params.top_logprobs is not None:
+            count = max(count, params.top_logprobs)
     check_rows(logits, len(rows) // _ROW.size if nodes is None else len(selection) // 4)
 
     memory = torch.frombuffer(bytearray().join(parts), dtype=torch.uint8)
@@ -146,7 +148,7 @@ def pack(
     return Packed(problem, memory)
 
 
-def outcomes(requests: Sequence[Request], endings: Any) -> list[Outcome]:
+def outcomes(requests: Sequence[AcceptRequest], endings: Any) -> list[Outcome]:
     """Reads [requests, 2]: the last row that each walk reached, and that row's choice."""
     pairs = zip(requests, endings.tolist(), strict=True)
     return [request.outcome(row - 1, choice) for request, (row, choice) in pairs]
@@ -154,6 +156,10 @@ def outcomes(requests: Sequence[Request], endings: Any) -> list[Outcome]:
 
 def candidates(ranked: Any) -> list[list[Candidate]]:
     return [
-        [Candidate(token, fitness) for fitness, token in row if fitness > -math.inf]
+        [
+            Candidate(token, noisy_logprob)
+            for noisy_logprob, token in row
+            if noisy_logprob > -math.inf
+        ]
         for row in ranked.tolist()
     ]

@@ -9,36 +9,36 @@ import numpy as np
 import torch
 
 from draftwire_accept.batch import (
+    AcceptRequest,
     Candidate,
     Failure,
     Logprobs,
     Outcome,
-    Request,
-    Settings,
+    SamplingParams,
     check_rows,
 )
 from draftwire_accept.noise import gumbel
 
 
-def adjust(raw: torch.Tensor, request: Request, node: int) -> torch.Tensor:
+def adjust(raw: torch.Tensor, request: AcceptRequest, node: int) -> torch.Tensor:
     """Masks, bias and penalties for the row that follows guess `node` (-1 for the root)."""
-    settings = request.settings
+    params = request.params
     logits = raw.to(torch.float32, copy=True)
     guessed = [request.guesses[index] for index in request.path_to(node)]
     history = [*request.token_ids, *guessed]
 
-    if settings.logit_bias:
-        logits[list(settings.logit_bias)] += logits.new_tensor(list(settings.logit_bias.values()))
-    if settings.penalised:
+    if params.logit_bias:
+        logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
+    if params.penalised:
         ids = torch.tensor(history, device=logits.device)
         seen = torch.bincount(ids, minlength=len(logits))[: len(logits)] > 0
         counts = torch.bincount(ids[request.prompt_length :], minlength=len(logits))[: len(logits)]
-        penalty = logits.new_tensor(settings.repetition_penalty)
+        penalty = logits.new_tensor(params.repetition_penalty)
         logits = logits.where(~seen, torch.where(logits > 0, logits / penalty, logits * penalty))
-        logits -= settings.frequency_penalty * counts + settings.presence_penalty * (counts > 0)
+        logits -= params.frequency_penalty * counts + params.presence_penalty * (counts > 0)
 
-    too_early = len(history) - request.prompt_length < settings.min_tokens
-    masked = settings.banned_ids | settings.stop_ids if too_early else settings.banned_ids
+    too_early = len(history) - request.prompt_length < params.min_tokens
+    masked = params.banned_ids | params.stop_ids if too_early else params.banned_ids
     logits[[token for token in masked if token < len(logits)]] = -math.inf
     if node in request.masks:
         bits = np.unpackbits(np.frombuffer(request.masks[node], np.uint8), bitorder="little")
@@ -46,30 +46,30 @@ def adjust(raw: torch.Tensor, request: Request, node: int) -> torch.Tensor:
     return logits
 
 
-def survivors(logits: torch.Tensor, scaled: torch.Tensor, settings: Settings) -> torch.Tensor:
+def survivors(logits: torch.Tensor, scaled: torch.Tensor, params: SamplingParams) -> torch.Tensor:
     """Which tokens pass top-k, top-p and min-p. Tokens tied at a threshold all pass."""
-    keep = scaled.exp() >= settings.min_p
-    if not settings.top_k and settings.top_p == 1:
+    keep = scaled.exp() >= params.min_p
+    if not params.top_k and params.top_p == 1:
         return keep
     descending, order = logits.sort(descending=True)
     larger = torch.searchsorted(-descending, -logits)  # how many logits are strictly larger
-    if settings.top_k:
-        in_top_k = larger < settings.top_k
+    if params.top_k:
+        in_top_k = larger < params.top_k
         keep &= in_top_k
         scaled = scaled.where(in_top_k, -math.inf)
-    if settings.top_p < 1:
+    if params.top_p < 1:
         mass = scaled[order].double().softmax(0)
-        keep &= (mass.cumsum(0) - mass)[larger] < settings.top_p
+        keep &= (mass.cumsum(0) - mass)[larger] < params.top_p
     return keep
 
 
-def noisy_scores(logits: torch.Tensor, request: Request, node: int) -> torch.Tensor:
+def noisy_scores(logits: torch.Tensor, request: AcceptRequest, node: int) -> torch.Tensor:
     """The scores whose argmax is a sample of the filtered distribution."""
-    settings = request.settings
-    scaled = (logits - logits.max()) / logits.new_tensor(settings.temperature)
+    params = request.params
+    scaled = (logits - logits.max()) / logits.new_tensor(params.temperature)
     position = len(request.token_ids) + len(request.path_to(node))
-    noise = gumbel(settings.seed, settings.choice, position, len(logits), logits.device)
-    return (scaled + noise).where(survivors(logits, scaled, settings), -math.inf)
+    noise = gumbel(params.seed, params.choice, position, len(logits), logits.device)
+    return (scaled + noise).where(survivors(logits, scaled, params), -math.inf)
 
 
 def failure_of(logits: torch.Tensor) -> Failure | None:
@@ -79,16 +79,16 @@ def failure_of(logits: torch.Tensor) -> Failure | None:
     return Failure.ALL_MASKED if peak == -math.inf else Failure.NOT_FINITE
 
 
-def select(raw: torch.Tensor, request: Request, node: int) -> int:
+def select(raw: torch.Tensor, request: AcceptRequest, node: int) -> int:
     """The token that follows guess `node`, or a `Failure`. The lowest id wins a tie."""
     logits = adjust(raw, request, node)
     if failure := failure_of(logits):
         return failure
-    scores = logits if request.settings.greedy else noisy_scores(logits, request, node)
+    scores = logits if request.params.greedy else noisy_scores(logits, request, node)
     return int(scores.argmax())
 
 
-def walk(rows: torch.Tensor, request: Request) -> Outcome:
+def walk(rows: torch.Tensor, request: AcceptRequest) -> Outcome:
     """Accepts each guess that equals the target's token. Rows that it does not reach are not read."""
     reached, choice = -1, select(rows[0], request, -1)
     for node, (guess, parent) in enumerate(zip(request.guesses, request.parents, strict=True)):
@@ -108,11 +108,11 @@ def _logprobs(rows: torch.Tensor, outcome: Outcome, count: int) -> list[Logprobs
 
 
 def with_logprobs(
-    logits: torch.Tensor, requests: Sequence[Request], outcomes: list[Outcome]
+    logits: torch.Tensor, requests: Sequence[AcceptRequest], outcomes: list[Outcome]
 ) -> list[Outcome]:
     first_row = 0
     for index, (request, outcome) in enumerate(zip(requests, outcomes, strict=True)):
-        if (count := request.settings.top_logprobs) is not None:
+        if (count := request.params.top_logprobs) is not None:
             outcomes[index] = outcome._replace(
                 logprobs=_logprobs(logits[first_row:], outcome, count)
             )
@@ -120,23 +120,25 @@ def with_logprobs(
     return outcomes
 
 
-def _candidates(raw: torch.Tensor, request: Request, node: int, count: int) -> list[Candidate]:
+def _candidates(
+    raw: torch.Tensor, request: AcceptRequest, node: int, count: int
+) -> list[Candidate]:
     logits = adjust(raw, request, node)
     if failure_of(logits):
         return []
     scores = logits - logits.max()
     log_total = scores.logsumexp(0)
-    if not request.settings.greedy:
-        scores = noisy_scores(logits, request, node) * request.settings.temperature
-    fitness, ids = (scores - log_total).topk(min(count, len(scores)))
-    pairs = zip(ids.tolist(), fitness.tolist(), strict=True)
+    if not request.params.greedy:
+        scores = noisy_scores(logits, request, node) * request.params.temperature
+    noisy_logprob, ids = (scores - log_total).topk(min(count, len(scores)))
+    pairs = zip(ids.tolist(), noisy_logprob.tolist(), strict=True)
     return [Candidate(*pair) for pair in pairs if pair[1] > -math.inf]
 
 
 class ReferenceBackend:
     name = "torch"
 
-    def accept(self, logits: torch.Tensor, requests: Sequence[Request]) -> list[Outcome]:
+    def accept(self, logits: torch.Tensor, requests: Sequence[AcceptRequest]) -> list[Outcome]:
         sizes = [request.rows for request in requests]
         check_rows(logits, sum(sizes))
         return with_logprobs(
@@ -146,7 +148,7 @@ class ReferenceBackend:
     def rank(
         self,
         logits: torch.Tensor,
-        requests: Sequence[Request],
+        requests: Sequence[AcceptRequest],
         nodes: Sequence[Sequence[int]],
         count: int,
     ) -> list[list[Candidate]]:

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from draftwire_accept import Request, Settings
+from draftwire_accept import AcceptRequest, SamplingParams
 from draftwire_accept.reference import select
 
 
@@ -33,7 +33,7 @@ def random_batch(seed, most_requests=4):
     rows, requests = [], []
     for _ in range(rng.randint(1, most_requests)):
         history = [rng.randrange(vocabulary) for _ in range(rng.randint(1, 20))]
-        settings = Settings(
+        params = SamplingParams(
             **random_options(rng, vocabulary),
             min_tokens=rng.choice([0, 6, 30]),
             stop_ids=frozenset(rng.sample(range(vocabulary), 2)),
@@ -43,7 +43,7 @@ def random_batch(seed, most_requests=4):
         masks = {
             node: rng.randbytes(vocabulary // 8 + 1) for node in range(-1, 7) if rng.random() < 0.2
         }
-        request = Request(settings, history, rng.randint(1, len(history)), [], [], masks)
+        request = AcceptRequest(params, history, rng.randint(1, len(history)), [], [], masks)
         logits = (2 * torch.randn(8, vocabulary + 3, generator=generator)).to(dtype)
         for _ in range(rng.randint(0, 7)):
             parent = rng.choice(

@@ -8,18 +8,18 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from draftwire_accept import Failure, Request, Settings, backend_for, cpu
+from draftwire_accept import AcceptRequest, Failure, SamplingParams, backend_for, cpu
 from draftwire_accept.backends import agree, check_against_reference
 from draftwire_accept.reference import ReferenceBackend, select
 from tests.accept.batches import random_batch, random_options
 from tests.accept.conftest import NATIVE
 from tests.support import oracle
 
-GREEDY = Settings(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 
 
-def first_tokens(backend, row, settings):
-    requests = [Request(own, [0], 1) for own in settings]
+def first_tokens(backend, row, params):
+    requests = [AcceptRequest(own, [0], 1) for own in params]
     return [
         outcome.token_ids[0] for outcome in backend.accept(row.expand(len(requests), -1), requests)
     ]
@@ -49,7 +49,7 @@ def test_the_reference_equals_the_rule_written_out():
         row = (
             (3 * torch.randn(40, generator=torch.Generator().manual_seed(seed))).bfloat16().float()
         )
-        request = Request(Settings(**options), history[:9], 5, history[9:], [-1, 0, 1])
+        request = AcceptRequest(SamplingParams(**options), history[:9], 5, history[9:], [-1, 0, 1])
         assert select(row, request, 2) == oracle.select(row, history[:5], history[5:], **options), (
             seed
         )
@@ -71,7 +71,9 @@ def test_ranking_equals_the_reference_and_leads_with_the_selected_token(backend)
         )
         for row, pair, ours, theirs in zip(logits, wanted, native, reference, strict=True):
             assert [c.token_id for c in ours] == [c.token_id for c in theirs]
-            assert [c.fitness for c in ours] == pytest.approx([c.fitness for c in theirs], abs=0.05)
+            assert [c.noisy_logprob for c in ours] == pytest.approx(
+                [c.noisy_logprob for c in theirs], abs=0.05
+            )
             assert ours[0].token_id == select(row, *pair) if ours else select(row, *pair) < 0
 
 
@@ -86,14 +88,14 @@ def test_the_winner_is_found_in_any_lane(backend, vocabulary):
     for winner in {0, min(47, vocabulary - 1), vocabulary - 1}:
         row = torch.zeros(vocabulary)
         row[winner] = 60
-        assert first_tokens(backend, row, [GREEDY, Settings(seed=5)]) == [winner, winner]
+        assert first_tokens(backend, row, [GREEDY, SamplingParams(seed=5)]) == [winner, winner]
 
 
 @pytest.mark.parametrize("option", [{"top_k": 2}, {"top_p": 0.5}, {"min_p": math.exp(-1) - 1e-4}])
 def test_tokens_tied_at_a_threshold_all_survive(backend, option):
     row = torch.tensor([-0.0, 1, 0, -0.5, 0, -9])
     assert set(
-        first_tokens(backend, row, [Settings(seed=seed, **option) for seed in range(60)])
+        first_tokens(backend, row, [SamplingParams(seed=seed, **option) for seed in range(60)])
     ) == {0, 1, 2, 4}
 
 
@@ -101,7 +103,7 @@ def test_a_tiny_temperature_on_float16_does_not_overflow(backend):
     row = torch.tensor([60000, -60000, 60032, 12], dtype=torch.float16)
     assert (
         first_tokens(
-            backend, row, [Settings(temperature=1e-4, top_p=0.9, seed=s) for s in range(4)]
+            backend, row, [SamplingParams(temperature=1e-4, top_p=0.9, seed=s) for s in range(4)]
         )
         == [2] * 4
     )
@@ -115,11 +117,11 @@ def test_a_bad_row_fails_only_the_walk_that_reaches_it(backend, bad):
         torch.tensor([9, 1, bad]),
     )
     requests = [
-        Request(GREEDY, [0], 1),
-        Request(GREEDY, [0], 1, [2], [-1]),  # behind a rejected guess
-        Request(GREEDY, [0], 1, [1], [-1]),  # behind an accepted one
-        Request(Settings(top_k=2), [0], 1),
-        Request(Settings(min_tokens=1, stop_ids=frozenset({0, 1, 2})), [0], 1),
+        AcceptRequest(GREEDY, [0], 1),
+        AcceptRequest(GREEDY, [0], 1, [2], [-1]),  # behind a rejected guess
+        AcceptRequest(GREEDY, [0], 1, [1], [-1]),  # behind an accepted one
+        AcceptRequest(SamplingParams(top_k=2), [0], 1),
+        AcceptRequest(SamplingParams(min_tokens=1, stop_ids=frozenset({0, 1, 2})), [0], 1),
     ]
     outcomes = backend.accept(
         torch.stack([broken, good, broken, good, broken, one_bad, good]), requests
@@ -135,7 +137,7 @@ def test_a_bad_row_fails_only_the_walk_that_reaches_it(backend, bad):
 
 def test_a_wrong_shape_is_refused_before_native_code_sees_it(backend):
     with pytest.raises(ValueError, match="expected 2 contiguous rows"):
-        backend.accept(torch.zeros(1, 4), [Request(GREEDY, [0], 1, [1], [-1])])
+        backend.accept(torch.zeros(1, 4), [AcceptRequest(GREEDY, [0], 1, [1], [-1])])
 
 
 @pytest.mark.parametrize("backend", ["torch", "cpu", "hip-64", NATIVE[-1]], indirect=True)
@@ -154,7 +156,7 @@ def test_sampled_sequences_follow_the_target_and_a_planted_bias_does_not(backend
 
     def p_value(samples, **planted):
         requests = [
-            Request(Settings(seed=s, **options, **planted), [0], 1, range(4), [-1] * 4)
+            AcceptRequest(SamplingParams(seed=s, **options, **planted), [0], 1, range(4), [-1] * 4)
             for s in range(samples)
         ]
         pairs = [
@@ -182,7 +184,8 @@ def test_the_start_up_check_catches_a_backend_that_ignores_temperature():
     class AlwaysGreedy(ReferenceBackend):
         def accept(self, logits, requests):
             return super().accept(
-                logits, [Request(GREEDY, r.token_ids, 2, r.guesses, r.parents) for r in requests]
+                logits,
+                [AcceptRequest(GREEDY, r.token_ids, 2, r.guesses, r.parents) for r in requests],
             )
 
     with pytest.raises(RuntimeError, match="differ from the reference"):

@@ -7,14 +7,14 @@ import sys
 
 import torch
 
-from draftwire_accept import Request, Settings
+from draftwire_accept import AcceptRequest, SamplingParams
 from draftwire_accept.gpu import GpuBackend
 from tests.support.devices import build_stand_in
 from tests.support.programs import ROOT, output_of
 
 
 def test_one_requests_window_has_a_block_for_each_of_304_compute_units(stand_in_library):
-    request = Request(Settings(temperature=0), [0], 1, [1] * 4, range(-1, 3))
+    request = AcceptRequest(SamplingParams(temperature=0), [0], 1, [1] * 4, range(-1, 3))
     largest_grid = ctypes.c_uint.in_dll(ctypes.CDLL(str(stand_in_library)), "stand_in_largest_grid")
     largest_grid.value = 0
     GpuBackend(stand_in_library).accept(torch.zeros(5, 128_256), [request])

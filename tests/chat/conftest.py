@@ -4,17 +4,19 @@ import copy
 import functools
 import shutil
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 from tokenizers import AddedToken
 
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse
 from draftwire_cli.flags import DEFAULT_DRAFT
-from draftwire_draft.chat.template import ChatSettings
-from draftwire_draft.target import Target
-from draftwire_engine.checkpoint import Checkpoint
-from draftwire_verifier.target import tokenizer_files
+from draftwire_draft.text.chat.template import ChatSettings
+from draftwire_draft.text.processor import RequestProcessor
+from draftwire_engine.loading.checkpoint import Checkpoint
+from draftwire_verifier.loading import tokenizer_files
 from tests.chat.templates import HERMES
+from tests.support.passes import Intercept
 from tests.support.services import serve
 from tests.support.tiny import EOS
 
@@ -36,7 +38,7 @@ def target_with(tokenizer):
     )
     files = tokenizer_files(tokenizer)
     return functools.cache(
-        lambda *settings: Target.build(info, files, None, ChatSettings(*settings))
+        lambda *settings: RequestProcessor.build(info, files, None, ChatSettings(*settings))
     )
 
 
@@ -58,25 +60,21 @@ def says(services, tokenizer):
 
     @contextmanager
     def saying(text):
-        engine, ids = services.verifier.engine, [*tokenizer.encode(text), EOS]
-        forward = engine.runner.forward
+        engine = services.verifier.engine
+        ids = [*tokenizer.encode(text), EOS]
 
-        def scripted(segments):
-            logits, row = forward(segments), 0
-            for segment in segments:
-                (request,) = (
-                    r for r in engine.scheduler.running if r.table.blocks is segment.blocks
-                )
-                for kept in segment.kept_rows:
-                    index = segment.positions()[kept] + 1 - request.prompt_length
-                    logits[row, ids[min(index, len(ids) - 1)]] += 100
-                    row += 1
+        def scripted(segments, run):
+            logits = run()
+            prompt_length = added.call_args.args[0].prompt_length
+            positions = [s.positions()[row] for s in segments for row in s.logits_indices]
+            for row, position in enumerate(positions):
+                logits[row, ids[min(position + 1 - prompt_length, len(ids) - 1)]] += 100
             return logits
 
-        engine.runner.forward = scripted
-        try:
+        with (
+            mock.patch.object(engine, "add", wraps=engine.add) as added,
+            Intercept(engine.runner, scripted),
+        ):
             yield
-        finally:
-            del engine.runner.forward
 
     return saying

@@ -11,7 +11,8 @@ import pytest
 from draftwire import transport
 from tests.chat.templates import CLOCK, WEATHER
 from tests.services.test_access import issue
-from tests.support.services import eventually, passes_held
+from tests.support.passes import passes_held
+from tests.support.services import eventually
 from tests.support.tiny import PROMPT
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # completions

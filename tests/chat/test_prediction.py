@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from draftwire_draft.prediction import Prediction
+from draftwire_speculation.proposers.prediction import Prediction
 from tests.support.services import serve
 from tests.support.tiny import PROMPT, text_of
 

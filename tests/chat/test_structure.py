@@ -13,7 +13,7 @@ import pydantic
 import pytest
 
 from draftwire import FINISH_REASON_LENGTH, Reply, Resume, build_request
-from draftwire_draft.chat.schemas import as_arguments, enforceable
+from draftwire_draft.text.chat.schemas import as_arguments, enforceable
 from draftwire_engine import grammar
 from tests.chat.templates import CLOCK, LLAMA3, WEATHER
 from tests.support.cluster import essence, failure_of
@@ -157,7 +157,7 @@ async def test_with_no_model_forced_text_is_still_guessed(target):
 
 
 def test_a_guess_that_breaks_the_grammar_harms_nothing(target_with, tokenizer):
-    state = target_with(None).grammars.compile_now("grammar", "start: /[ab]+/")
+    state = target_with(None).grammars.compiler.compile("start: /[ab]+/")
     before, (a, z) = state.mask(), tokenizer.convert_tokens_to_ids(["a", "z"])
     assert set(state.masks([z, a, a, z, 2, a], [-1, 0, -1, 2, 2, 4])) == {-1, 2, 4}
     assert (state.mask(), state.error) == (before, "")
@@ -249,8 +249,9 @@ async def test_a_grammar_that_cannot_hold_is_refused(pair, options, complaint):
 
 async def test_slow_compiles_time_out_and_stall_no_other_stream(pair, monkeypatch):
     released = threading.Event()
-    monkeypatch.setattr(grammar.Grammars, "compile_now", lambda *_: released.wait())
-    monkeypatch.setattr(grammar, "COMPILE_SECONDS", 2)
+    monkeypatch.setattr(grammar.GrammarCompiler, "compile", lambda *_: released.wait())
+    for known in pair.draft.fleet.targets.values():
+        monkeypatch.setattr(known.grammars, "timeout", 2)
     slow = asyncio.gather(
         *(failure_of(pair.client.generate(PROMPT, regex="a" * (1 + n % 5))) for n in range(40))
     )
@@ -276,7 +277,7 @@ async def test_best_effort_leaves_out_only_what_cannot_be_enforced(pair):
 def test_a_restricted_llama_cannot_call_by_reordering_its_keys(target_with, tokenizer):
     target = target_with(LLAMA3)
     start = target.prepare(build_request(CHAT, tools=[CLOCK], parallel_tool_calls=False)).start
-    state = target.grammars.compile_now("grammar", start.grammar)
+    state = target.grammars.compiler.compile(start.grammar)
     failed = [
         bool(state.after(tokenizer.encode(own)).error) for own in ('{"type": "function"', "Hi {")
     ]

@@ -5,9 +5,10 @@ import json
 import pytest
 
 from draftwire import build_request
-from draftwire.errors import InvalidFieldError, StartupError
-from draftwire_draft.target import load_tokenizer
-from draftwire_verifier.target import tokenizer_files
+from draftwire.errors import InvalidFieldError
+from draftwire_draft.text.processor import load_tokenizer
+from draftwire_engine.errors import StartupError
+from draftwire_verifier.loading import tokenizer_files
 from tests.chat.templates import CLOCK, HERMES, LLAMA3, NO_SYSTEM_ROLE, OTHER_FORMAT, WEATHER
 from tests.support import tiny
 

@@ -16,13 +16,13 @@ import pytest
 from click.testing import CliRunner
 
 from draftwire import transport
-from draftwire.serving import GENERATION_SERVICE, health_of
 from draftwire_accept import build
 from draftwire_cli import flags
 from draftwire_cli.main import main
 from draftwire_cli.pair import free_address
 from draftwire_cli.terminal import printable
 from draftwire_engine import diagnostics
+from draftwire_serving.listener import GENERATION_SERVICE, health_of
 from tests.support.programs import require, require_program
 from tests.support.tiny import PROMPT, text_of
 

@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from draftwire import Client, Reply, build_request, transport
-from draftwire.serving import GENERATION_SERVICE, health_of
 from draftwire_cli.evaluate.sides import scrape
 from draftwire_cli.pair import Service, free_address
+from draftwire_serving.listener import GENERATION_SERVICE, health_of
 from tests.support.cluster import essence
 from tests.support.programs import ROOT, program, require_program, wait_for
 from tests.support.services import draft_config, verifier_config

@@ -8,10 +8,10 @@ from functools import partial
 import pytest
 import yaml
 
-from draftwire.config import DraftConfig, VerifierConfig
 from draftwire_cli.flags import fields_of
 from draftwire_cli.main import main
 from draftwire_cli.pair import pair_configs
+from draftwire_serving.config import DraftConfig, VerifierConfig
 from tests.support.programs import ROOT, node_project, output_of
 
 DEPLOY, CHART = ROOT / "deploy", ROOT / "deploy/helm/draftwire"

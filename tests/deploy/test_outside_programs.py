@@ -17,8 +17,8 @@ import yaml
 
 from benchmarks.otlp import OtlpReceiver
 from draftwire import Client, Credentials, transport
-from draftwire.serving import GENERATION_SERVICE, health_of
 from draftwire_cli.pair import free_address
+from draftwire_serving.listener import GENERATION_SERVICE, health_of
 from tests.support.programs import ROOT, node_project, output_of, program, wait_for
 from tests.support.tiny import PROMPT, text_of
 

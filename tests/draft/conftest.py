@@ -3,7 +3,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from transformers import PreTrainedTokenizerFast
 
 from draftwire_cli.flags import DEFAULT_DRAFT
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.loading.checkpoint import Checkpoint
 
 
 @pytest.fixture(scope="package")

@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftwire.tree import Tree
 from draftwire.v1.verifier_pb2 import Runtime
 from draftwire_accept import Candidate
-from draftwire_draft.confidence import Calibration, Evidence
-from draftwire_draft.guesses import GuessTree, as_tree
-from draftwire_draft.lookup import Lookup, Match
-from draftwire_engine.hardware import compete
+from draftwire_serving.wire import share_hardware
+from draftwire_speculation.calibration import Calibration, Evidence
+from draftwire_speculation.guess_tree import GuessTree, as_tree
+from draftwire_speculation.proposers.lookup import Lookup, Match
+from draftwire_speculation.tree import Tree
 
 
 def indexed(token_ids):
@@ -57,9 +57,9 @@ def test_services_compete_only_when_they_need_the_same_processors():
     def on(processors, used):
         return Runtime(processors=processors, processors_used=used)
 
-    assert compete(on("ab", 2), on("ab", 2))
-    assert not compete(on("a", 1), on("b", 1))
-    assert not compete(on("abcd", 2), on("abcd", 2))
+    assert share_hardware(on("ab", 2), on("ab", 2))
+    assert not share_hardware(on("a", 1), on("b", 1))
+    assert not share_hardware(on("abcd", 2), on("abcd", 2))
 
 
 def test_a_very_hot_request_does_not_spoil_the_confidences_of_others():

@@ -3,11 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftwire import build_request
-from draftwire.errors import InvalidFieldError, StartupError
-from draftwire_draft.prompts import PromptEncoder
-from draftwire_draft.target import load_tokenizer
-from draftwire_draft.vocabulary import DraftVocabulary
-from draftwire_verifier.target import tokenizer_files
+from draftwire.errors import InvalidFieldError
+from draftwire_draft.drafting.vocabulary import DraftVocabulary
+from draftwire_draft.text.processor import load_tokenizer
+from draftwire_draft.text.prompts import PromptEncoder
+from draftwire_engine.errors import StartupError
+from draftwire_verifier.loading import tokenizer_files
 from tests.support import tiny
 
 

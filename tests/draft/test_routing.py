@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from draftwire import Credentials
 from draftwire.recovery import Recovery
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse
-from draftwire_draft.replica import Replica
-from draftwire_draft.routing import Router, newest_model
+from draftwire_draft.fleet.replica import Replica
+from draftwire_draft.fleet.routing import Router, newest_model
 
 
 @pytest.fixture(scope="module")

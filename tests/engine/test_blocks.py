@@ -1,6 +1,6 @@
 import random
 
-from draftwire_engine.blocks import BLOCK_SLOTS, BlockAllocator, BlockTable
+from draftwire_engine.cache.blocks import BLOCK_SLOTS, BlockAllocator, BlockTable
 
 TOKENS = list(range(50))
 

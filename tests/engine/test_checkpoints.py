@@ -11,9 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from draftwire.errors import StartupError
 from draftwire_cli.flags import DEFAULT_DRAFT
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.errors import StartupError
+from draftwire_engine.loading.checkpoint import Checkpoint
 from tests.support.bench import Bench
 from tests.support.oracle import Oracle
 from tests.support.tiny import PROMPT

@@ -4,14 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from draftwire_engine.attention import LayerOptions, TorchAttention
+from draftwire_engine.attention.interface import LayerOptions, TorchAttention
 from draftwire_engine.batch import Batch, Segment
-from draftwire_engine.blocks import blocks_for
+from draftwire_engine.cache.blocks import blocks_for
+from draftwire_engine.cache.kv_cache import CacheShape, KVCache
 from draftwire_engine.cpu.attention import NativeAttention
 from draftwire_engine.cpu.layers import RMSNorm
 from draftwire_engine.cpu.matrix import Matrix
-from draftwire_engine.cpu.memory import Arena
-from draftwire_engine.kv_cache import CacheShape, KVCache
+from draftwire_engine.memory import Arena
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 

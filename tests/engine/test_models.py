@@ -9,12 +9,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from draftwire.errors import StartupError
-from draftwire_engine import attention, hardware
+from draftwire_engine import devices
+from draftwire_engine.attention import interface
 from draftwire_engine.batch import Segment
-from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.cpu import decoder, library
-from draftwire_engine.loading import load_model
+from draftwire_engine.errors import StartupError
+from draftwire_engine.loading.checkpoint import Checkpoint
+from draftwire_engine.loading.loader import load_model
 from draftwire_engine.runner import Runner
 from tests.support.oracle import Oracle
 from tests.support.tiny import FAMILIES, VOCABULARY
@@ -166,7 +167,7 @@ def test_attention_sinks_are_refused(zoo):
 def test_a_model_that_differs_from_stock_is_refused_at_load(zoo, monkeypatch):
     monkeypatch.setenv(library.OVERRIDE, "torch")
     monkeypatch.setattr(
-        attention._Sequence, "mask", lambda self, window: torch.ones_like(self._masks[0])
+        interface._Sequence, "mask", lambda self, window: torch.ones_like(self._masks[0])
     )
     with pytest.raises(StartupError, match="differ from stock"):
         load(zoo.model())
@@ -209,4 +210,4 @@ def test_broken_checkpoints_name_the_cause(zoo, tmp_path):
 @pytest.mark.parametrize("name", ["gpu", "cuda:99", "meta"])
 def test_an_absent_device_is_refused(name):
     with pytest.raises(StartupError, match=f"--device {name}"):
-        hardware.choose_device(name)
+        devices.choose_device(name)

@@ -7,10 +7,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from draftwire_engine.attention import LayerOptions
+from draftwire_engine.attention.interface import LayerOptions
+from draftwire_engine.cache.kv_cache import CacheShape
 from draftwire_engine.gpu import kernels
 from draftwire_engine.gpu.attention import LAUNCH, Tiling
-from draftwire_engine.kv_cache import CacheShape
 
 MI300, H100 = GPUTarget("hip", "gfx942", 64), GPUTarget("cuda", 90, 32)
 LLAMA_70B = CacheShape(1, 64, 8, 128, 128, torch.bfloat16), LayerOptions(1, 0, 0.0)

@@ -7,9 +7,9 @@ import torch
 
 from draftwire_accept import backends
 from draftwire_accept.gpu import GpuBackend
-from draftwire_draft.model import DraftModel
-from draftwire_engine.gpu import tuning
-from draftwire_verifier import costs
+from draftwire_engine.gpu import fast_paths
+from draftwire_speculation.proposers.draft_model import DraftModel
+from draftwire_verifier.core import cost_model
 from tests.support.devices import Tape, real_gpu
 from tests.support.programs import require
 
@@ -25,11 +25,11 @@ def device(request, monkeypatch):
 
     library = request.getfixturevalue("stand_in_library")
     monkeypatch.setattr(backends, "_native_backend", lambda device: GpuBackend(library, "hip"))
-    monkeypatch.setattr(tuning, "serves", lambda device: True)
+    monkeypatch.setattr(fast_paths, "serves", lambda device: True)
     monkeypatch.setattr(forward, "GraphRecorder", lambda: Tape.record)
     monkeypatch.setattr(forward, "BUCKETS", (2, 8, 12))
     monkeypatch.setattr(
-        costs, "measure", lambda *_: costs.PassCosts({1: 0.01, 64: 0.02})
+        cost_model, "measure", lambda *_: cost_model.PassCosts({1: 0.01, 64: 0.02})
     )  # slow here
     monkeypatch.setattr(DraftModel, "_time", lambda self, rows: 1e-4 * rows)
     return torch.device("cpu")

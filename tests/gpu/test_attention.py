@@ -12,11 +12,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftwire_engine.attention import LayerOptions
+from draftwire_engine.attention.interface import LayerOptions
 from draftwire_engine.batch import Segment
-from draftwire_engine.blocks import blocks_for
-from draftwire_engine.gpu.layout import tree_spans
-from draftwire_engine.kv_cache import CacheShape
+from draftwire_engine.cache.blocks import blocks_for
+from draftwire_engine.cache.kv_cache import CacheShape
+from draftwire_engine.gpu.metadata import tree_spans
 from tests.support.devices import real_gpu
 from tests.support.programs import ROOT, require
 

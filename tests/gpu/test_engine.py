@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from draftwire.errors import StartupError
-from draftwire_engine import budget
-from draftwire_engine.checkpoint import Checkpoint
-from draftwire_engine.loading import load_model
+from draftwire_engine.cache import budget
+from draftwire_engine.errors import StartupError
+from draftwire_engine.loading.checkpoint import Checkpoint
+from draftwire_engine.loading.loader import load_model
 from tests.engine.test_models import IDS, paged_logits
 from tests.support.bench import Bench, right_for, second_siblings
 from tests.support.devices import reads_back, take_turns
@@ -87,10 +87,10 @@ async def test_a_whole_generation_drafted_and_verified_on_it_equals_stock(
 def test_a_fast_path_that_fails_its_check_is_turned_off_loudly_or_is_fatal(
     device, zoo, monkeypatch, caplog, broken, off
 ):
-    from draftwire_engine.gpu import layout
+    from draftwire_engine.gpu import metadata
 
     if broken == "attention":  # every node sees its siblings
-        monkeypatch.setattr(layout, "tree_spans", lambda parents: [(0, 1)] * len(parents))
+        monkeypatch.setattr(metadata, "tree_spans", lambda parents: [(0, 1)] * len(parents))
         folder = zoo.model()
     else:  # its model code reads the positions on the host
         folder = zoo.model(

@@ -11,12 +11,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from draftwire.errors import StartupError
-from draftwire_engine import hardware
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine import devices
 from draftwire_engine.cpu import library
-from draftwire_engine.gpu import fp8
-from draftwire_engine.loading import check_placement, load_model
+from draftwire_engine.errors import StartupError
+from draftwire_engine.loading.checkpoint import Checkpoint
+from draftwire_engine.loading.loader import check_placement, load_model
+from draftwire_engine.quantization import fp8
 from tests.engine.test_models import IDS, paged_logits
 from tests.support.devices import real_gpu
 from tests.support.oracle import Oracle
@@ -84,7 +84,7 @@ def claim_gpu(monkeypatch, name):
         return (rows.float() @ (weight.float() * scales.kron(torch.ones(16, 16))).T).to(rows.dtype)
 
     monkeypatch.setenv(library.OVERRIDE, "torch")
-    monkeypatch.setattr(hardware, "architecture", lambda device: name)
+    monkeypatch.setattr(devices, "architecture", lambda device: name)
     monkeypatch.setattr(torch, "_scaled_mm", product)
     monkeypatch.setattr(compressed_tensors, "_scaled_mm_rowwise", product)
     monkeypatch.setattr(finegrained_fp8, "load_finegrained_fp8_kernel", lambda: None)
@@ -165,7 +165,7 @@ def test_weights_that_transformers_widens_after_all_are_refused(
 def test_what_cannot_stay_8_bit_is_refused_from_its_config_alone(
     tmp_path, monkeypatch, quantization, gpu, ranks, reason
 ):
-    monkeypatch.setattr(hardware, "architecture", lambda device: gpu)
+    monkeypatch.setattr(devices, "architecture", lambda device: gpu)
     AutoConfig.for_model("llama", quantization_config=quantization).save_pretrained(tmp_path)
     with pytest.raises(StartupError, match=reason):
         check_placement(Checkpoint.find(str(tmp_path)), CPU, ranks)

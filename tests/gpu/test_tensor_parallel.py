@@ -7,10 +7,10 @@ import psutil
 import pytest
 import torch
 
-from draftwire.errors import StartupError
 from draftwire_cli.evaluate.sides import scrape
 from draftwire_cli.pair import Service, free_address
-from draftwire_verifier.target import load_target
+from draftwire_engine.errors import StartupError
+from draftwire_verifier.loading import load_target
 from tests.support.cluster import Cluster, disturbed
 from tests.support.devices import real_gpu
 from tests.support.services import eventually, verifier_config

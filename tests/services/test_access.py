@@ -10,12 +10,12 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse
 from opentelemetry.metrics import NoOpMeter
 
 from draftwire import AsyncClient, Credentials, transport
-from draftwire.access import Access
-from draftwire.config import DraftConfig
-from draftwire.errors import StartupError
-from draftwire.serving import GENERATION_SERVICE
 from draftwire.v1.verifier_pb2 import GetModelInfoRequest
 from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
+from draftwire_engine.errors import StartupError
+from draftwire_serving.access import Access
+from draftwire_serving.config import DraftConfig
+from draftwire_serving.listener import GENERATION_SERVICE
 from tests.support.cluster import failure_of
 from tests.support.services import eventually, health
 from tests.support.tiny import PROMPT

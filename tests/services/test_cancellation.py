@@ -8,7 +8,8 @@ import pytest
 
 from draftwire import build_request
 from draftwire.v1.generation_pb2_grpc import GenerationServiceStub
-from tests.support.services import eventually, passes_held, serve
+from tests.support.passes import passes_held
+from tests.support.services import eventually, serve
 from tests.support.tiny import PROMPT
 
 STREAMS, CONTEXT = 50, 4096

@@ -11,11 +11,13 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from draftwire import AsyncClient, Client, Reply, Resume
 from draftwire.errors import RequestError
-from draftwire.serving import GENERATION_SERVICE, VERIFIER_SERVICE
 from draftwire_cli.pair import free_address
-from draftwire_draft import generation, replica, speculation
+from draftwire_draft.fleet import replica
+from draftwire_draft.generation import draft_session, generation
+from draftwire_serving.listener import GENERATION_SERVICE, VERIFIER_SERVICE
 from tests.support.cluster import disturbed, essence, failure_of
-from tests.support.services import eventually, health, passes_held
+from tests.support.passes import fail_passes, observe_passes, passes_held
+from tests.support.services import eventually, health
 from tests.support.tiny import PROMPT, TOKENS
 
 SERVING, NOT_SERVING = HealthCheckResponse.SERVING, HealthCheckResponse.NOT_SERVING
@@ -65,7 +67,7 @@ async def test_a_reply_moves_to_another_verifier_unchanged(
         elif fault == "stop":
             await victim.stop()
         elif fault == "die":  # every pass fails, as on a broken device
-            victim.engine.runner.forward = lambda segments: 1 / 0
+            fail_passes(victim.engine.runner)
             with pytest.raises(ZeroDivisionError):
                 await victim.vital[-1]
             await victim.stop()
@@ -119,16 +121,13 @@ async def test_a_request_that_kills_verifiers_is_stopped_after_two(cluster):
     verifiers, killed = [await cluster.verifier() for _ in range(3)], []
 
     def mine(verifier):
-        forward = verifier.engine.runner.forward
-
         def mined(segments):
             if any(list(segment.token_ids[:2]) == [13, 13] for segment in segments):
                 killed.append(verifier)
                 threading.Event().wait(0.2)  # a process would have flushed its socket
                 verifier.network.close()
-            return forward(segments)
 
-        verifier.engine.runner.forward = mined
+        observe_passes(verifier.engine.runner, mined)
 
     for verifier in verifiers:
         mine(verifier)
@@ -358,11 +357,11 @@ async def test_a_hung_draft_model_leaves_plain_decoding_and_fails_liveness(
     cluster, good_draft, request_and_truth, monkeypatch
 ):
     options, truth = request_and_truth
-    monkeypatch.setattr(speculation, "STALL_SECONDS", 0.3)
+    monkeypatch.setattr(draft_session, "STALL_SECONDS", 0.3)
     verifier = await cluster.verifier(max_wait=0.5)
     draft = await cluster.draft(verifier, model=good_draft, hang_timeout=0.5)
     client, released = await cluster.client(draft), threading.Event()
-    draft.drafter.model.runner.forward = lambda segments: released.wait()
+    observe_passes(draft.drafter.model.runner, lambda segments: released.wait())
     try:
         reply = await client.generate(PROMPT, max_draft_tokens=2, **options)
         assert (essence(reply), reply.finish.fallback) == (truth, "draft_stalled")

@@ -7,9 +7,10 @@ import pytest
 from scipy.stats import chisquare
 
 from draftwire import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Client, Reply, Resume
-from draftwire.errors import StartupError
+from draftwire_engine.errors import StartupError
 from tests.support import tiny
 from tests.support.oracle import Oracle, distribution
+from tests.support.passes import fail_passes, observe_passes
 from tests.support.services import serve
 from tests.support.tiny import EOS, FAMILIES, PROMPT, TOKENS, text_of
 
@@ -217,21 +218,16 @@ async def test_a_reply_resumes_from_any_response_with_nothing_lost_or_repeated(
         )
 
 
-async def test_both_services_reuse_a_prefix_only_under_the_same_salt(pair, monkeypatch):
+async def test_both_services_reuse_a_prefix_only_under_the_same_salt(pair):
     runner, rows = pair.draft.drafter.model.runner, []
-    forward = runner.forward
-    monkeypatch.setattr(
-        runner,
-        "forward",
-        lambda segments: rows.append(len(segments[0].token_ids)) or forward(segments),
-    )
     found = []
-    for salt in ("tenant", "tenant", "another"):
-        rows.clear()
-        reply = await pair.client.generate(
-            PROMPT * 11, max_tokens=3, max_draft_tokens=1, cache_salt=salt, **GREEDY
-        )
-        found.append((reply.finish.cached_tokens, sum(rows) < 20))
+    with observe_passes(runner, lambda segments: rows.append(len(segments[0].token_ids))):
+        for salt in ("tenant", "tenant", "another"):
+            rows.clear()
+            reply = await pair.client.generate(
+                PROMPT * 11, max_tokens=3, max_draft_tokens=1, cache_salt=salt, **GREEDY
+            )
+            found.append((reply.finish.cached_tokens, sum(rows) < 20))
     assert found == [(0, False), (96, True), (0, False)]
 
 
@@ -315,7 +311,7 @@ async def test_two_swapped_ids_are_refused_at_start_by_name(zoo, target):
 
 async def test_a_draft_that_fails_leaves_plain_decoding(target, good_draft, oracle, caplog):
     async with serve(target, good_draft) as services:
-        services.draft.drafter.model.runner.forward = lambda segments: 1 / 0
+        fail_passes(services.draft.drafter.model.runner)
         reply = await services.client.generate(
             PROMPT, max_tokens=20, max_draft_tokens=4, timeout=15, **GREEDY
         )

@@ -12,10 +12,11 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 from draftwire import transport
-from draftwire.errors import StartupError
-from draftwire.serving import GENERATION_SERVICE, VERIFIER_SERVICE
 from draftwire_draft import server as draft_server
-from tests.support.services import draft_config, eventually, health, passes_held
+from draftwire_engine.errors import StartupError
+from draftwire_serving.listener import GENERATION_SERVICE, VERIFIER_SERVICE
+from tests.support.passes import passes_held
+from tests.support.services import draft_config, eventually, health
 from tests.support.tiny import PROMPT
 
 SERVING, NOT_SERVING = HealthCheckResponse.SERVING, HealthCheckResponse.NOT_SERVING

@@ -10,12 +10,14 @@ from draftwire.errors import RequestError
 from draftwire.v1.generation_pb2_grpc import GenerationServiceStub
 from draftwire.v1.verifier_pb2 import VerifyRequest
 from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
-from draftwire_draft import link
-from draftwire_draft.transcript import committed_ids
-from draftwire_verifier import engine, stream
+from draftwire_draft.generation import verify_call
+from draftwire_draft.text.transcript import committed_ids
+from draftwire_verifier.api import verify_stream
+from draftwire_verifier.core import engine
 from tests.support.bench import start_message
 from tests.support.cluster import essence, failure_of
-from tests.support.services import eventually, passes_held
+from tests.support.passes import passes_held
+from tests.support.services import eventually
 from tests.support.tiny import PROMPT
 
 SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
@@ -63,7 +65,7 @@ async def test_an_oversized_request_is_refused_by_name(pair, complaint, prompt, 
 
 
 async def test_a_stream_that_never_starts_gives_up_its_place(pair, monkeypatch):
-    monkeypatch.setattr(stream, "START_SECONDS", 0.1)
+    monkeypatch.setattr(verify_stream, "START_SECONDS", 0.1)
     call = pair.verifier_stub.Verify()
     assert (await call.details()).startswith("start: it must come within")
 
@@ -71,7 +73,7 @@ async def test_a_stream_that_never_starts_gives_up_its_place(pair, monkeypatch):
 async def test_a_slow_client_is_parked_delays_no_one_on_its_channel_and_loses_nothing(
     cluster, monkeypatch
 ):
-    monkeypatch.setattr(link, "MAX_UNREAD", 20)
+    monkeypatch.setattr(verify_call, "MAX_UNREAD", 20)
     verifier = await cluster.verifier(pass_seconds=0.001)
     draft, requests = await cluster.draft(verifier), []
     add = verifier.engine.add
@@ -97,6 +99,6 @@ async def test_a_slow_drafter_is_paused_without_its_cache_and_loses_nothing(
         await call.write(VerifyRequest(start=start_message(PROMPT, **LONG)))
         await eventually(lambda: verifier.busy)
         await eventually(lambda: allocator.available == allocator.block_count)
-        assert verifier.engine.pulse.steps < 400
+        assert verifier.engine.watchdog.steps < 400
         output = [token async for response in call for token in committed_ids(response.verdict)]
     assert output == (await pair.client.generate(PROMPT, **LONG)).token_ids

@@ -12,13 +12,14 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from draftwire.errors import StartupError
-from draftwire.telemetry import Telemetry, export
-from draftwire.telemetry.logs import JsonFormatter
 from draftwire_cli.pair import free_address
-from draftwire_draft.transcript import Transcript
+from draftwire_draft.text.transcript import Transcript
+from draftwire_engine.errors import StartupError
+from draftwire_serving.telemetry import Telemetry, export
+from draftwire_serving.telemetry.logs import JsonFormatter
 from tests.support.cluster import failure_of
-from tests.support.services import eventually, passes_held, serve
+from tests.support.passes import fail_passes, passes_held
+from tests.support.services import eventually, serve
 from tests.support.tiny import PROMPT
 
 GENERATE, VERIFY = "draftwire.v1.GenerationService/Generate", "draftwire.v1.VerifierService/Verify"
@@ -169,7 +170,7 @@ async def test_metrics_agree_with_the_replies(cluster, good_draft):
     replies.append(
         await client.generate(PROMPT * 2, max_tokens=5, ignore_eos=True, max_draft_tokens=0)
     )
-    draft.drafter.model.runner.forward = lambda segments: 1 / 0
+    fail_passes(draft.drafter.model.runner)
     replies.append(await client.generate(PROMPT, max_tokens=5, **OPTIONS))
     await failure_of(client.generate(PROMPT, top_p=2))
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from draftwire import build_request
 from draftwire.errors import RequestError
-from draftwire.tree import Tree
 from draftwire.v1.verifier_pb2 import VerifyStart
-from draftwire_draft.transcript import committed_ids
-from draftwire_verifier.admission import admit
-from draftwire_verifier.request import Hint
+from draftwire_draft.text.transcript import committed_ids
+from draftwire_speculation.tree import Tree
+from draftwire_verifier.api.admission import admit
+from draftwire_verifier.core.sequence import Hint
 from draftwire_verifier.server import build_engine
 from tests.support.services import verifier_config
 from tests.support.tiny import VOCABULARY

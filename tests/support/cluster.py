@@ -1,7 +1,6 @@
 """Several services in this process, each behind a network of its own, started and stopped at will."""
 
 import asyncio
-import time
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from draftwire_cli.evaluate.sides import scrape
 from draftwire_cli.pair import free_address
 from draftwire_draft import server as draft_server
 from draftwire_verifier import server as verifier_server
+from tests.support.passes import delay_passes
 from tests.support.services import draft_config, eventually, verifier_config
 
 
@@ -39,11 +39,6 @@ class Node:
         return bool(self.engine.scheduler.running)
 
 
-def slow_down(runner, seconds):
-    forward = runner.forward
-    runner.forward = lambda segments: time.sleep(seconds) or forward(segments)
-
-
 class Cluster(AsyncExitStack):
     def __init__(self, target):
         super().__init__()
@@ -59,7 +54,7 @@ class Cluster(AsyncExitStack):
         node = await self._node(
             verifier_server, verifier_config(target or self._target, **settings)
         )
-        slow_down(node.engine.runner, pass_seconds)
+        delay_passes(node.engine.runner, pass_seconds)
         return node
 
     async def draft(self, *verifiers, model=None, metrics=False, **settings):

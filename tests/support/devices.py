@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from draftwire_accept import build, gpu
-from draftwire_engine import hardware
+from draftwire_engine import devices
 from tests.support.programs import ROOT, require_program
 
 aten = torch.ops.aten
@@ -26,7 +26,7 @@ def real_gpu():
         pytest.skip("there is no GPU")
     device = torch.device("cuda", 0)
     if not gpu.LIBRARY.exists():
-        build.build(gpu.PLATFORM, architectures=[hardware.architecture(device)])
+        build.build(gpu.PLATFORM, architectures=[devices.architecture(device)])
     if torch.version.hip:
         gpu.share_torch_runtime()
     return device

@@ -1,8 +1,7 @@
 """Both services in this process, talking over real sockets."""
 
 import asyncio
-import threading
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +9,10 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from draftwire import AsyncClient, transport
-from draftwire.config import DraftConfig, VerifierConfig
 from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
 from draftwire_cli.flags import fields_of
 from draftwire_draft import server as draft_server
+from draftwire_serving.config import DraftConfig, VerifierConfig
 from draftwire_verifier import server as verifier_server
 
 ANY_PORT = "127.0.0.1:0"
@@ -72,23 +71,3 @@ async def eventually(condition, seconds=30):
     async with asyncio.timeout(seconds):
         while not condition():  # noqa: ASYNC110  the state belongs to other threads
             await asyncio.sleep(0.01)
-
-
-@contextmanager
-def passes_held(verifier, after=0):
-    """Lets some passes run, then holds the next one until the block ends."""
-    runner, allowed = verifier.engine.runner, threading.Semaphore(after)
-    forward, held = runner.forward, threading.Event()
-
-    def gated(segments):
-        if not allowed.acquire(blocking=False):
-            held.set()
-            allowed.acquire()
-        return forward(segments)
-
-    runner.forward = gated
-    try:
-        yield held
-    finally:
-        del runner.forward
-        allowed.release()

@@ -3,16 +3,17 @@
 from dataclasses import replace
 
 from draftwire.durations import to_duration, to_seconds
-from draftwire.tree import Tree
 from draftwire.v1.verifier_pb2 import VerifyStarted
-from draftwire_draft.drafter import Drafter
-from draftwire_draft.loading import load_draft
-from draftwire_draft.model import DraftModel
-from draftwire_verifier.admission import admit
-from draftwire_verifier.costs import PassCosts
-from draftwire_verifier.engine import Engine
-from draftwire_verifier.request import Hint
+from draftwire_draft.drafting.drafter import Drafter
+from draftwire_draft.drafting.loading import load_draft
+from draftwire_speculation.proposers.draft_model import DraftModel
+from draftwire_speculation.tree import Tree
+from draftwire_verifier.api.admission import admit
+from draftwire_verifier.core.cost_model import PassCosts
+from draftwire_verifier.core.engine import Engine
+from draftwire_verifier.core.sequence import Hint
 from tests.support.bench import Bench, Run, start_message
+from tests.support.passes import observe_passes
 from tests.support.services import draft_config
 
 
@@ -52,13 +53,10 @@ class Simulation:
         return self.step_seconds * max(1, rows / 8)
 
     def _charge(self, runner, seconds):
-        forward = runner.forward
-
         def charged(segments):
             self.now += seconds(sum(len(segment.token_ids) for segment in segments))
-            return forward(segments)
 
-        runner.forward = charged
+        observe_passes(runner, charged)
 
     def submit(self, prompt, **options):
         start, run = start_message(prompt, **options), Run()

@@ -1,20 +1,21 @@
 """A launcher for `Service`: `python slowed.py SECONDS COMMAND...` makes each pass that much longer."""
 
 import sys
-import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from draftwire_cli.main import main
-from draftwire_engine.runner import Runner
-from draftwire_verifier import server
+from draftwire_verifier.core.engine import Engine
+from tests.support.passes import delay_passes
 
-build_engine, forward = server.build_engine, Runner.forward
-
-
-def slowed(*arguments):
-    built = build_engine(*arguments)
-    Runner.forward = lambda *arguments: time.sleep(float(sys.argv[1])) or forward(*arguments)
-    return built
+run = Engine.run
 
 
-server.build_engine = slowed
+def run_slowly(engine):
+    with delay_passes(engine.runner, float(sys.argv[1])):
+        run(engine)
+
+
+Engine.run = run_slowly
 main(sys.argv[-1:])

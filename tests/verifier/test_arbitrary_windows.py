@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from draftwire.errors import InvalidFieldError
 from draftwire.v1.verifier_pb2 import Window
-from draftwire_verifier.admission import check_window
+from draftwire_verifier.api.admission import check_window
 from tests.support.bench import Bench
 from tests.support.tiny import PROMPT, VOCABULARY
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from draftwire import FINISH_REASON_LENGTH, FINISH_REASON_STOP
-from draftwire.tree import Tree
 from draftwire_engine.cpu import library
+from draftwire_speculation.tree import Tree
 from tests.support.bench import Bench, chain, right_for, second_siblings
 from tests.support.oracle import Oracle
+from tests.support.passes import observe_passes
 from tests.support.tiny import EOS, PROMPT, TOKENS, VOCABULARY
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -209,15 +210,10 @@ def test_a_nan_row_fails_its_own_request_and_none_behind_a_rejected_guess(
     )  # on blocks that held NaN
 
 
-def test_an_exception_in_a_pass_fails_only_the_request_that_caused_it(target, oracle, monkeypatch):
+def test_an_exception_in_a_pass_fails_only_the_request_that_caused_it(target, oracle):
     fragile = Bench(target)
-    forward = fragile.target.runner.forward
-    monkeypatch.setattr(
-        fragile.target.runner,
-        "forward",
-        lambda segments: (
-            1 / 0 if any(s.token_ids == [7, 7] for s in segments) else forward(segments)
-        ),
+    observe_passes(
+        fragile.target.runner, lambda segments: 1 / all(s.token_ids != [7, 7] for s in segments)
     )
     innocent, guilty = (
         fragile.submit(prompt, max_tokens=8, **GREEDY) for prompt in (PROMPT, [7, 7])

@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from draftwire.tree import Tree
-from draftwire_accept import Settings
-from draftwire_engine.blocks import BlockAllocator
-from draftwire_verifier.costs import PassCosts, denoise
-from draftwire_verifier.request import Hint, Request
-from draftwire_verifier.scheduler import Scheduler
+from draftwire_accept import SamplingParams
+from draftwire_engine.cache.blocks import BlockAllocator
+from draftwire_speculation.tree import Tree
+from draftwire_verifier.core.cost_model import PassCosts, denoise
+from draftwire_verifier.core.scheduler import Scheduler
+from draftwire_verifier.core.sequence import Hint, Request
 from tests.support.bench import chain
 from tests.support.simulation import pass_seconds
 
@@ -21,7 +21,7 @@ def scheduler(blocks=1000, max_running=64, max_rows=512):
 
 
 def request(length=4, **fields):
-    return Request(Settings(), [1] * length, length, 10_000, frozenset(), print, **fields)
+    return Request(SamplingParams(), [1] * length, length, 10_000, frozenset(), print, **fields)
 
 
 def decoding(on, length=4, **fields):

@@ -9,20 +9,21 @@ import sys
 
 import torch
 
-from draftwire.config import VerifierConfig
-from draftwire.errors import StartupError
-from draftwire.tree import MAX_NODES
-from draftwire_engine import budget, hardware, parallel
-from draftwire_engine.blocks import blocks_for
-from draftwire_engine.checkpoint import Checkpoint
-from draftwire_engine.loading import load_model
+from draftwire_engine import devices, distributed
+from draftwire_engine.cache import budget
+from draftwire_engine.cache.blocks import blocks_for
+from draftwire_engine.errors import StartupError
+from draftwire_engine.loading.checkpoint import Checkpoint
+from draftwire_engine.loading.loader import load_model
 from draftwire_engine.runner import Runner
+from draftwire_serving.config import VerifierConfig
+from draftwire_speculation.tree import MAX_NODES
 
 _CPU_CACHE_BYTES = 2 << 30
 
 
 def find_checkpoint(config: VerifierConfig, revision: str | None) -> Checkpoint:
-    checkpoint = Checkpoint.of(config, config.target_model, revision)
+    checkpoint = Checkpoint.find(config.target_model, revision, **config.checkpoint_permissions)
     return checkpoint.overridden(config.config_overrides) if config.config_overrides else checkpoint
 
 
@@ -51,11 +52,11 @@ def load_shard(config: VerifierConfig, checkpoint: Checkpoint, device: torch.dev
 def follow(rank: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # rank 0 needs this one while it drains
     logging.basicConfig(format=f"%(levelname)s rank {rank}: %(message)s", level=logging.ERROR)
-    messages = parallel.messages()
+    messages = distributed.messages()
     config, revision, meeting_file = next(messages)
-    device = hardware.rank_devices(config.device, config.tensor_parallel)[rank]
-    hardware.claim(device, config.threads, config.tensor_parallel)
-    parallel.join(meeting_file, rank, config.tensor_parallel, device)
+    device = devices.rank_devices(config.device, config.tensor_parallel)[rank]
+    devices.claim(device, config.threads, config.tensor_parallel)
+    distributed.join(meeting_file, rank, config.tensor_parallel, device)
     runner = load_shard(config, find_checkpoint(config, revision), device)
     for moves, segments in messages:
         runner.step(moves, segments)

@@ -8,24 +8,25 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
-from draftwire.access import Access
-from draftwire.config import VerifierConfig
-from draftwire.errors import StartupError
-from draftwire.gate import Gate
-from draftwire.serving import VERIFIER_SERVICE, Listener
-from draftwire.tasks import from_any_thread
-from draftwire.telemetry import Telemetry, export
-from draftwire.telemetry.calls import Calls
 from draftwire.v1.verifier_pb2_grpc import add_VerifierServiceServicer_to_server
-from draftwire_engine.blocks import BlockAllocator
-from draftwire_engine.parallel import Followers, RankError
-from draftwire_engine.worker import Worker
-from draftwire_verifier import costs, rank
-from draftwire_verifier.engine import Engine
-from draftwire_verifier.metrics import VerifierMetrics
-from draftwire_verifier.scheduler import Scheduler
-from draftwire_verifier.service import Loaded, VerifierService
-from draftwire_verifier.target import Target, load_target
+from draftwire_engine.cache.blocks import BlockAllocator
+from draftwire_engine.distributed import Followers, RankError
+from draftwire_engine.errors import StartupError
+from draftwire_serving.access import Access
+from draftwire_serving.config import VerifierConfig
+from draftwire_serving.limiter import StreamLimiter
+from draftwire_serving.listener import VERIFIER_SERVICE, Listener
+from draftwire_serving.tasks import from_any_thread
+from draftwire_serving.telemetry import Telemetry, export
+from draftwire_serving.telemetry.calls import Calls
+from draftwire_serving.worker import Worker
+from draftwire_verifier import rank
+from draftwire_verifier.api.metrics import VerifierMetrics
+from draftwire_verifier.api.service import Loaded, VerifierService
+from draftwire_verifier.core import cost_model
+from draftwire_verifier.core.engine import Engine
+from draftwire_verifier.core.scheduler import Scheduler
+from draftwire_verifier.loading import Target, load_target
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def build_engine(
     runner = target.runner
     scheduler = Scheduler(
         BlockAllocator(runner.cache.block_count),
-        costs.measure(runner, config.max_batch_rows),
+        cost_model.measure(runner, config.max_batch_rows),
         config.max_running,
         config.max_batch_rows,
     )
@@ -76,10 +77,10 @@ async def running(
             telemetry = stack.enter_context(
                 export.exporting("draftwire-verifier", config.metrics_listen)
             )
-        gate = Gate(
+        limiter = StreamLimiter(
             "verifier", config.max_running + config.max_queued, "--max-running, --max-queued"
         )
-        service = VerifierService(gate, Calls(telemetry), config.hang_timeout)
+        service = VerifierService(limiter, Calls(telemetry), config.hang_timeout)
         listener = Listener(VERIFIER_SERVICE, config, Access(config, telemetry.meter))
         add_VerifierServiceServicer_to_server(cast(Any, service), listener.server)
         worker = stack.enter_context(Worker("verifier"))
@@ -97,7 +98,10 @@ async def running(
         service.loaded = Loaded(target, engine, VerifierMetrics(telemetry.meter, engine))
 
         def is_alive() -> bool:
-            return not any(own.done() for own in vital) and engine.pulse.age <= config.hang_timeout
+            return (
+                not any(own.done() for own in vital)
+                and engine.watchdog.step_age <= config.hang_timeout
+            )
 
-        await enter(listener.serving(gate, is_alive, is_alive))
+        await enter(listener.serving(limiter, is_alive, is_alive))
         yield RunningVerifier(listener.address, engine, vital)

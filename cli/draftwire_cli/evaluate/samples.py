@@ -9,10 +9,10 @@ from pydantic import ValidationError
 
 from draftwire import GenerateRequest
 from draftwire.errors import InvalidFieldError
-from draftwire_draft.chat.tools import Tools
-from draftwire_draft.openai_api.errors import from_validation
-from draftwire_draft.openai_api.requests import chat_requests
-from draftwire_draft.openai_api.schema import ChatBody
+from draftwire_draft.api.http.errors import from_validation
+from draftwire_draft.api.http.requests import chat_requests
+from draftwire_draft.api.http.schema import ChatBody
+from draftwire_draft.text.chat.tools import Tools
 
 TEXT_NAMES = ("prompt", "question", "query", "input", "instruction", "text")
 CATEGORY_NAMES = ("category", "task", "topic")

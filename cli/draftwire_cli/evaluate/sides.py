@@ -11,10 +11,10 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from draftwire import Client
-from draftwire.config import DraftConfig
-from draftwire.errors import StartupError
 from draftwire_cli.evaluate.baseline import Baseline
 from draftwire_cli.pair import Service, free_address, pair_configs
+from draftwire_engine.errors import StartupError
+from draftwire_serving.config import DraftConfig
 
 PLAIN, LOOKUP, DEPLOYED, BASELINE = "plain", "lookup", "as deployed", "baseline"
 
@@ -58,16 +58,25 @@ def of_deployment(client: Client, address: str) -> Sides:
 
 def _objections(values: Mapping[str, Any], models: Sequence[str]) -> dict[str, str]:
     """From tokenizers and configurations, so that no weights download for nothing."""
-    from draftwire_draft.vocabulary import DraftVocabulary
-    from draftwire_engine.checkpoint import Checkpoint
+    from draftwire_draft.drafting.vocabulary import DraftVocabulary
+    from draftwire_engine.loading.checkpoint import Checkpoint
 
     config, found = pair_configs(values)[0], {}
     target = (
-        Checkpoint.of(config, config.target_model, config.target_revision).tokenizer().get_vocab()
+        Checkpoint.find(
+            config.target_model, config.target_revision, **config.checkpoint_permissions
+        )
+        .tokenizer()
+        .get_vocab()
     )
     for model in models:
         try:
-            own = DraftVocabulary(model, Checkpoint.of(config, model, None).tokenizer().get_vocab())
+            own = DraftVocabulary(
+                model,
+                Checkpoint.find(model, None, **config.checkpoint_permissions)
+                .tokenizer()
+                .get_vocab(),
+            )
             if mismatch := own.mismatch_with(target):
                 found[model] = mismatch
         except StartupError as error:

@@ -6,11 +6,11 @@ from array import array
 
 import torch
 
-from draftwire_engine.attention import LayerOptions
+from draftwire_engine.attention.interface import LayerOptions
 from draftwire_engine.batch import Batch
-from draftwire_engine.blocks import BLOCK_SLOTS
+from draftwire_engine.cache.blocks import BLOCK_SLOTS
+from draftwire_engine.cache.kv_cache import CacheShape, KVCache
 from draftwire_engine.cpu.library import AttentionLayout, BatchLayout, Kernels, Strided
-from draftwire_engine.kv_cache import CacheShape, KVCache
 
 
 def fits_kernel(kernels: Kernels, shape: CacheShape) -> bool:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from draftwire_engine.attention import LayerOptions
+from draftwire_engine.attention.interface import LayerOptions
 from draftwire_engine.batch import Batch
+from draftwire_engine.cache.kv_cache import KVCache
 from draftwire_engine.cpu.attention import NativeBatch, attention_layout
 from draftwire_engine.cpu.library import DecoderLayout, LayerLayout
 from draftwire_engine.cpu.packer import Packer
-from draftwire_engine.kv_cache import KVCache
 
 _MODEL_TYPES = {"llama", "mistral", "qwen2", "qwen3"}
 
@@ -76,7 +76,7 @@ class FusedDecoder:
                 self._layers[index].attention = attention_layout(cache, index, self._heads, options)
             self._bound_cache = cache
         hidden = self._embeddings.index_select(0, torch.tensor(batch.token_ids)).float()
-        native, kept = NativeBatch(batch), array("i", batch.kept_rows)
+        native, kept = NativeBatch(batch), array("i", batch.logits_indices)
         logits = torch.empty(len(kept), self._layout.head.outputs, dtype=torch.float32)
         self._decode(
             self._layout,

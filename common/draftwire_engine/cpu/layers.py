@@ -11,7 +11,7 @@ from draftwire_engine.cpu.library import Kernels
 from draftwire_engine.cpu.matrix import Matrix
 
 
-class Products(nn.Module):
+class PackedLinear(nn.Module):
     """Matrices applied in turn: one for a linear layer, a gated and a plain one for an MLP."""
 
     def __init__(self, *matrices: Matrix) -> None:
@@ -28,7 +28,7 @@ class Products(nn.Module):
 class Experts(nn.Module):
     """A mixture's gated MLPs. Only the experts that a row chose are read."""
 
-    def __init__(self, experts: Sequence[Products]) -> None:
+    def __init__(self, experts: Sequence[PackedLinear]) -> None:
         super().__init__()
         self.experts = nn.ModuleList(experts)
 

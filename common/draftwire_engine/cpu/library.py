@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch  # noqa: F401  loads its OpenMP runtime first, so that the kernels share it
 
-from draftwire.errors import StartupError
+from draftwire_engine.errors import StartupError
 
 logger = logging.getLogger(__name__)
 

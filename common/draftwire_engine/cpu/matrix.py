@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from draftwire_engine.cpu.library import Kernels, MatrixLayout
-from draftwire_engine.cpu.memory import Arena
+from draftwire_engine.memory import Arena
 
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 _INPUT_GROUP = 32

@@ -7,10 +7,10 @@ import logging
 import torch
 from torch import nn
 
-from draftwire_engine.checkpoint import Checkpoint
 from draftwire_engine.cpu.library import Kernels
 from draftwire_engine.cpu.matrix import Matrix
-from draftwire_engine.cpu.memory import Arena, MappedFiles
+from draftwire_engine.loading.checkpoint import Checkpoint
+from draftwire_engine.memory import Arena, MappedFiles
 
 logger = logging.getLogger(__name__)
 

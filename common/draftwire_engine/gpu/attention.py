@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from draftwire_engine.attention import LayerOptions
+from draftwire_engine.attention.interface import LayerOptions
+from draftwire_engine.cache.kv_cache import CacheShape, KVCache
 from draftwire_engine.gpu import kernels
-from draftwire_engine.gpu.layout import Layout
-from draftwire_engine.kv_cache import CacheShape, KVCache
+from draftwire_engine.gpu.metadata import Layout
 
 _PROGRAMS_A_PROCESSOR = 2
 _INTERPRETER_SPLITS = 2

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import torch
 
-from draftwire_engine.attention import Attention, LayerOptions, TorchAttention
+from draftwire_engine.attention.interface import Attention, LayerOptions, TorchAttention
 from draftwire_engine.batch import Batch, Segment
-from draftwire_engine.blocks import blocks_for
+from draftwire_engine.cache.blocks import blocks_for
+from draftwire_engine.cache.kv_cache import CacheShape, KVCache
 from draftwire_engine.gpu.attention import Tiling, TritonAttention
-from draftwire_engine.gpu.layout import Layout, describe, exact_shape
-from draftwire_engine.kv_cache import CacheShape, KVCache
+from draftwire_engine.gpu.metadata import Layout, describe, exact_shape
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 

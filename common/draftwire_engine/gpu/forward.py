@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from draftwire_engine import parallel
+from draftwire_engine import distributed
 from draftwire_engine.batch import Batch
+from draftwire_engine.cache.kv_cache import KVCache
+from draftwire_engine.devices import pinned_for
 from draftwire_engine.gpu.attention import Tiling, TritonAttention
-from draftwire_engine.gpu.layout import Layout, Shape, describe, exact_shape
-from draftwire_engine.hardware import pinned_for
-from draftwire_engine.kv_cache import KVCache
+from draftwire_engine.gpu.metadata import Layout, Shape, describe, exact_shape
+from draftwire_engine.loading.probe import MismatchError
 from draftwire_engine.model import call_module
-from draftwire_engine.probe import MismatchError
 
 BUCKETS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _TABLE_ENTRIES = 1 << 22  # a batch with more blocks and nodes runs eagerly
@@ -37,7 +37,7 @@ class EagerForward:
 
     def run(self, cache: KVCache, layout: Layout) -> torch.Tensor:
         """It learns of the batch only through the device's memory."""
-        inputs = layout.token_ids.long(), layout.positions.long(), layout.kept_rows.long()
+        inputs = layout.token_ids.long(), layout.positions.long(), layout.logits_indices.long()
         attention = TritonAttention(self.tiling, cache, layout)
         return call_module(self.module, *inputs, attention)
 
@@ -62,7 +62,7 @@ class GraphRecorder:
         finally:
             torch.cuda.set_sync_debug_mode("default")
         torch.cuda.synchronize()
-        parallel.retire_collectives()
+        distributed.retire_collectives()
 
     def __call__(self, run: Pass) -> Pass:
         graph = torch.cuda.CUDAGraph()
@@ -109,5 +109,5 @@ class ReplayedForward:
             raise ValueError("graphs are bound to the cache that they were captured with")
         for shape in self._shapes[bisect.bisect_left(BUCKETS, len(batch.token_ids)) :][:1]:
             if self._load(batch, shape):
-                return self._replays[shape]()[: len(batch.kept_rows)].clone()
+                return self._replays[shape]()[: len(batch.logits_indices)].clone()
         return self._eager(cache, batch)

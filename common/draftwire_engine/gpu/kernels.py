@@ -1,4 +1,4 @@
-"""Paged attention with tree masks, in Triton. layout.py defines the arrays that describe a batch.
+"""Paged attention with tree masks, in Triton. metadata.py defines the arrays that describe a batch.
 
 The cache is read in place. A sequence's slots are split between programs, so that a single stream
 fills the chip, and `combine` joins their partial results. No argument changes with a batch's
@@ -8,11 +8,11 @@ contents, so nothing is compiled while serving, and a graph can replay a launch.
 import triton
 import triton.language as tl
 
-from draftwire_engine import blocks
-from draftwire_engine.gpu import layout
+from draftwire_engine.cache import blocks
+from draftwire_engine.gpu import metadata
 
 BLOCK_SLOTS = tl.constexpr(blocks.BLOCK_SLOTS)
-TILE_FIELDS, NODE_FIELDS = tl.constexpr(layout.TILE_FIELDS), tl.constexpr(layout.NODE_FIELDS)
+TILE_FIELDS, NODE_FIELDS = tl.constexpr(metadata.TILE_FIELDS), tl.constexpr(metadata.NODE_FIELDS)
 MOST_SPLITS = tl.constexpr(32)
 _LOWEST = tl.constexpr(-1e30)  # not infinite, so that a row which has seen nothing yet stays finite
 

@@ -1,0 +1,49 @@
+"""Spans for outgoing calls, and the headers that tie a call to its trace and its request id."""
+
+from __future__ import annotations
+
+import re
+
+import grpc
+from opentelemetry import propagate, trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
+from opentelemetry.util.types import AttributeValue
+
+REQUEST_ID = "x-request-id"
+REQUEST_ID_FORM = re.compile(r"[!-~]{1,128}")
+
+
+def rpc_attributes(method: str) -> dict[str, AttributeValue]:
+    return {"rpc.system.name": "grpc", "rpc.method": method}
+
+
+def server_attributes(address: str) -> dict[str, AttributeValue]:
+    host, _, port = address.rpartition(":")
+    if not port.isdecimal():
+        return {"server.address": address}
+    return {"server.address": host.strip("[]"), "server.port": int(port)}
+
+
+def start_client_span(tracer: Tracer, method: str, context: Context | None = None) -> Span:
+    return tracer.start_span(method, context, SpanKind.CLIENT, rpc_attributes(method))
+
+
+def end_client_span(span: Span, code: grpc.StatusCode) -> None:
+    """A caller that stops reading has not failed."""
+    span.set_attribute("rpc.status_code", code.name)
+    end_span(span, code, failed=code not in (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED))
+
+
+def end_span(span: Span, code: grpc.StatusCode, *, failed: bool) -> None:
+    if failed:
+        span.set_attribute("error.type", code.name)
+        span.set_status(StatusCode.ERROR)
+    span.end()
+
+
+def carried(span: Span, request_id: str, context: Context | None = None) -> list[tuple[str, str]]:
+    """The metadata that makes a call a child of `span`."""
+    carrier = {REQUEST_ID: request_id}
+    propagate.inject(carrier, trace.set_span_in_context(span, context))
+    return [(key.lower(), value) for key, value in carrier.items()]

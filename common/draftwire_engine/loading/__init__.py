@@ -1,0 +1,1 @@
+"""Finds a checkpoint, loads it, and checks the result against stock transformers."""

@@ -1,0 +1,1 @@
+"""The quantised checkpoint formats that the engine runs."""

@@ -1,0 +1,1 @@
+"""What both services need around their work: settings, listeners, access control and telemetry."""

@@ -1,0 +1,154 @@
+"""One served call: its span, its ids in the logs, its duration, and how it ended."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+import traceback
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import grpc
+from opentelemetry import propagate, trace
+from opentelemetry.context import Context
+
+from draftwire import tracing
+from draftwire.errors import RequestError
+from draftwire_serving.telemetry import Telemetry, instruments, logs, spans
+
+logger = logging.getLogger(__name__)
+
+_DEADLINE_SLACK = 0.05  # the peer's timer can fire first
+_RPC_DURATION, _HTTP_DURATION = "rpc.server.call.duration", "http.server.request.duration"
+_HTTP_STATUSES = {
+    grpc.StatusCode.OK: 200,
+    grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.UNAUTHENTICATED: 401,
+    grpc.StatusCode.NOT_FOUND: 404,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
+    grpc.StatusCode.CANCELLED: 499,
+    grpc.StatusCode.UNAVAILABLE: 503,
+    grpc.StatusCode.DEADLINE_EXCEEDED: 504,
+}
+_OUR_FAULT = {
+    grpc.StatusCode.ABORTED,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.UNAVAILABLE,
+}
+
+
+class Call:
+    def __init__(
+        self,
+        telemetry: Telemetry,
+        name: str,
+        attributes: spans.Attributes,
+        headers: Mapping[str, str],
+        timeout: float | None,
+    ) -> None:
+        self.began = time.monotonic()
+        self._deadline = math.inf if timeout is None else self.began + timeout
+        given = headers.get(tracing.REQUEST_ID, "")
+        self.request_id = given if tracing.REQUEST_ID_FORM.fullmatch(given) else uuid.uuid4().hex
+        parent = propagate.extract(headers, Context())
+        self.tracer = telemetry.tracer
+        self.span = self.tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes)
+        self.span.set_attribute("draftwire.request_id", self.request_id)
+        self.context = trace.set_span_in_context(self.span, parent)
+        self.timeline = spans.Timeline(self.tracer, self.span)
+
+    @property
+    def time_left(self) -> float | None:
+        return None if self._deadline == math.inf else max(self._deadline - time.monotonic(), 0)
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() > self._deadline - _DEADLINE_SLACK
+
+    def code_for(self, error: BaseException | None) -> grpc.StatusCode:
+        if error is None:
+            return grpc.StatusCode.OK
+        if isinstance(error, RequestError):
+            return error.code
+        # A write to a peer that has left can fail before the handler is cancelled.
+        if isinstance(error, asyncio.CancelledError | grpc.aio.InternalError):
+            overdue = self.is_overdue
+            return grpc.StatusCode.DEADLINE_EXCEEDED if overdue else grpc.StatusCode.CANCELLED
+        return grpc.StatusCode.INTERNAL
+
+
+def http_status(code: grpc.StatusCode) -> int:
+    return _HTTP_STATUSES.get(code, 500)
+
+
+class Calls:
+    """A call's block raises only `RequestError`, or what cancelled it."""
+
+    def __init__(self, telemetry: Telemetry) -> None:
+        self._telemetry = telemetry
+        self._durations = {
+            name: instruments.seconds(telemetry.meter, name, "Served generation streams.")
+            for name in (_RPC_DURATION, _HTTP_DURATION)
+        }
+
+    def rpc(self, method: str, context: Any) -> AbstractContextManager[Call]:
+        headers = {k: v for k, v in context.invocation_metadata() if isinstance(v, str)}
+        attributes = tracing.rpc_attributes(method)
+        call = Call(self._telemetry, method, attributes, headers, context.time_remaining())
+        return self._observed(
+            call, method, _RPC_DURATION, lambda code: {**attributes, "rpc.status_code": code.name}
+        )
+
+    def http(self, route: str, headers: Mapping[str, str]) -> AbstractContextManager[Call]:
+        name, attributes = f"POST {route}", {"http.request.method": "POST", "http.route": route}
+        return self._observed(
+            Call(self._telemetry, name, attributes, dict(headers), None),
+            name,
+            _HTTP_DURATION,
+            lambda code: {**attributes, "http.response.status_code": http_status(code)},
+        )
+
+    @contextmanager
+    def _observed(
+        self,
+        call: Call,
+        name: str,
+        metric: str,
+        outcome: Callable[[grpc.StatusCode], spans.Attributes],
+    ) -> Iterator[Call]:
+        failure: BaseException | None = None
+        with logs.tagged(call.request_id, call.span):
+            try:
+                yield call
+            except BaseException as error:
+                failure = error
+                if isinstance(error, RequestError | asyncio.CancelledError):
+                    raise
+                raise _unexpected(error, call) from None
+            finally:
+                code, seconds = call.code_for(failure), time.monotonic() - call.began
+                failed = code in _OUR_FAULT
+                call.span.set_attributes(outcome(code))
+                tracing.end_span(call.span, code, failed=failed)
+                self._durations[metric].record(seconds, outcome(code))
+                logger.log(
+                    logging.WARNING if failed else logging.INFO,
+                    "%s ended with %s after %.3f s%s",
+                    *(name, code.name, seconds),
+                    f": {failure.for_logs}" if isinstance(failure, RequestError) else "",
+                )
+                failure = None  # its traceback holds this frame, and so the whole request
+
+
+def _unexpected(error: BaseException, call: Call) -> RequestError:
+    """Logs where it happened and not its message, which could quote a prompt."""
+    code = call.code_for(error)
+    if code == grpc.StatusCode.INTERNAL:
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        logger.error("Unexpected %s:\n%s", type(error).__name__, frames)
+    return RequestError(code, f"{type(error).__name__} in request {call.request_id}")

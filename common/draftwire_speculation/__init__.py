@@ -1,0 +1,1 @@
+"""Trees of guessed tokens, the proposers that grow them, and what a guess is worth."""

@@ -1,0 +1,1 @@
+"""The sources of guesses. Each implements `draftwire_speculation.proposer.Proposer`."""

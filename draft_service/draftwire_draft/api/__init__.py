@@ -1,0 +1,1 @@
+"""The public APIs: `GenerationService` over gRPC, and OpenAI's API over HTTP."""

@@ -1,0 +1,1 @@
+"""The drafter: the thread that runs the proposers and decides which guesses to send."""

@@ -1,0 +1,42 @@
+"""Loads the draft model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from draftwire_draft.drafting.vocabulary import DraftVocabulary
+from draftwire_engine import devices
+from draftwire_engine.cache.blocks import blocks_for
+from draftwire_engine.loading.checkpoint import Checkpoint
+from draftwire_engine.loading.loader import load_model
+from draftwire_engine.runner import Runner
+from draftwire_serving.config import DraftConfig
+from draftwire_speculation.tree import MAX_NODES
+
+_MOST_STREAMS = 64  # only caps a tiny model's cache, which would otherwise fill its whole budget
+
+
+@dataclass(frozen=True)
+class LoadedDraft:
+    runner: Runner
+    vocabulary: DraftVocabulary
+
+
+def load_draft(config: DraftConfig) -> LoadedDraft | None:
+    if config.draft_model is None:
+        return None
+    device = devices.choose_device(config.draft_device)
+    devices.claim(device, config.draft_threads)
+    checkpoint = Checkpoint.find(
+        config.draft_model, config.draft_revision, **config.checkpoint_permissions
+    )
+    vocabulary = DraftVocabulary(config.draft_model, checkpoint.tokenizer().get_vocab())
+    model = load_model(
+        checkpoint, device, graphs=config.graphs, quantise=config.draft_quantization == "auto"
+    )
+    most_blocks = _MOST_STREAMS * blocks_for(model.context_length + MAX_NODES)
+    runner = Runner(model, config.draft_cache_size, most_blocks)
+    if config.require_fast_paths:
+        runner.require_fast_paths()
+    runner.log_summary(config.draft_model)
+    return LoadedDraft(runner, vocabulary)

@@ -1,0 +1,1 @@
+"""The verifiers that a draft service knows, and the choice among them."""

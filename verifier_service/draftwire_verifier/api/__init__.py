@@ -1,0 +1,1 @@
+"""The verifier's gRPC side: it checks requests, and translates between protobuf and the core."""
