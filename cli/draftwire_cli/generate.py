@@ -13,8 +13,9 @@ from opentelemetry import trace
 
 from draftwire import Client, Credentials, Prompt, build_request
 from draftwire.transport import DRAFT_ADDRESS
-from draftwire_cli.flags import addresses_flag, credentials, flag, json_object, seconds
+from draftwire_cli.flags import addresses_flag, credentials, flag
 from draftwire_cli.terminal import printable
+from draftwire_serving.settings import JSON_OBJECT, seconds
 from draftwire_serving.telemetry import export
 
 
@@ -60,7 +61,7 @@ def _prompt(text: str, system: str | None, raw: bool) -> Prompt:
 @flag("--system", help="A system message.")
 @flag("--raw", is_flag=True, help="Continue PROMPT as text, without the chat template.")
 @flag("--json", "as_json", is_flag=True, help="Print each response as a line of JSON.")
-@flag("--timeout", type=seconds, metavar="SECONDS", help="The call's deadline.")
+@flag("--timeout", type=seconds().parse, metavar="SECONDS", help="The call's deadline.")
 @flag("--max-tokens", type=int, help="Unset: the rest of the context.")
 @flag("--min-tokens", type=int, help="Do not stop before this many.")
 @flag("--stop", "stop_strings", multiple=True, help="A stop string. Repeat for more.")
@@ -83,12 +84,20 @@ def _prompt(text: str, system: str | None, raw: bool) -> Prompt:
 @flag("--top-logprobs", type=int, help="Alternatives for each token. Needs --json.")
 @flag("--max-draft-tokens", type=int, help="Guesses a pass. 0 is plain decoding. Unset: automatic.")
 @flag("--cache-salt", help="Share cached prefixes only with requests that give this salt.")
-@flag("--json-schema", type=json_object, metavar="JSON", help="The reply follows this JSON Schema.")
+@flag(
+    "--json-schema",
+    type=JSON_OBJECT.parse,
+    metavar="JSON",
+    help="The reply follows this JSON Schema.",
+)
 @flag("--regex", help="The reply matches this.")
 @flag("--one-of", "choices", multiple=True, help="The reply is one of these. Repeat for more.")
 @flag("--prediction", help="Text that the reply should mostly repeat. It changes only speed.")
 @flag(
-    "--chat-template-kwargs", type=json_object, metavar="JSON", help="Variables for the template."
+    "--chat-template-kwargs",
+    type=JSON_OBJECT.parse,
+    metavar="JSON",
+    help="Variables for the template.",
 )
 @flag("--request-id", help="Names the call in the services' logs and spans.")
 @credentials("", "the draft services")

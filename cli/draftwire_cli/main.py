@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from draftwire.transport import DRAFT_ADDRESS, VERIFIER_ADDRESS
 from draftwire_cli import flags, process
 from draftwire_cli.doctor import build_extension, doctor
 from draftwire_cli.evaluate.command import evaluate
@@ -42,7 +41,7 @@ for command in (generate, evaluate, doctor, build_extension):
 
 @main.command()
 @flags.target_model(required=True)
-@flags.address_flag("--listen", VERIFIER_ADDRESS, "Where to serve VerifierService.")
+@flags.of(VerifierConfig, "listen")
 @flags.verifier_tuning
 @flags.loading
 @flags.serving
@@ -57,16 +56,14 @@ def verifier(log_level: str, log_format: str, **values: Any) -> None:
 
 
 @main.command()
-@flags.addresses_flag(
-    "--verifier-address", VERIFIER_ADDRESS, "Verifiers or proxies. A name means all its addresses."
-)
+@flags.of(DraftConfig, "verifier_address")
 @flags.draft_model()
-@flags.address_flag("--listen", DRAFT_ADDRESS, "Where to serve GenerationService.")
+@flags.of(DraftConfig, "listen")
 @flags.draft_tuning
 @flags.loading
 @flags.generating
 @flags.serving
-@flags.credentials("verifier-", "the verifiers")
+@flags.credentials("verifier_", "the verifiers")
 @flags.logging
 def draft(log_level: str, log_format: str, **values: Any) -> None:
     """Run the draft service, which clients call."""
@@ -80,7 +77,7 @@ def draft(log_level: str, log_format: str, **values: Any) -> None:
 @main.command()
 @flags.target_model(required=True)
 @flags.draft_model()
-@flags.address_flag("--listen", DRAFT_ADDRESS, "Where to serve GenerationService.")
+@flags.of(DraftConfig, "listen")
 @flags.verifier_tuning
 @flags.draft_tuning
 @flags.loading

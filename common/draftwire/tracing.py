@@ -10,6 +10,8 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 from opentelemetry.util.types import AttributeValue
 
+from draftwire.address import Address
+
 REQUEST_ID = "x-request-id"
 REQUEST_ID_FORM = re.compile(r"[!-~]{1,128}")
 
@@ -19,10 +21,11 @@ def rpc_attributes(method: str) -> dict[str, AttributeValue]:
 
 
 def server_attributes(address: str) -> dict[str, AttributeValue]:
-    host, _, port = address.rpartition(":")
-    if not port.isdecimal():
+    """Returns the span attributes that name the server at `address`."""
+    parsed = Address.try_parse(address)
+    if parsed is None:
         return {"server.address": address}
-    return {"server.address": host.strip("[]"), "server.port": int(port)}
+    return {"server.address": parsed.host, "server.port": parsed.port}
 
 
 def start_client_span(tracer: Tracer, method: str, context: Context | None = None) -> Span:

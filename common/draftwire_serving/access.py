@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hmac
-import ipaddress
 import logging
 import ssl
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any
 import grpc
 from opentelemetry.metrics import Meter
 
+from draftwire.address import Address
 from draftwire.credentials import read_authorities, read_identity, read_tokens
 from draftwire.watched import Watched
 from draftwire_engine.errors import StartupError
@@ -24,11 +24,9 @@ TOKEN_NEEDED = "send a valid token as `authorization: Bearer TOKEN`"
 
 
 def is_local(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost" or address.startswith("unix:")
+    """Returns whether only this machine can reach a listener at `address`."""
+    parsed = Address.try_parse(address)
+    return address.startswith("unix:") or (parsed is not None and parsed.is_loopback)
 
 
 class Access:

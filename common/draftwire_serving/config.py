@@ -1,33 +1,94 @@
-"""The services' settings. Each field is a flag of the `draftwire` command, which documents it."""
+"""The services' settings. Each field is also a flag and a DRAFTWIRE_* environment variable."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 
 from draftwire.credentials import Credentials
 from draftwire.transport import DRAFT_ADDRESS, VERIFIER_ADDRESS
 from draftwire_engine.errors import StartupError
+from draftwire_serving.settings import (
+    ADDRESS,
+    ADDRESSES,
+    EXISTING_FILE,
+    FILE,
+    FRACTION,
+    JSON_OBJECT,
+    SIZE,
+    SWITCH,
+    Config,
+    Setting,
+    flag_name,
+    integer,
+    one_of,
+    seconds,
+    setting,
+    text,
+)
+
+_DEVICES = "auto, cpu, cuda or cuda:N. torch also calls an AMD GPU cuda."
+
+
+def credential_settings(peer: str) -> dict[str, Setting]:
+    """Declares the arguments of `Credentials`, for calls to `peer`."""
+    return {
+        "tls": Setting(SWITCH, f"Use TLS with {peer}. Each of the next four implies it.", False),
+        "tls_ca": Setting(
+            EXISTING_FILE, "Trust these certificate authorities instead of the public ones."
+        ),
+        "tls_name": Setting(text("NAME"), "The name that the server's certificate must have."),
+        "client_cert": Setting(EXISTING_FILE, "Present this PEM client certificate."),
+        "client_key": Setting(EXISTING_FILE, "The PEM key of the client certificate."),
+        "token": Setting(text(), f"The bearer token to send to {peer}.", secret=True),
+        "token_file": Setting(EXISTING_FILE, "A file whose first line is the token to send."),
+    }
+
+
+_VERIFIER_CREDENTIALS = credential_settings("the verifiers")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServiceConfig:
-    listen: str
-    health_listen: str | None = None
-    metrics_listen: str | None = None
-    tls_cert: str | None = None
-    tls_key: str | None = None
-    tls_client_ca: str | None = None
-    token: str | None = field(default=None, repr=False)
-    token_file: str | None = None
-    behind_mesh: bool = False
-    grace_period: float = 20.0
-    hang_timeout: float = 60.0
-    trust_remote_code: bool = False
-    allow_pickle: bool = False
-    graphs: bool = True
-    require_fast_paths: bool = False
+class ServiceConfig(Config):
+    """The settings that both services have."""
+
+    listen: str = setting(ADDRESS, "Where to serve gRPC.", required=True)
+    health_listen: str | None = setting(ADDRESS, "Also serve gRPC health here, without TLS.")
+    metrics_listen: str | None = setting(ADDRESS, "Serve Prometheus metrics here.")
+    tls_cert: str | None = setting(EXISTING_FILE, "Serve TLS with this PEM certificate chain.")
+    tls_key: str | None = setting(EXISTING_FILE, "The PEM key of --tls-cert.")
+    tls_client_ca: str | None = setting(
+        EXISTING_FILE, "Require client certificates from these certificate authorities."
+    )
+    token: str | None = setting(
+        text(),
+        "Require this bearer token. Prefer the variable, which ps does not show.",
+        secret=True,
+    )
+    token_file: str | None = setting(
+        EXISTING_FILE, "Require one of the bearer tokens in this file, one to a line."
+    )
+    behind_mesh: bool = setting(
+        SWITCH,
+        "A service mesh provides TLS and access control, so do not warn of an open port.",
+        False,
+    )
+    grace_period: float = setting(
+        seconds(), "How long streams may keep running after SIGTERM.", 20.0
+    )
+    hang_timeout: float = setting(
+        seconds(at_least=0.1), "Fail liveness when one model step takes longer than this.", 60.0
+    )
+    trust_remote_code: bool = setting(SWITCH, "Run the Python code that a checkpoint ships.", False)
+    allow_pickle: bool = setting(SWITCH, "Load pickled weights if there are no safetensors.", False)
+    graphs: bool = setting(
+        SWITCH, "On a GPU, replay forward passes of up to 256 tokens from CUDA or HIP graphs.", True
+    )
+    require_fast_paths: bool = setting(
+        SWITCH, "Refuse to start if a fast path is missing or fails its start-up check.", False
+    )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if bool(self.tls_cert) != bool(self.tls_key):
             raise StartupError("--tls-cert and --tls-key go together")
         if self.tls_client_ca and not self.tls_cert:
@@ -41,79 +102,160 @@ class ServiceConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class VerifierConfig(ServiceConfig):
-    target_model: str
-    target_revision: str | None = None
-    listen: str = VERIFIER_ADDRESS
-    device: str = "auto"
-    dtype: str = "auto"
-    fuse: bool = True
-    threads: int | None = None
-    tensor_parallel: int = 1
-    max_model_len: int | None = None
-    config_overrides: str | None = None
-    cache_size: int | None = None
-    memory_fraction: float = 0.9
-    max_running: int = 64
-    max_queued: int = 256
-    max_batch_rows: int = 1024
-    max_wait: float = 1.0
+    """The settings of the verifier service, which hosts the target model."""
+
+    target_model: str = setting(
+        text("MODEL"), "The model to serve: a Hugging Face name or a folder.", required=True
+    )
+    target_revision: str | None = setting(text("REVISION"), "The target's commit, tag or branch.")
+    listen: str = setting(ADDRESS, "Where to serve VerifierService.", VERIFIER_ADDRESS)
+    device: str = setting(text(), f"The target's device: {_DEVICES}", "auto")
+    dtype: str = setting(
+        one_of("auto", "float32", "bfloat16", "float16"),
+        "The type of activations and the KV cache. auto is float32 on a CPU, and the checkpoint's "
+        "type on a GPU.",
+        "auto",
+    )
+    fuse: bool = setting(
+        SWITCH,
+        "On a CPU, run a Llama-shaped target as one native call instead of transformers' code.",
+        True,
+    )
+    threads: int | None = setting(integer(1), "The target's CPU threads. Unset: one for each core.")
+    tensor_parallel: int = setting(
+        integer(1), "Shard the target over this many GPUs, starting at --device.", 1
+    )
+    max_model_len: int | None = setting(
+        integer(1), "Limit the context to this many tokens. Unset: the model's own limit."
+    )
+    config_overrides: str | None = setting(
+        JSON_OBJECT, "An object to merge into the target's config.json."
+    )
+    cache_size: int | None = setting(
+        SIZE,
+        "The KV cache's memory, such as 1GiB. Unset: 2GiB on a CPU, and what --memory-fraction "
+        "leaves on a GPU.",
+    )
+    memory_fraction: float | None = setting(
+        FRACTION,
+        "The share of each GPU's memory for the target's weights, activations and KV cache.",
+        0.9,
+        track_unset=True,
+    )
+    max_running: int = setting(integer(1), "The most requests that run at once. Others queue.", 64)
+    max_queued: int = setting(
+        integer(0), "The most requests that queue beyond --max-running. Others are refused.", 256
+    )
+    max_batch_rows: int = setting(
+        integer(1), "The most tokens in one forward pass, prompts and guesses included.", 1024
+    )
+    max_wait: float = setting(
+        seconds(), "The longest that a request waits for the draft service's next guesses.", 1.0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.cache_size is not None and self.memory_fraction != VerifierConfig.memory_fraction:
+        if self.cache_size is not None and self.memory_fraction is not None:
             raise StartupError("give --cache-size or --memory-fraction, not both")
         if self.max_batch_rows < self.max_running:
-            raise StartupError("--max-batch-rows must be at least --max-running: each needs a row")
+            raise StartupError(
+                "--max-batch-rows must be at least --max-running: each running request needs a row"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
 class DraftConfig(ServiceConfig):
-    listen: str = DRAFT_ADDRESS
-    verifier_address: str = VERIFIER_ADDRESS
-    verifier_tls: bool = False
-    verifier_tls_ca: str | None = None
-    verifier_tls_name: str | None = None
-    verifier_client_cert: str | None = None
-    verifier_client_key: str | None = None
-    verifier_token: str | None = field(default=None, repr=False)
-    verifier_token_file: str | None = None
-    stall_timeout: float = 15.0
-    failover_timeout: float = 60.0
-    max_streams: int = 1024
-    speculation_file: str | None = None
-    http: str | None = None
-    served_model_name: str | None = None
-    chat_template: str | None = None
-    chat_template_kwargs: str | None = None
-    tool_format: str = "auto"
-    draft_model: str | None = None
-    draft_revision: str | None = None
-    draft_device: str = "auto"
-    draft_threads: int | None = None
-    draft_cache_size: int = 1 << 30
-    draft_quantization: str = "auto"
-    draft_ahead: str = "auto"
-    max_branches: int = 8
-    lookup: bool = True
+    """The settings of the draft service, which clients call."""
+
+    listen: str = setting(ADDRESS, "Where to serve GenerationService.", DRAFT_ADDRESS)
+    verifier_address: str = setting(
+        ADDRESSES,
+        "The verifiers, or proxies in front of them. A DNS name stands for all its addresses.",
+        VERIFIER_ADDRESS,
+    )
+    verifier_tls: bool = _VERIFIER_CREDENTIALS["tls"].field()
+    verifier_tls_ca: str | None = _VERIFIER_CREDENTIALS["tls_ca"].field()
+    verifier_tls_name: str | None = _VERIFIER_CREDENTIALS["tls_name"].field()
+    verifier_client_cert: str | None = _VERIFIER_CREDENTIALS["client_cert"].field()
+    verifier_client_key: str | None = _VERIFIER_CREDENTIALS["client_key"].field()
+    verifier_token: str | None = _VERIFIER_CREDENTIALS["token"].field()
+    verifier_token_file: str | None = _VERIFIER_CREDENTIALS["token_file"].field()
+    stall_timeout: float = setting(
+        seconds(at_least=0.2),
+        "Fail over from a verifier that is silent, or stuck in one pass, for longer than this.",
+        15.0,
+    )
+    failover_timeout: float = setting(
+        seconds(), "How long a running generation waits for another verifier.", 60.0
+    )
+    max_streams: int = setting(
+        integer(1), "The most generations that are open at once. Others are refused.", 1024
+    )
+    speculation_file: str | None = setting(
+        FILE, 'Speculation is off while this file says "off". It is read every second.'
+    )
+    http: str | None = setting(ADDRESS, "Also serve the OpenAI API here.")
+    served_model_name: str | None = setting(
+        text("NAME[,...]"),
+        "The model's names in the OpenAI API. Unset: the verifier's --target-model.",
+    )
+    chat_template: str | None = setting(
+        EXISTING_FILE, "A Jinja chat template to use instead of the target's."
+    )
+    chat_template_kwargs: str | None = setting(
+        JSON_OBJECT, "Default variables for the chat template."
+    )
+    tool_format: str = setting(
+        one_of("auto", "hermes", "llama3"),
+        "How the model writes tool calls. auto detects it from the chat template.",
+        "auto",
+    )
+    draft_model: str | None = setting(
+        text("MODEL"), "A small model with the target's tokenizer, which guesses the next tokens."
+    )
+    draft_revision: str | None = setting(text("REVISION"), "The draft's commit, tag or branch.")
+    draft_device: str | None = setting(
+        text(), f"The draft's device: {_DEVICES}", "auto", track_unset=True
+    )
+    draft_threads: int | None = setting(
+        integer(1), "The draft's CPU threads. Unset: one for each core."
+    )
+    draft_cache_size: int | None = setting(
+        SIZE, "The memory of the draft's KV cache.", "1GiB", track_unset=True
+    )
+    draft_quantization: str | None = setting(
+        one_of("auto", "none"),
+        "auto runs the draft model in 8 bits on a CPU. It cannot change the output.",
+        "auto",
+        track_unset=True,
+    )
+    draft_ahead: str | None = setting(
+        one_of("auto", "on", "off"),
+        "Keep drafting while the verifier runs a pass. auto does so unless it would slow the "
+        "verifier on shared hardware.",
+        "auto",
+        track_unset=True,
+    )
+    max_branches: int = setting(
+        integer(1, 8), "The most children of a node in the tree of guesses. 1 drafts chains.", 8
+    )
+    lookup: bool = setting(
+        SWITCH, "Use n-gram prompt lookup, which guesses text that has already appeared.", True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.served_model_name is not None and not self.http:
             raise StartupError("--served-model-name needs --http")
-        for name in (own.name for own in fields(self) if own.name.startswith("draft_")):
-            if self.draft_model is None and getattr(self, name) != getattr(DraftConfig, name):
-                raise StartupError(f"--{name.replace('_', '-')} needs --draft-model")
+        if self.draft_model is None:
+            for name in self.settings():
+                if name.startswith("draft_") and getattr(self, name) is not None:
+                    raise StartupError(f"{flag_name(name)} needs --draft-model")
 
     def verifier_credentials(self) -> Credentials:
+        """Reads what the draft service presents to verifiers, and whom it trusts."""
+        arguments = {name: getattr(self, f"verifier_{name}") for name in _VERIFIER_CREDENTIALS}
         try:
-            return Credentials(
-                tls=self.verifier_tls,
-                tls_ca=self.verifier_tls_ca,
-                tls_name=self.verifier_tls_name,
-                client_cert=self.verifier_client_cert,
-                client_key=self.verifier_client_key,
-                token=self.verifier_token,
-                token_file=self.verifier_token_file,
-            )
+            return Credentials(**arguments)
         except (OSError, ValueError) as error:
             raise StartupError(f"the credentials for the verifier: {error}") from error

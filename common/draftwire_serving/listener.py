@@ -14,6 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from draftwire import transport
+from draftwire.address import Address
 from draftwire.errors import RequestError
 from draftwire_engine.errors import StartupError
 from draftwire_serving.access import Access, TokenCheck
@@ -43,7 +44,9 @@ def _bind(
             port = server.add_insecure_port(address)
     except RuntimeError:
         raise StartupError(f"cannot listen on {address}: it is in use or invalid") from None
-    return address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{port}"
+    return (
+        address if address.startswith("unix:") else str(Address(Address.parse(address).host, port))
+    )
 
 
 class Listener:

@@ -10,7 +10,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
 
 import torch
 from opentelemetry.metrics import Meter
@@ -29,15 +28,13 @@ from draftwire_draft.generation.metrics import DraftMetrics
 from draftwire_draft.text.chat.template import ChatSettings
 from draftwire_draft.text.processor import RequestProcessor
 from draftwire_engine.errors import StartupError
-from draftwire_serving.access import Access
 from draftwire_serving.config import DraftConfig
+from draftwire_serving.host import ServiceHost
 from draftwire_serving.limiter import StreamLimiter
-from draftwire_serving.listener import GENERATION_SERVICE, Listener
+from draftwire_serving.listener import GENERATION_SERVICE
 from draftwire_serving.tasks import in_background
-from draftwire_serving.telemetry import Telemetry, export
-from draftwire_serving.telemetry.calls import Calls
+from draftwire_serving.telemetry import Telemetry
 from draftwire_serving.telemetry.instruments import gauge, gauges
-from draftwire_serving.worker import Worker
 from draftwire_speculation.proposers.draft_model import DraftModel
 
 logger = logging.getLogger(__name__)
@@ -45,11 +42,13 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunningDraft:
+    """A draft service that is ready. Only an error ends one of its `vital` futures early."""
+
     address: str
     http_address: str | None
     drafter: Drafter | None
     fleet: Fleet
-    vital: list[asyncio.Future[None]]  # only an error ends one of these early
+    vital: list[asyncio.Future[None]]
 
 
 def _chat_settings(config: DraftConfig) -> ChatSettings:
@@ -79,8 +78,9 @@ def _verifier_states(fleet: Fleet) -> dict[str, float]:
     return {"up": up, "down": len(replicas) - up}
 
 
-def _watch(meter: Meter, backing: ServiceContext, limiter: StreamLimiter) -> None:
-    drafter, switch = backing.drafting.drafter, backing.drafting.switch
+def _register_gauges(meter: Meter, context: ServiceContext, limiter: StreamLimiter) -> None:
+    drafter = context.drafting.drafter
+    switch = context.drafting.switch
     gauge(meter, "draftwire.streams", "Open generations.", lambda: len(limiter))
     gauge(
         meter,
@@ -110,65 +110,57 @@ def _watch(meter: Meter, backing: ServiceContext, limiter: StreamLimiter) -> Non
         gauges(meter, "draftwire.fast_path", description, "path", lambda: model.runner.fast_paths)
 
 
+async def _serve_http(
+    config: DraftConfig, service: GenerationService, host: ServiceHost, stack: AsyncExitStack
+) -> str | None:
+    """Starts the OpenAI API if --http asks for it, and returns its address."""
+    if not config.http:
+        return None
+    api = Api(service, host.access, host.calls)
+    address, task = await stack.enter_async_context(openai_server.serving(config.http, api))
+    host.vital.append(task)
+    logger.info("The OpenAI API is on %s", address)
+    return address
+
+
 @asynccontextmanager
 async def running(
     config: DraftConfig, telemetry: Telemetry | None = None
 ) -> AsyncIterator[RunningDraft]:
-    """Listens at once, and enters when the service is ready."""
+    """Runs the draft service. It listens at once, and the block begins when it is ready."""
     async with AsyncExitStack() as stack:
-        enter = stack.enter_async_context
-        if telemetry is None:
-            telemetry = stack.enter_context(
-                export.exporting("draftwire-draft", config.metrics_listen)
-            )
-        fleet, switch = Fleet(config), Switch(config.speculation_file)
         limiter = StreamLimiter("draft service", config.max_streams, "--max-streams")
-        metrics = DraftMetrics(telemetry.meter)
-        calls, access, chat = (
-            Calls(telemetry),
-            Access(config, telemetry.meter),
-            _chat_settings(config),
-        )
-        service = GenerationService(limiter, calls, metrics)
-        listener = Listener(GENERATION_SERVICE, config, access)
-        add_GenerationServiceServicer_to_server(cast(Any, service), listener.server)
-        worker = stack.enter_context(Worker("drafter"))
+        host = ServiceHost(stack, "draft", config, limiter, telemetry)
+        meter = host.telemetry.meter
+        metrics = DraftMetrics(meter)
+        fleet = Fleet(config)
+        switch = Switch(config.speculation_file)
+        chat = _chat_settings(config)
         text_thread = stack.enter_context(ThreadPoolExecutor(1, "text"))
-        await enter(listener)
-        vital: list[asyncio.Future[None]] = []
-        http_address = None
-        if config.http:
-            http_address, serving = await enter(
-                openai_server.serving(config.http, Api(service, access, calls))
-            )
-            vital.append(serving)
-            logger.info("The OpenAI API is on %s", http_address)
+        service = GenerationService(limiter, host.calls, metrics)
+        address = await host.listen(
+            GENERATION_SERVICE, service, add_GenerationServiceServicer_to_server
+        )
+        http_address = await _serve_http(config, service, host, stack)
 
-        draft = await worker.run(lambda: load_draft(config))
+        draft = await host.worker.run(lambda: load_draft(config))
         logger.info("Waiting for a verifier at %s", config.verifier_address)
         states = partial(_verifier_states, fleet)
-        gauges(telemetry.meter, "draftwire.verifiers", "The verifiers' addresses.", "state", states)
-        describe = partial(
-            RequestProcessor.build, draft=draft.vocabulary if draft else None, chat=chat
-        )
-        vital += await enter(in_background(fleet.run(describe)))
-        either: list[asyncio.Future[Any]] = [fleet.first_target, *vital]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        for ended in filter(asyncio.Future.done, vital):
-            ended.result()
-        fleet.first_target.result()
+        gauges(meter, "draftwire.verifiers", "The verifiers' addresses.", "state", states)
+        vocabulary = draft.vocabulary if draft else None
+        build_processor = partial(RequestProcessor.build, draft=vocabulary, chat=chat)
+        host.vital += await stack.enter_async_context(in_background(fleet.run(build_processor)))
+        await host.wait_for(fleet.first_target)
         await fleet.check_draft()
-        # The draft is timed now that the verifier has warmed up, in case they share cores.
-        drafter = await worker.run(lambda: _build_drafter(config, draft, metrics))
+
+        # The draft model is timed only now that the verifier has warmed up, in case they share cores.
+        drafter = await host.worker.run(lambda: _build_drafter(config, draft, metrics))
         if drafter:
-            vital.append(await enter(worker.looping(drafter.run, drafter.stop)))
+            await host.run_model(drafter.run, drafter.stop, lambda: drafter.watchdog.step_age)
         service.backing = ServiceContext(
             config, fleet, Router(), Drafting(drafter, switch), text_thread
         )
-        _watch(telemetry.meter, service.backing, limiter)
+        _register_gauges(meter, service.backing, limiter)
 
-        def is_alive() -> bool:
-            return not (drafter and drafter.watchdog.step_age > config.hang_timeout)
-
-        await enter(listener.serving(limiter, is_alive, lambda: fleet.is_available))
-        yield RunningDraft(listener.address, http_address, drafter, fleet, vital)
+        await host.open(is_alive=lambda: not host.is_hung(), is_ready=lambda: fleet.is_available)
+        yield RunningDraft(address, http_address, drafter, fleet, host.vital)

@@ -17,12 +17,12 @@ from click.testing import CliRunner
 
 from draftwire import transport
 from draftwire_accept import build
-from draftwire_cli import flags
 from draftwire_cli.main import main
 from draftwire_cli.pair import free_address
 from draftwire_cli.terminal import printable
 from draftwire_engine import diagnostics
 from draftwire_serving.listener import GENERATION_SERVICE, health_of
+from draftwire_serving.settings import byte_size
 from tests.support.programs import require, require_program
 from tests.support.tiny import PROMPT, text_of
 
@@ -174,7 +174,7 @@ def test_bad_flags_are_refused_before_anything_starts(arguments, complaint):
 
 
 def test_sizes():
-    assert [flags.byte_size(text) for text in ("4096", "1.5 KiB", "2GB", "1Gi")] == [
+    assert [byte_size(text) for text in ("4096", "1.5 KiB", "2GB", "1Gi")] == [
         4096,
         1536,
         2 * 10**9,

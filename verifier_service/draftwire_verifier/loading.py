@@ -38,7 +38,7 @@ _INERT_KEYS = {  # they do not change which tokens are chosen
 
 
 @dataclass(frozen=True)
-class Target:
+class LoadedTarget:
     runner: Runner
     info: GetModelInfoResponse
     tokenizer_files: dict[str, bytes]
@@ -98,7 +98,7 @@ def _load_ranks(
 ) -> Runner:
     ranks = config.tensor_parallel
     device = devices.rank_devices(config.device, ranks)[0]
-    if device.type == "cpu" and config.memory_fraction != VerifierConfig.memory_fraction:
+    if device.type == "cpu" and config.memory_fraction is not None:
         raise StartupError("--memory-fraction is for GPUs; on a CPU, set --cache-size")
     devices.claim(device, config.threads, ranks)
     context_length(checkpoint.config, config.max_model_len)
@@ -114,7 +114,7 @@ def _load_ranks(
     return runner
 
 
-def load_target(config: VerifierConfig, followers: Followers | None = None) -> Target:
+def load_target(config: VerifierConfig, followers: Followers | None = None) -> LoadedTarget:
     checkpoint = find_checkpoint(config, config.target_revision)
     tokenizer = checkpoint.tokenizer()
     defaults = default_sampling(checkpoint.generation_config())
@@ -141,4 +141,4 @@ def load_target(config: VerifierConfig, followers: Followers | None = None) -> T
     grammars = GrammarPool(
         GrammarCompiler(tokenizer.backend_tokenizer, vocabulary_size, info.eos_token_ids)
     )
-    return Target(runner, info, tokenizer_files(tokenizer), banned_ids, grammars)
+    return LoadedTarget(runner, info, tokenizer_files(tokenizer), banned_ids, grammars)

@@ -6,39 +6,39 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, cast
 
 from draftwire.v1.verifier_pb2_grpc import add_VerifierServiceServicer_to_server
 from draftwire_engine.cache.blocks import BlockAllocator
 from draftwire_engine.distributed import Followers, RankError
 from draftwire_engine.errors import StartupError
-from draftwire_serving.access import Access
 from draftwire_serving.config import VerifierConfig
+from draftwire_serving.host import ServiceHost
 from draftwire_serving.limiter import StreamLimiter
-from draftwire_serving.listener import VERIFIER_SERVICE, Listener
+from draftwire_serving.listener import VERIFIER_SERVICE
 from draftwire_serving.tasks import from_any_thread
-from draftwire_serving.telemetry import Telemetry, export
-from draftwire_serving.telemetry.calls import Calls
-from draftwire_serving.worker import Worker
+from draftwire_serving.telemetry import Telemetry
 from draftwire_verifier import rank
 from draftwire_verifier.api.metrics import VerifierMetrics
 from draftwire_verifier.api.service import Loaded, VerifierService
 from draftwire_verifier.core import cost_model
 from draftwire_verifier.core.engine import Engine
 from draftwire_verifier.core.scheduler import Scheduler
-from draftwire_verifier.loading import Target, load_target
+from draftwire_verifier.loading import LoadedTarget, load_target
 
 
 @dataclass(frozen=True)
 class RunningVerifier:
+    """A verifier service that is ready. Only an error ends one of its `vital` futures early."""
+
     address: str
     engine: Engine
-    vital: list[asyncio.Future[None]]  # only an error ends one of these early
+    vital: list[asyncio.Future[None]]
 
 
 def build_engine(
     config: VerifierConfig, followers: Followers | None = None
-) -> tuple[Target, Engine]:
+) -> tuple[LoadedTarget, Engine]:
+    """Loads the target and builds the engine around it. Call it on the model's thread."""
     target = load_target(config, followers)
     runner = target.runner
     scheduler = Scheduler(
@@ -51,57 +51,48 @@ def build_engine(
 
 
 def _start_followers(
-    config: VerifierConfig, stack: AsyncExitStack
-) -> tuple[Followers | None, asyncio.Future[None]]:
-    """The future fails when one of them exits."""
-    ended: asyncio.Future[None] = asyncio.Future()
+    config: VerifierConfig, host: ServiceHost, stack: AsyncExitStack
+) -> Followers | None:
+    """Starts the tensor-parallel ranks above 0, if any. The service fails when one of them exits."""
+    if config.tensor_parallel == 1:
+        return None
+    rank_exited: asyncio.Future[None] = asyncio.Future()
+    host.vital.append(rank_exited)
 
     def fail(error: RankError) -> None:
-        if not ended.done():
-            ended.set_exception(error)
+        if not rank_exited.done():
+            rank_exited.set_exception(error)
 
-    if config.tensor_parallel == 1:
-        return None, ended
     followers = Followers(rank.__name__, config.tensor_parallel - 1, from_any_thread(fail))
-    return stack.enter_context(followers), ended
+    return stack.enter_context(followers)
 
 
 @asynccontextmanager
 async def running(
     config: VerifierConfig, telemetry: Telemetry | None = None
 ) -> AsyncIterator[RunningVerifier]:
-    """Listens at once, and enters when the service is ready."""
+    """Runs the verifier service. It listens at once, and the block begins when it is ready."""
     async with AsyncExitStack() as stack:
-        enter = stack.enter_async_context
-        if telemetry is None:
-            telemetry = stack.enter_context(
-                export.exporting("draftwire-verifier", config.metrics_listen)
-            )
-        limiter = StreamLimiter(
-            "verifier", config.max_running + config.max_queued, "--max-running, --max-queued"
+        max_streams = config.max_running + config.max_queued
+        limiter = StreamLimiter("verifier", max_streams, "--max-running, --max-queued")
+        host = ServiceHost(stack, "verifier", config, limiter, telemetry)
+        service = VerifierService(limiter, host.calls, config.hang_timeout)
+        address = await host.listen(
+            VERIFIER_SERVICE, service, add_VerifierServiceServicer_to_server
         )
-        service = VerifierService(limiter, Calls(telemetry), config.hang_timeout)
-        listener = Listener(VERIFIER_SERVICE, config, Access(config, telemetry.meter))
-        add_VerifierServiceServicer_to_server(cast(Any, service), listener.server)
-        worker = stack.enter_context(Worker("verifier"))
-        await enter(listener)
 
-        followers, ranks_ended = _start_followers(config, stack)
-        loading = worker.run(lambda: build_engine(config, followers))
-        either: list[asyncio.Future[Any]] = [loading, ranks_ended]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        if not loading.done():
-            raise StartupError(str(ranks_ended.exception()))
-        target, engine = loading.result()
-        vital = [ranks_ended, await enter(worker.looping(engine.run, engine.stop))]
+        followers = _start_followers(config, host, stack)
+        loading = host.worker.run(lambda: build_engine(config, followers))
+        try:
+            target, engine = await host.wait_for(loading)
+        except RankError as error:
+            raise StartupError(str(error)) from error
+        await host.run_model(engine.run, engine.stop, lambda: engine.watchdog.step_age)
         target.info.ready_since.GetCurrentTime()
-        service.loaded = Loaded(target, engine, VerifierMetrics(telemetry.meter, engine))
+        service.loaded = Loaded(target, engine, VerifierMetrics(host.telemetry.meter, engine))
 
         def is_alive() -> bool:
-            return (
-                not any(own.done() for own in vital)
-                and engine.watchdog.step_age <= config.hang_timeout
-            )
+            return not (host.has_failed() or host.is_hung())
 
-        await enter(listener.serving(limiter, is_alive, is_alive))
-        yield RunningVerifier(listener.address, engine, vital)
+        await host.open(is_alive, is_ready=is_alive)
+        yield RunningVerifier(address, engine, host.vital)

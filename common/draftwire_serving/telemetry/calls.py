@@ -18,28 +18,13 @@ from opentelemetry.context import Context
 
 from draftwire import tracing
 from draftwire.errors import RequestError
+from draftwire_serving.statuses import http_status, is_server_fault
 from draftwire_serving.telemetry import Telemetry, instruments, logs, spans
 
 logger = logging.getLogger(__name__)
 
 _DEADLINE_SLACK = 0.05  # the peer's timer can fire first
 _RPC_DURATION, _HTTP_DURATION = "rpc.server.call.duration", "http.server.request.duration"
-_HTTP_STATUSES = {
-    grpc.StatusCode.OK: 200,
-    grpc.StatusCode.INVALID_ARGUMENT: 400,
-    grpc.StatusCode.UNAUTHENTICATED: 401,
-    grpc.StatusCode.NOT_FOUND: 404,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
-    grpc.StatusCode.CANCELLED: 499,
-    grpc.StatusCode.UNAVAILABLE: 503,
-    grpc.StatusCode.DEADLINE_EXCEEDED: 504,
-}
-_OUR_FAULT = {
-    grpc.StatusCode.ABORTED,
-    grpc.StatusCode.DEADLINE_EXCEEDED,
-    grpc.StatusCode.INTERNAL,
-    grpc.StatusCode.UNAVAILABLE,
-}
 
 
 class Call:
@@ -80,10 +65,6 @@ class Call:
             overdue = self.is_overdue
             return grpc.StatusCode.DEADLINE_EXCEEDED if overdue else grpc.StatusCode.CANCELLED
         return grpc.StatusCode.INTERNAL
-
-
-def http_status(code: grpc.StatusCode) -> int:
-    return _HTTP_STATUSES.get(code, 500)
 
 
 class Calls:
@@ -132,7 +113,7 @@ class Calls:
                 raise _unexpected(error, call) from None
             finally:
                 code, seconds = call.code_for(failure), time.monotonic() - call.began
-                failed = code in _OUR_FAULT
+                failed = is_server_fault(code)
                 call.span.set_attributes(outcome(code))
                 tracing.end_span(call.span, code, failed=failed)
                 self._durations[metric].record(seconds, outcome(code))

@@ -17,6 +17,7 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
+from draftwire.address import Address
 from draftwire_engine.errors import StartupError
 from draftwire_serving.telemetry import Telemetry
 
@@ -76,9 +77,9 @@ def _prometheus(address: str) -> Iterator[MetricReader]:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     reader = PrometheusMetricReader(scope_info_enabled=False, registry=registry)
-    host, _, port = address.rpartition(":")
     try:
-        server, _ = start_http_server(int(port), host.strip("[]"), registry)
+        parsed = Address.parse(address)
+        server, _ = start_http_server(parsed.port, parsed.host, registry)
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot serve metrics on {address}: {error}") from error
     try:

@@ -25,17 +25,20 @@ class LoadedDraft:
 def load_draft(config: DraftConfig) -> LoadedDraft | None:
     if config.draft_model is None:
         return None
-    device = devices.choose_device(config.draft_device)
+    device = devices.choose_device(config.or_default("draft_device"))
     devices.claim(device, config.draft_threads)
     checkpoint = Checkpoint.find(
         config.draft_model, config.draft_revision, **config.checkpoint_permissions
     )
     vocabulary = DraftVocabulary(config.draft_model, checkpoint.tokenizer().get_vocab())
     model = load_model(
-        checkpoint, device, graphs=config.graphs, quantise=config.draft_quantization == "auto"
+        checkpoint,
+        device,
+        graphs=config.graphs,
+        quantise=config.or_default("draft_quantization") == "auto",
     )
     most_blocks = _MOST_STREAMS * blocks_for(model.context_length + MAX_NODES)
-    runner = Runner(model, config.draft_cache_size, most_blocks)
+    runner = Runner(model, config.or_default("draft_cache_size"), most_blocks)
     if config.require_fast_paths:
         runner.require_fast_paths()
     runner.log_summary(config.draft_model)

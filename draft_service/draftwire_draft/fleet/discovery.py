@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import ipaddress
 import logging
 import socket
-from contextlib import suppress
 from typing import NamedTuple
 
 from draftwire import transport
+from draftwire.address import GRPC_SCHEMES, Address
 
 logger = logging.getLogger(__name__)
 
@@ -22,15 +21,17 @@ class Endpoint(NamedTuple):
 async def resolve(entry: str) -> list[Endpoint]:
     """A name stands for all its addresses, as a headless service's does."""
     name = entry.removeprefix("dns:///")
-    host, _, port = name.rpartition(":")
-    if name.startswith(("unix:", "ipv4:", "ipv6:")) or "://" in name or host == "localhost":
+    if name.startswith(GRPC_SCHEMES) or "://" in name:
         return [Endpoint(entry)]
-    with suppress(ValueError):
-        ipaddress.ip_address(host.strip("[]"))
+    address = Address.parse(name)
+    if address.host == "localhost":
+        return [Endpoint(entry)]
+    if address.ip is not None:
         return [Endpoint(name)]
-    records = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    loop = asyncio.get_running_loop()
+    records = await loop.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
     hosts = sorted({str(record[4][0]) for record in records})
-    return [Endpoint(f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}", name) for ip in hosts]
+    return [Endpoint(str(Address(ip, address.port)), name) for ip in hosts]
 
 
 class Discovery:

@@ -17,7 +17,7 @@ from draftwire_serving import options
 from draftwire_serving.wire import sampling_params_for
 from draftwire_speculation.tree import Tree
 from draftwire_verifier.core.sequence import Hint, Request
-from draftwire_verifier.loading import Target
+from draftwire_verifier.loading import LoadedTarget
 
 SHORTEST_HEARTBEAT = 0.05
 
@@ -36,7 +36,7 @@ def heartbeat_seconds(start: pb.VerifyStart) -> float | None:
     return to_seconds(start.heartbeat_interval)
 
 
-def admit(start: pb.VerifyStart, target: Target, deliver: Callable[..., Any]) -> Request:
+def admit(start: pb.VerifyStart, target: LoadedTarget, deliver: Callable[..., Any]) -> Request:
     """Checks a start message, and resolves its sampling options in place."""
     info = target.info
     if start.model_fingerprint not in ("", info.fingerprint):

@@ -15,14 +15,14 @@ from draftwire_serving.telemetry.calls import Calls
 from draftwire_verifier.api.metrics import VerifierMetrics
 from draftwire_verifier.api.verify_stream import VerifyStream
 from draftwire_verifier.core.engine import Engine
-from draftwire_verifier.loading import Target
+from draftwire_verifier.loading import LoadedTarget
 
 _CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class Loaded:
-    target: Target
+    target: LoadedTarget
     engine: Engine
     metrics: VerifierMetrics
 

@@ -17,7 +17,7 @@ from draftwire_verifier.api.admission import admit, check_window, heartbeat_seco
 from draftwire_verifier.api.metrics import StreamRecord, VerifierMetrics
 from draftwire_verifier.core.engine import Engine
 from draftwire_verifier.core.sequence import Delivery, Hint, Paused, Request
-from draftwire_verifier.loading import Target
+from draftwire_verifier.loading import LoadedTarget
 
 START_SECONDS = 10.0
 
@@ -27,7 +27,7 @@ class VerifyStream:
         self,
         context: Any,
         call: Call,
-        target: Target,
+        target: LoadedTarget,
         engine: Engine,
         metrics: VerifierMetrics,
         limiter: StreamLimiter,

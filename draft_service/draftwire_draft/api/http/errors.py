@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from starlette.responses import JSONResponse
 
 from draftwire.errors import InvalidFieldError, RequestError
-from draftwire_serving.telemetry.calls import http_status
+from draftwire_serving.statuses import http_status
 
 _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 _CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}

@@ -10,6 +10,7 @@ from typing import Any
 
 import uvicorn
 
+from draftwire.address import Address
 from draftwire_draft.api.http.app import Api, build_app
 from draftwire_engine.errors import StartupError
 
@@ -24,10 +25,10 @@ class _Server(uvicorn.Server):
 
 
 def _bind(address: str) -> socket.socket:
-    host, _, port = address.rpartition(":")
     try:
-        family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
-        return socket.create_server((host.strip("[]"), int(port)), family=family)
+        parsed = Address.parse(address)
+        family = socket.AF_INET6 if parsed.is_ipv6 else socket.AF_INET
+        return socket.create_server((parsed.host, parsed.port), family=family)
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot serve HTTP on {address}: {error}") from error
 
@@ -50,7 +51,7 @@ async def serving(address: str, api: Api) -> AsyncIterator[tuple[str, asyncio.Ta
     config.ssl = api.access.ssl_context()
     with _bind(address) as listening:
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-        bound = f"{address.rpartition(':')[0]}:{listening.getsockname()[1]}"
+        bound = str(Address(Address.parse(address).host, listening.getsockname()[1]))
         api.access.warn_if_open(bound)
         server = _Server(config)
         task = asyncio.create_task(server.serve([listening]))

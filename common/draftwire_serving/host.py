@@ -1,0 +1,96 @@
+"""The start-up, liveness and shutdown that the two services have in common."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from typing import Any, TypeVar
+
+from draftwire_serving.access import Access
+from draftwire_serving.config import ServiceConfig
+from draftwire_serving.limiter import StreamLimiter
+from draftwire_serving.listener import Listener
+from draftwire_serving.telemetry import Telemetry, export
+from draftwire_serving.telemetry.calls import Calls
+from draftwire_serving.worker import Worker
+
+T = TypeVar("T")
+
+
+class ServiceHost:
+    """Hosts one service: its telemetry, access control, gRPC listener and model thread.
+
+    A service starts in four steps:
+
+    1. `listen`, so that health checks are answered while the model loads.
+    2. Load the model on `worker`.
+    3. `run_model`, which starts the model's loop on that same thread.
+    4. `open`, which admits streams and reports the service ready.
+
+    Closing `stack` undoes them in reverse, so streams drain while the model still runs.
+    """
+
+    def __init__(
+        self,
+        stack: AsyncExitStack,
+        name: str,
+        config: ServiceConfig,
+        limiter: StreamLimiter,
+        telemetry: Telemetry | None = None,
+    ) -> None:
+        """Without `telemetry`, it is built from the OTEL_* variables and --metrics-listen."""
+        self._stack = stack
+        self._config = config
+        self._limiter = limiter
+        self._step_age: Callable[[], float] = lambda: 0.0
+        self.telemetry = telemetry or stack.enter_context(
+            export.exporting(f"draftwire-{name}", config.metrics_listen)
+        )
+        self.calls = Calls(self.telemetry)
+        self.access = Access(config, self.telemetry.meter)
+        self.worker = stack.enter_context(Worker(name))
+        # Background work that the service cannot do without. Only an error ends it early.
+        self.vital: list[asyncio.Future[None]] = []
+
+    async def listen(
+        self, service_name: str, servicer: object, register: Callable[[Any, Any], None]
+    ) -> str:
+        """Starts the gRPC server and returns its address. Streams are refused until `open`.
+
+        `register` is the stubs' `add_..._to_server` function.
+        """
+        self._listener = Listener(service_name, self._config, self.access)
+        register(servicer, self._listener.server)
+        await self._stack.enter_async_context(self._listener)
+        return self._listener.address
+
+    async def wait_for(self, step: asyncio.Future[T]) -> T:
+        """Returns the result of a start-up step, or raises the error of vital work that ends first."""
+        futures: list[asyncio.Future[Any]] = [step, *self.vital]
+        await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+        if not step.done():
+            for work in self.vital:
+                if work.done():
+                    work.result()
+        return step.result()
+
+    async def run_model(
+        self, loop: Callable[[], None], stop: Callable[[], None], step_age: Callable[[], float]
+    ) -> None:
+        """Runs `loop` on the model's thread. `step_age` says how long its current step has taken."""
+        self.vital.append(await self._stack.enter_async_context(self.worker.looping(loop, stop)))
+        self._step_age = step_age
+
+    def is_hung(self) -> bool:
+        """Returns whether the model's current step has taken longer than --hang-timeout."""
+        return self._step_age() > self._config.hang_timeout
+
+    def has_failed(self) -> bool:
+        """Returns whether any vital work has ended."""
+        return any(work.done() for work in self.vital)
+
+    async def open(self, is_alive: Callable[[], bool], is_ready: Callable[[], bool]) -> None:
+        """Admits streams, and reports the two conditions as gRPC liveness and readiness."""
+        serving = self._listener.serving(self._limiter, is_alive, is_ready)
+        await self._stack.enter_async_context(serving)
