@@ -4,13 +4,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard common/draftwire_engine/cpu/csrc/* hip_ext/draftwire_accept/csrc/*)
 
-.PHONY: demo test lint hip cuda stubs bench clean
+.PHONY: demo test test-slow lint hip cuda stubs bench clean
 
 demo: .venv/installed
 	$(BIN)/draftwire demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+# Installs from a wheel and from git, compatibility with the baseline commit, and the fault run.
+test-slow: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -36,7 +40,8 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv build dist *.egg-info common/draftwire_engine/cpu/*.so hip_ext/draftwire_accept/*.so
+	rm -rf .venv build dist *.egg-info common/build common/*.egg-info
+	rm -f common/draftwire_engine/cpu/*.so hip_ext/draftwire_accept/*.so
 
 .venv/torch: scripts/install_torch.sh
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Draftwire needs Python 3.11 or newer: set PYTHON")'

@@ -1,4 +1,8 @@
+import pytest
+
 from benchmarks.faults.run import ROUND_SIZE, run
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_short_fault_run_has_every_fault_and_loses_nothing():
