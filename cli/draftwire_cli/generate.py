@@ -11,7 +11,7 @@ import grpc
 from google.protobuf.json_format import MessageToJson
 from opentelemetry import trace
 
-from draftwire import Client, Credentials, Prompt, build_request
+from draftwire import Client, Credentials, GenerateResponse, Prompt, build_request
 from draftwire.transport import DRAFT_ADDRESS
 from draftwire_cli.flags import addresses_flag, credentials, flag
 from draftwire_cli.terminal import printable
@@ -19,7 +19,7 @@ from draftwire_serving.settings import JSON_OBJECT, seconds
 from draftwire_serving.telemetry import export
 
 
-def bias(text: str) -> tuple[int, float]:
+def _logit_bias(text: str) -> tuple[int, float]:
     token, separator, value = text.partition("=")
     if not separator:
         raise ValueError(f"{text!r} is not ID=VALUE")
@@ -27,6 +27,7 @@ def bias(text: str) -> tuple[int, float]:
 
 
 def failure(error: grpc.RpcError, address: str) -> click.ClickException:
+    """Returns a failed call as an error that the command prints."""
     hint = (
         f" (are the services at {address} running and ready?)"
         if error.code() == grpc.StatusCode.UNAVAILABLE
@@ -36,7 +37,7 @@ def failure(error: grpc.RpcError, address: str) -> click.ClickException:
 
 
 def take_credentials(values: dict[str, Any]) -> Credentials:
-    """Removes the flags of `flags.credentials` from `values`."""
+    """Removes the flags of `flags.credentials` from `values`, and builds `Credentials` from them."""
     names = inspect.signature(Credentials).parameters
     try:
         return Credentials(**{name: values.pop(name) for name in names})
@@ -45,6 +46,7 @@ def take_credentials(values: dict[str, Any]) -> Credentials:
 
 
 def _prompt(text: str, system: str | None, raw: bool) -> Prompt:
+    """Returns the PROMPT argument as a chat, or as plain text if `raw`."""
     if text == "-":
         text = sys.stdin.read()
     if raw and system is not None:
@@ -55,34 +57,65 @@ def _prompt(text: str, system: str | None, raw: bool) -> Prompt:
     return [*opening, {"role": "user", "content": text}]
 
 
+def _print_response(response: GenerateResponse, as_json: bool) -> None:
+    if as_json:
+        print(MessageToJson(response, preserving_proto_field_name=True, indent=None), flush=True)
+        return
+    print(printable(response.reasoning), end="", file=sys.stderr, flush=True)
+    text = printable(response.text) if sys.stdout.isatty() else response.text
+    print(text, end="\n" if response.HasField("finish") else "", flush=True)
+
+
 @click.command()
 @click.argument("prompt")
-@addresses_flag("--address", DRAFT_ADDRESS, "The draft services.")
+@addresses_flag("--address", DRAFT_ADDRESS, "The draft services to call.")
 @flag("--system", help="A system message.")
 @flag("--raw", is_flag=True, help="Continue PROMPT as text, without the chat template.")
 @flag("--json", "as_json", is_flag=True, help="Print each response as a line of JSON.")
-@flag("--timeout", type=seconds().parse, metavar="SECONDS", help="The call's deadline.")
-@flag("--max-tokens", type=int, help="Unset: the rest of the context.")
-@flag("--min-tokens", type=int, help="Do not stop before this many.")
+@flag("--timeout", type=seconds().parse, metavar="SECONDS", help="Give up after this long.")
+@flag("--max-tokens", type=int, help="The most tokens to generate. Unset: the rest of the context.")
+@flag("--min-tokens", type=int, help="Do not stop before this many tokens.")
 @flag("--stop", "stop_strings", multiple=True, help="A stop string. Repeat for more.")
 @flag(
-    "--stop-token-id", "stop_token_ids", type=int, multiple=True, help="A stop id. Repeat for more."
+    "--stop-token-id",
+    "stop_token_ids",
+    type=int,
+    multiple=True,
+    help="A token id that ends the reply. Repeat for more.",
 )
-@flag("--ignore-eos", is_flag=True, help="Go on past the model's end of text.")
+@flag("--ignore-eos", is_flag=True, help="Keep generating after an EOS token.")
 @flag(
-    "--temperature", type=float, help="0 is greedy. Unset: the checkpoint's, as for the next four."
+    "--temperature",
+    type=float,
+    help="0 is greedy. Unless set, this and the next four come from the checkpoint.",
 )
 @flag("--top-k", type=int, help="Keep the k likeliest tokens.")
-@flag("--top-p", type=float, help="Keep the likeliest tokens up to this mass.")
-@flag("--min-p", type=float, help="Keep tokens this likely, relative to the likeliest.")
-@flag("--repetition-penalty", type=float, help="1 is none.")
-@flag("--presence-penalty", type=float, help="0 is none.")
-@flag("--frequency-penalty", type=float, help="0 is none.")
-@flag("--logit-bias", type=bias, metavar="ID=VALUE", multiple=True, help="Repeat for more.")
-@flag("--seed", type=int, help="One seed gives one text. Unset: random.")
-@flag("--choice", type=int, help="Another sample under the same seed.")
-@flag("--top-logprobs", type=int, help="Alternatives for each token. Needs --json.")
-@flag("--max-draft-tokens", type=int, help="Guesses a pass. 0 is plain decoding. Unset: automatic.")
+@flag("--top-p", type=float, help="Keep the likeliest tokens up to this total probability.")
+@flag("--min-p", type=float, help="Keep tokens at least this likely, relative to the likeliest.")
+@flag("--repetition-penalty", type=float, help="Penalise tokens in the prompt or output. 1 is off.")
+@flag("--presence-penalty", type=float, help="Penalise tokens in the output. 0 is off.")
+@flag(
+    "--frequency-penalty",
+    type=float,
+    help="Penalise tokens by their count in the output. 0 is off.",
+)
+@flag(
+    "--logit-bias",
+    type=_logit_bias,
+    metavar="ID=VALUE",
+    multiple=True,
+    help="Add VALUE to a token's logit. Repeat for more.",
+)
+@flag("--seed", type=int, help="The same seed always gives the same text. Unset: random.")
+@flag("--choice", type=int, help="The index of an independent sample under the same seed.")
+@flag(
+    "--top-logprobs", type=int, help="Report this many alternatives for each token. Needs --json."
+)
+@flag(
+    "--max-draft-tokens",
+    type=int,
+    help="The most guesses to verify in a pass. 0 is plain decoding. Unset: automatic.",
+)
 @flag("--cache-salt", help="Share cached prefixes only with requests that give this salt.")
 @flag(
     "--json-schema",
@@ -90,14 +123,14 @@ def _prompt(text: str, system: str | None, raw: bool) -> Prompt:
     metavar="JSON",
     help="The reply follows this JSON Schema.",
 )
-@flag("--regex", help="The reply matches this.")
+@flag("--regex", help="The reply matches this regular expression.")
 @flag("--one-of", "choices", multiple=True, help="The reply is one of these. Repeat for more.")
 @flag("--prediction", help="Text that the reply should mostly repeat. It changes only speed.")
 @flag(
     "--chat-template-kwargs",
     type=JSON_OBJECT.parse,
     metavar="JSON",
-    help="Variables for the template.",
+    help="Variables for the chat template.",
 )
 @flag("--request-id", help="Names the call in the services' logs and spans.")
 @credentials("", "the draft services")
@@ -116,25 +149,17 @@ def generate(
         raise click.UsageError("--top-logprobs needs --json")
     options["logit_bias"] = dict(options["logit_bias"])
     options["choices"] = options["choices"] or None
-    access = take_credentials(options)
+    call_credentials = take_credentials(options)
     try:
         request = build_request(_prompt(prompt, system, raw), **options)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
-    with export.tracing("draftwire-client") as traces, Client(address, access) as client:
+    with export.tracing("draftwire-client") as traces, Client(address, call_credentials) as client:
         if traces:
             trace.set_tracer_provider(traces)
         try:
             for response in client.stream(request, timeout=timeout, request_id=request_id):
-                if as_json:
-                    print(
-                        MessageToJson(response, preserving_proto_field_name=True, indent=None),
-                        flush=True,
-                    )
-                else:
-                    print(printable(response.reasoning), end="", file=sys.stderr, flush=True)
-                    text = printable(response.text) if sys.stdout.isatty() else response.text
-                    print(text, end="\n" if response.HasField("finish") else "", flush=True)
+                _print_response(response, as_json)
         except grpc.RpcError as error:
             raise failure(error, address) from error
         except ValueError as error:

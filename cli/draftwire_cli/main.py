@@ -1,4 +1,4 @@
-"""The commands."""
+"""The `draftwire` command, and those of its subcommands that run services."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from draftwire_serving.config import DraftConfig, VerifierConfig
 
 
 class Commands(click.Group):
+    """A command group that prints a `StartupError` as a message, with no traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -31,7 +33,8 @@ class Commands(click.Group):
 @click.version_option(package_name="draftwire")
 def main() -> None:
     """Speculative decoding as two gRPC services."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply must not be lost to a narrow locale
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Escape the characters that the locale cannot encode, rather than fail halfway through a reply.
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
@@ -98,9 +101,11 @@ def serve(log_level: str, log_format: str, **values: Any) -> None:
 @flags.flag(
     "--prompt",
     default="Write a Python function that checks whether a number is prime.",
-    help="What to ask.",
+    help="The question to put to the model.",
 )
-@flags.flag("--max-tokens", type=click.IntRange(min=2), default=128, help="The longest reply.")
+@flags.flag(
+    "--max-tokens", type=click.IntRange(min=2), default=128, help="The most tokens in the reply."
+)
 @flags.verifier_tuning
 @flags.draft_tuning
 @flags.loading

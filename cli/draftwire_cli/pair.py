@@ -21,17 +21,34 @@ from draftwire_cli.flags import ENVIRONMENT_PREFIX, fields_of
 from draftwire_cli.process import LIFELINE
 from draftwire_engine.errors import StartupError
 from draftwire_serving.config import DraftConfig, VerifierConfig
-from draftwire_serving.listener import GENERATION_SERVICE, VERIFIER_SERVICE, health_of
+from draftwire_serving.listener import GENERATION_SERVICE, LIVENESS, VERIFIER_SERVICE, health_of
 
-_POLL_SECONDS, _WATCH_SECONDS, _EXIT_SECONDS = 0.1, 0.5, 12.0
-_OUTWARD = {
-    *("listen", "health_listen", "metrics_listen", "behind_mesh"),
-    *("tls_cert", "tls_key", "tls_client_ca", "token", "token_file"),
+# How often a starting service is asked whether it is ready.
+_POLL_SECONDS = 0.1
+# How often a running pair is checked.
+_WATCH_SECONDS = 0.5
+# Beyond its grace period, a service needs up to 10 s to close its port and flush its telemetry.
+_EXIT_SECONDS = 12.0
+# In a pair, these settings apply only to the draft service, which is the one that clients call.
+_CLIENT_FACING = {
+    "listen",
+    "health_listen",
+    "metrics_listen",
+    "behind_mesh",
+    "tls_cert",
+    "tls_key",
+    "tls_client_ca",
+    "token",
+    "token_file",
 }
 
 
 def free_address() -> str:
-    """It is left in TIME_WAIT, so that for a minute the kernel gives it only to whoever names it."""
+    """Returns a loopback address whose port is free.
+
+    The port is left in TIME_WAIT, so for a minute the kernel gives it only to a process that asks
+    for it by number.
+    """
     with (
         socket.create_server(("127.0.0.1", 0)) as probe,
         socket.create_connection(probe.getsockname()),
@@ -41,18 +58,32 @@ def free_address() -> str:
 
 
 def pair_configs(values: Mapping[str, Any]) -> tuple[VerifierConfig, DraftConfig]:
-    """Listeners and access are the draft service's. The verifier takes calls from it alone."""
-    inner, token = free_address(), secrets.token_hex(16)
-    verifier = {k: v for k, v in fields_of(VerifierConfig, values).items() if k not in _OUTWARD}
+    """Splits the flags of `draftwire serve` into the two services' configs.
+
+    The verifier gets a loopback port and a random token, so that only its draft service can call
+    it.
+    """
+    address = free_address()
+    token = secrets.token_hex(16)
+    verifier = {
+        name: value
+        for name, value in fields_of(VerifierConfig, values).items()
+        if name not in _CLIENT_FACING
+    }
     metrics = values.get("verifier_metrics_listen")
     return (
-        VerifierConfig(**verifier, listen=inner, token=token, metrics_listen=metrics),
-        DraftConfig(**fields_of(DraftConfig, values), verifier_address=inner, verifier_token=token),
+        VerifierConfig(**verifier, listen=address, token=token, metrics_listen=metrics),
+        DraftConfig(
+            **fields_of(DraftConfig, values), verifier_address=address, verifier_token=token
+        ),
     )
 
 
 def _environment(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Settings travel in variables, since a command line would show tokens to every user."""
+    """Returns a child's environment, with its settings as DRAFTWIRE_* variables.
+
+    On a command line, tokens would be visible to every user of the machine.
+    """
     environment = {**os.environ, LIFELINE: "1"}
     for name, value in settings.items():
         variable = ENVIRONMENT_PREFIX + name.upper()
@@ -63,7 +94,11 @@ def _environment(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 class Service:
-    """One service's process, from entry to exit. With `on_log`, that gets its standard error."""
+    """Runs one service as a child process for the length of a `with` block.
+
+    `on_log` receives each line of its standard error. `launcher` goes before its command, as
+    `taskset` would.
+    """
 
     def __init__(
         self,
@@ -75,7 +110,8 @@ class Service:
     ) -> None:
         is_verifier = isinstance(config, VerifierConfig)
         self.name = "verifier" if is_verifier else "draft"
-        self.config, self.address = config, config.listen
+        self.config = config
+        self.address = config.listen
         self._health_name = VERIFIER_SERVICE if is_verifier else GENERATION_SERVICE
         # -P: a folder in the working directory must not shadow an installed package.
         self._command = [*launcher, sys.executable, "-P", "-m", "draftwire_cli", self.name]
@@ -93,7 +129,8 @@ class Service:
             env=_environment(self._settings),
             encoding="utf-8",
             errors="replace",
-            process_group=0,  # Ctrl-C reaches only the parent, which stops the services in order
+            # Ctrl-C then reaches only the parent, which stops the services in order.
+            process_group=0,
         )
         self._log_reader = threading.Thread(target=self._read_log, daemon=True)
         self._log_reader.start()
@@ -105,12 +142,14 @@ class Service:
                 self._on_log(line.rstrip())
 
     def check(self) -> None:
-        if (status := self.process.poll()) is not None:
+        """Raises `StartupError` if the process has exited."""
+        status = self.process.poll()
+        if status is not None:
             self._log_reader.join()
             raise StartupError(f"the {self.name} service exited with status {status}")
 
     def model_info(self) -> GetModelInfoResponse:
-        """Of a verifier."""
+        """Asks this service, which must be a verifier, to describe its model."""
         with transport.channel(self.address) as channel:
             metadata = tuple(Credentials(token=self.config.token).metadata())
             return VerifierServiceStub(channel).GetModelInfo(
@@ -118,6 +157,7 @@ class Service:
             )
 
     def wait_ready(self, *others: Service) -> None:
+        """Blocks until the service is ready. Raises if it, or one of `others`, exits first."""
         with transport.channel(self.config.health_listen or self.address) as channel:
             while not health_of(channel, self._health_name):
                 for service in (self, *others):
@@ -125,7 +165,8 @@ class Service:
                 time.sleep(_POLL_SECONDS)
 
     def __exit__(self, *_: object) -> None:
-        with self.process:  # closes the pipes, and waits
+        # Leaving this block closes the pipes and waits for the process.
+        with self.process:
             self.process.terminate()
             try:
                 self.process.wait(self.config.grace_period + _EXIT_SECONDS)
@@ -135,10 +176,11 @@ class Service:
 
 
 class Pair:
-    """A verifier and its draft service. If either ends, the other is stopped."""
+    """Runs a verifier and its draft service as child processes, for the length of a `with` block."""
 
     def __init__(self, verifier: VerifierConfig, draft: DraftConfig, **logging: Any) -> None:
-        self.verifier, self.draft = Service(verifier, **logging), Service(draft, **logging)
+        self.verifier = Service(verifier, **logging)
+        self.draft = Service(draft, **logging)
         self.models = [(verifier.target_model, verifier.target_revision)]
         if draft.draft_model:
             self.models.append((draft.draft_model, draft.draft_revision))
@@ -151,15 +193,20 @@ class Pair:
         return self
 
     def wait_ready(self) -> None:
+        """Blocks until the pair can generate."""
         self.draft.wait_ready(self.verifier)
 
     def watch(self) -> None:
-        """Probes reach only the draft service, so the verifier's liveness is checked here."""
+        """Blocks until either service exits or the verifier fails liveness, then raises.
+
+        An orchestrator's probes reach only the draft service, so the verifier's liveness is checked
+        here.
+        """
         with transport.channel(self.verifier.address) as channel:
             while True:
                 self.verifier.check()
                 self.draft.check()
-                if health_of(channel, "") is False:
+                if health_of(channel, LIVENESS) is False:
                     raise StartupError("the verifier service is no longer alive")
                 time.sleep(_WATCH_SECONDS)
 

@@ -17,11 +17,12 @@ from draftwire_serving.telemetry.logs import FORMATTERS
 
 logger = logging.getLogger(__name__)
 
+# Set for a child service, which must stop when its parent closes its standard input.
 LIFELINE = "DRAFTWIRE_LIFELINE"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ENVIRONMENT = {
-    # Long enough to bridge the Python between two kernels, short enough not to spin against the
-    # other service after a pass. OpenMP reads it once, when torch is imported.
+    # How long OpenMP's threads spin before they sleep: long enough to span the Python code between
+    # two kernels, and short enough to leave the cores to the other service after a pass.
     "GOMP_SPINCOUNT": "30000",
     "GRPC_VERBOSITY": "ERROR",
     "TOKENIZERS_PARALLELISM": "false",
@@ -30,7 +31,10 @@ _ENVIRONMENT = {
 
 
 def prepare(log_level: str, log_format: str = "text") -> None:
-    """Call before torch is imported."""
+    """Sets up the environment and logging of a process that will run a model.
+
+    Call it before torch is imported, because OpenMP reads its variables only then.
+    """
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     handler = logging.StreamHandler()
@@ -50,41 +54,46 @@ def prepare(log_level: str, log_format: str = "text") -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if os.environ.get(LIFELINE):
-        threading.Thread(target=_follow_parent, name="lifeline", daemon=True).start()
+        threading.Thread(target=_stop_with_parent, name="lifeline", daemon=True).start()
 
 
-def _follow_parent() -> None:
-    """The parent holds our standard input open, so we stop even if it is killed."""
+def _stop_with_parent() -> None:
+    """Sends this process SIGTERM when standard input closes, even if the parent was killed."""
     while os.read(0, 1):
         pass
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def exit_on_signals(status: int = 0) -> None:
-    """Turns them into SystemExit, so that child processes are stopped on the way out."""
+    """Turns SIGINT and SIGTERM into SystemExit, so that child processes are stopped on exit."""
     for number in _SIGNALS:
         signal.signal(number, lambda *_: sys.exit(status))
 
 
 async def _serve(service: AbstractAsyncContextManager[Any]) -> None:
+    """Runs the service until a signal cancels this task, or vital work fails."""
     task = asyncio.current_task()
     assert task is not None
 
     def stop(number: int) -> None:
         if not task.cancelling():
             task.cancel()
-        elif number == signal.SIGINT:  # a second Ctrl-C does not wait for the streams
+        elif number == signal.SIGINT:
+            # A second Ctrl-C does not wait for the streams to drain.
             os._exit(130)
 
     for number in _SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop, number)
     async with service as running:
-        gc.freeze()  # a full collection over torch's and transformers' objects would stall a pass
-        for ended in (await asyncio.wait(running.vital, return_when=asyncio.FIRST_COMPLETED))[0]:
-            ended.result()
+        # A full garbage collection over torch's and transformers' objects would stall a pass.
+        gc.freeze()
+        ended, _ = await asyncio.wait(running.vital, return_when=asyncio.FIRST_COMPLETED)
+        for work in ended:
+            work.result()
 
 
 def serve_until_signalled(service: AbstractAsyncContextManager[Any]) -> None:
+    """Runs a service, then exits the process: with status 0 after a signal, and 1 after an error."""
     status = 1
     try:
         asyncio.run(_serve(service))

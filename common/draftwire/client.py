@@ -22,10 +22,12 @@ from draftwire.v1.generation_pb2_grpc import GenerationServiceStub
 Channel = TypeVar("Channel", grpc.Channel, grpc.aio.Channel)
 
 RESUME_SECONDS = 60.0
+# A channel pings twice in each stall timeout, and the services refuse pings that come too often.
+_MIN_STALL_SECONDS = 2
 
 
-class _Services(Generic[Channel]):
-    """The draft services that a client takes turns with."""
+class _ServicePool(Generic[Channel]):
+    """The draft services that a client spreads its requests over, in round-robin order."""
 
     def __init__(
         self, channels: Sequence[Channel], credentials: Credentials | None, resume_timeout: float
@@ -33,11 +35,13 @@ class _Services(Generic[Channel]):
         self.channels: Sequence[Channel] = channels
         self.closed = False
         self._stubs: list[Any] = [GenerationServiceStub(channel) for channel in channels]
-        self._credentials, self._resume_timeout = credentials or Credentials(), resume_timeout
-        self._turns = itertools.count(random.randrange(len(channels)))
+        self._credentials = credentials or Credentials()
+        self._resume_timeout = resume_timeout
+        self._round_robin = itertools.count(random.randrange(len(channels)))
 
-    def calls(self, resumption: Resumption) -> Iterator[Any]:
-        first = next(self._turns)
+    def attempts(self, resumption: Resumption) -> Iterator[Any]:
+        """Yields a new `Generate` call for each attempt, each on the next service."""
+        first = next(self._round_robin)
         for attempt in itertools.count(first):
             yield self._stubs[attempt % len(self._stubs)].Generate(
                 resumption.request,
@@ -45,28 +49,31 @@ class _Services(Generic[Channel]):
                 metadata=(*resumption.metadata, *self._credentials.metadata()),
             )
 
-    def follow(
+    def track(
         self, request: pb.GenerateRequest, timeout: float | None, request_id: str | None
     ) -> closing[Resumption]:
+        """Starts to record a generation, so that it can resume after a failure."""
         return closing(
             Resumption(request, timeout, request_id, self._resume_timeout, len(self._stubs))
         )
 
     def backoff(self, resumption: Resumption, failure: grpc.RpcError) -> float:
-        """Raises `failure` if it is final."""
-        if self.closed or (delay := resumption.backoff(failure)) is None:
+        """Returns the seconds to wait before the next attempt, or raises `failure` if it is final."""
+        delay = None if self.closed else resumption.backoff(failure)
+        if delay is None:
             raise failure
         return delay
 
 
-def _channels(
+def _open_channels(
     target: str | Channel,
     connect: Callable[[str, Credentials | None, float], Channel],
     credentials: Credentials | None,
     stall_timeout: float,
 ) -> list[Channel]:
-    if stall_timeout < 2:  # the services take a ping every half second at most
-        raise ValueError("stall_timeout must be at least 2 seconds")
+    """Returns a channel for each address in `target`, or the caller's channel if it is one."""
+    if stall_timeout < _MIN_STALL_SECONDS:
+        raise ValueError(f"stall_timeout must be at least {_MIN_STALL_SECONDS} seconds")
     if isinstance(target, str):
         addresses = transport.split_addresses(target)
         return [connect(address, credentials, stall_timeout) for address in addresses]
@@ -76,11 +83,11 @@ def _channels(
 
 
 class Client:
-    """A blocking client. Threads may share one.
+    """A blocking client for the draft service. Threads may share one.
 
-    `target` is one or more addresses with commas between them, or a channel. When a draft service
-    dies, or answers no ping for `stall_timeout` seconds, its generations resume on the next. They
-    keep trying for `resume_timeout` seconds; 0 turns that off.
+    `target` is a gRPC channel, or one or more addresses with commas between them. When a draft
+    service dies, or answers no ping for `stall_timeout` seconds, its generations resume on the next
+    address. They keep trying for `resume_timeout` seconds, and 0 turns resuming off.
     """
 
     def __init__(
@@ -91,8 +98,8 @@ class Client:
         resume_timeout: float = RESUME_SECONDS,
         stall_timeout: float = transport.STALL_SECONDS,
     ) -> None:
-        channels = _channels(target, transport.channel, credentials, stall_timeout)
-        self._services = _Services(channels, credentials, resume_timeout)
+        channels = _open_channels(target, transport.channel, credentials, stall_timeout)
+        self._pool = _ServicePool(channels, credentials, resume_timeout)
 
     def stream(
         self,
@@ -103,16 +110,16 @@ class Client:
         **options: Unpack[Options],
     ) -> Generator[pb.GenerateResponse, None, None]:
         """Yields the reply as it arrives. Closing the generator cancels the generation."""
-        services = self._services
-        with services.follow(build_request(prompt, **options), timeout, request_id) as resumption:
-            for call in services.calls(resumption):
+        pool = self._pool
+        with pool.track(build_request(prompt, **options), timeout, request_id) as resumption:
+            for call in pool.attempts(resumption):
                 try:
-                    yield from filter(resumption.is_news, call)
+                    yield from filter(resumption.observe, call)
                     return
                 except grpc.RpcError as failure:
                     if resumption.finished:
                         return
-                    time.sleep(services.backoff(resumption, failure))
+                    time.sleep(pool.backoff(resumption, failure))
                 finally:
                     call.cancel()
 
@@ -124,11 +131,13 @@ class Client:
         request_id: str | None = None,
         **options: Unpack[Options],
     ) -> Reply:
+        """Returns the whole reply once it has finished."""
         return Reply.join(self.stream(prompt, timeout=timeout, request_id=request_id, **options))
 
     def close(self) -> None:
-        self._services.closed = True
-        for channel in self._services.channels:
+        """Closes the channels, which ends any generation that is still running."""
+        self._pool.closed = True
+        for channel in self._pool.channels:
             channel.close()
 
     def __enter__(self) -> Self:
@@ -139,7 +148,7 @@ class Client:
 
 
 class AsyncClient:
-    """`Client` for asyncio. Create it inside the event loop that will use it."""
+    """The asyncio version of `Client`. Create it inside the event loop that will use it."""
 
     def __init__(
         self,
@@ -149,8 +158,8 @@ class AsyncClient:
         resume_timeout: float = RESUME_SECONDS,
         stall_timeout: float = transport.STALL_SECONDS,
     ) -> None:
-        channels = _channels(target, transport.async_channel, credentials, stall_timeout)
-        self._services = _Services(channels, credentials, resume_timeout)
+        channels = _open_channels(target, transport.async_channel, credentials, stall_timeout)
+        self._pool = _ServicePool(channels, credentials, resume_timeout)
 
     async def stream(
         self,
@@ -161,18 +170,18 @@ class AsyncClient:
         **options: Unpack[Options],
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         """Yields the reply as it arrives. Closing the generator cancels the generation."""
-        services = self._services
-        with services.follow(build_request(prompt, **options), timeout, request_id) as resumption:
-            for call in services.calls(resumption):
+        pool = self._pool
+        with pool.track(build_request(prompt, **options), timeout, request_id) as resumption:
+            for call in pool.attempts(resumption):
                 try:
                     async for response in call:
-                        if resumption.is_news(response):
+                        if resumption.observe(response):
                             yield response
                     return
                 except grpc.RpcError as failure:
                     if resumption.finished:
                         return
-                    await asyncio.sleep(services.backoff(resumption, failure))
+                    await asyncio.sleep(pool.backoff(resumption, failure))
                 finally:
                     call.cancel()
 
@@ -184,13 +193,15 @@ class AsyncClient:
         request_id: str | None = None,
         **options: Unpack[Options],
     ) -> Reply:
+        """Returns the whole reply once it has finished."""
         responses = self.stream(prompt, timeout=timeout, request_id=request_id, **options)
         async with aclosing(responses):
             return Reply.join([response async for response in responses])
 
     async def close(self) -> None:
-        self._services.closed = True
-        for channel in self._services.channels:
+        """Closes the channels, which ends any generation that is still running."""
+        self._pool.closed = True
+        for channel in self._pool.channels:
             await channel.close()
 
     async def __aenter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""What a caller presents and trusts, and the files that hold it."""
+"""A client's TLS settings and bearer token, and readers for the files that hold them."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ import grpc
 from draftwire.watched import Watched
 
 File = str | PathLike[str]
+# Printable ASCII with no spaces, which any HTTP header can carry.
 _TOKEN = re.compile(r"[!-~]+")
 
 
 def read_tokens(token: str | None, path: File | None) -> list[str]:
-    """`token`, then the file's, one to a line."""
+    """Returns `token` if it is given, followed by the tokens in the file, one to a line."""
     lines = Path(path).read_text("utf-8-sig", "replace").splitlines() if path else []
     listed = [line.strip() for line in lines if line.strip()]
     if path and not listed:
@@ -28,16 +29,21 @@ def read_tokens(token: str | None, path: File | None) -> list[str]:
 
 
 def read_identity(cert: File, key: File) -> tuple[bytes, bytes]:
-    """The key and its chain. They are checked here, since gRPC would only fail each handshake."""
-    pair = Path(key).read_bytes(), Path(cert).read_bytes()
+    """Returns a PEM private key and its certificate chain.
+
+    They are checked here, because gRPC would accept a bad pair and then fail every handshake.
+    """
+    key_pem = Path(key).read_bytes()
+    chain_pem = Path(cert).read_bytes()
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
     except ssl.SSLError:
         raise ValueError(f"{cert} and {key} are not a PEM certificate and its plain key") from None
-    return pair
+    return key_pem, chain_pem
 
 
 def read_authorities(path: File) -> bytes:
+    """Returns the PEM certificates of the authorities to trust, after checking that they parse."""
     authorities = Path(path).read_bytes()
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
@@ -47,10 +53,11 @@ def read_authorities(path: File) -> bytes:
 
 
 class Credentials:
-    """TLS and a bearer token, for a client. Each TLS argument turns TLS on.
+    """A client's TLS settings and bearer token. Giving any TLS argument turns TLS on.
 
-    Without `tls_ca` the public authorities are trusted. `tls_name` is the name that the server's
-    certificate must have, if not the address's. Of a `token_file`, the first line is sent.
+    Without `tls_ca`, the public authorities are trusted. `tls_name` is the name that the server's
+    certificate must have, if that differs from the address. The first line of `token_file` is the
+    token to send. Files are read again when they change.
     """
 
     def __init__(
@@ -80,11 +87,16 @@ class Credentials:
 
     @property
     def version(self) -> int:
-        """Changes when a certificate is renewed. A channel keeps those that it was made with."""
+        """A number that changes when a certificate is renewed.
+
+        A channel keeps the certificates that it was opened with, so open a new one then.
+        """
         return hash(self._pem.value)
 
     def for_channel(self) -> grpc.ChannelCredentials | None:
+        """Returns gRPC's channel credentials, or None for plain text."""
         return grpc.ssl_channel_credentials(*self._pem.value) if self._uses_tls else None
 
     def metadata(self) -> list[tuple[str, str]]:
+        """Returns the headers that carry the token, if there is one."""
         return [("authorization", f"Bearer {token}") for token in self._tokens.value[:1]]

@@ -1,9 +1,10 @@
-"""Seconds to and from protobuf's Duration."""
+"""Converts between seconds and protobuf's `Duration`."""
 
 from google.protobuf.duration_pb2 import Duration
 
 
 def to_duration(seconds: float) -> Duration:
+    """Converts seconds to a `Duration`. A negative time becomes zero."""
     whole, nanos = divmod(round(max(seconds, 0) * 1e9), 10**9)
     return Duration(seconds=whole, nanos=nanos)
 

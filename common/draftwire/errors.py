@@ -66,6 +66,7 @@ class RequestError(Exception):
         return status
 
     def trailers(self) -> tuple[tuple[str, str | bytes], ...]:
+        """Returns the trailing metadata with which a handler aborts its call."""
         details = (_DETAILS_KEY, self.to_status().SerializeToString())
         if self.retry_after is None:
             return (details,)
@@ -82,7 +83,8 @@ class RequestError(Exception):
                 detail.Unpack(known)
         if info.domain != _DOMAIN:
             return None
-        for violation in bad_request.field_violations:
+        if bad_request.field_violations:
+            violation = bad_request.field_violations[0]
             return InvalidFieldError(
                 violation.field, violation.description, info.reason, status.message
             )

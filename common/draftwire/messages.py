@@ -49,13 +49,13 @@ class Options(TypedDict, total=False):
     regex: str | None
     choices: Sequence[str] | None
     tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: (
-        str | Mapping[str, Any] | None
-    )  # "auto", "none", "required", or OpenAI's named form
+    # "auto", "none", "required", or OpenAI's object that names one function.
+    tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
 
 
+# The field of `GenerateRequest` that holds each option. Other options are at its top level.
 _GROUP_OF_OPTION = {
     name: group
     for group, message in (
@@ -74,47 +74,49 @@ _TOOL_CHOICES = {
 }
 
 
-def _json(value: object) -> str:
+def _as_json(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _message(turn: Mapping[str, Any]) -> pb.ChatMessage:
+def _chat_message(turn: Mapping[str, Any]) -> pb.ChatMessage:
     calls = [
         pb.ToolCall(
-            id=own.get("id"),
-            name=own["function"]["name"],
-            arguments=_json(own["function"]["arguments"]),
+            id=call.get("id"),
+            name=call["function"]["name"],
+            arguments=_as_json(call["function"]["arguments"]),
         )
-        for own in turn.get("tool_calls") or ()
+        for call in turn.get("tool_calls") or ()
     ]
     fields: dict[str, Any] = {**turn, "tool_calls": calls}
     return pb.ChatMessage(**fields)
 
 
 def _with_prompt(prompt: Prompt) -> pb.GenerateRequest:
+    """Returns a new request that holds the prompt. A whole request is copied."""
     if isinstance(prompt, pb.GenerateRequest):
         return pb.GenerateRequest.FromString(prompt.SerializeToString())
     if isinstance(prompt, str):
         return pb.GenerateRequest(text=prompt)
     if len(prompt) and isinstance(prompt[0], Mapping):
-        messages = map(_message, cast("Sequence[Mapping[str, Any]]", prompt))
+        messages = map(_chat_message, cast("Sequence[Mapping[str, Any]]", prompt))
         return pb.GenerateRequest(chat=pb.Chat(messages=messages))
     return pb.GenerateRequest(tokens=pb.Tokens(ids=cast("Sequence[int]", prompt)))
 
 
-def _field(name: str, value: Any) -> tuple[str, Any]:
-    """An option as the request has it."""
+def _to_field(name: str, value: Any) -> tuple[str, Any]:
+    """Returns the name and value of the protobuf field that carries an option."""
     if name in ("stop_strings", "choices") and isinstance(value, str):
-        value = [value]  # protobuf would take each character for one
+        # protobuf would treat each character of a bare string as one entry.
+        value = [value]
     match name:
         case "choices":
             return name, {"texts": value}
         case "json_schema":
-            return name, _json(value)
+            return name, _as_json(value)
         case "tools":
-            return name, list(map(_json, value))
+            return name, list(map(_as_json, value))
         case "chat_template_kwargs":
-            return "template_kwargs", _json(value)
+            return "template_kwargs", _as_json(value)
         case "tool_choice" if isinstance(value, Mapping):
             return "tool_name", value["function"]["name"]
         case "tool_choice":
@@ -122,8 +124,11 @@ def _field(name: str, value: Any) -> tuple[str, Any]:
     return name, value
 
 
-def _option(request: pb.GenerateRequest, option: str, value: Any) -> pb.GenerateRequest:
-    name, value = _field(option, value)
+def _request_with_option(
+    request: pb.GenerateRequest, option: str, value: Any
+) -> pb.GenerateRequest:
+    """Returns a request with only this option set, for merging into `request`."""
+    name, value = _to_field(option, value)
     group = _GROUP_OF_OPTION.get(name)
     if group == "chat" and not request.HasField("chat"):
         raise ValueError("the prompt must be a chat")
@@ -138,7 +143,7 @@ def _option(request: pb.GenerateRequest, option: str, value: Any) -> pb.Generate
 
 
 def build_request(prompt: Prompt, **options: Unpack[Options]) -> pb.GenerateRequest:
-    """The request that the clients send for a prompt and options."""
+    """Builds the request that the clients send. Raises `InvalidOptionError` for a bad value."""
     if unknown := options.keys() - Options.__annotations__:
         raise TypeError(f"unknown option {min(unknown)!r}")
     name = "prompt"
@@ -146,13 +151,14 @@ def build_request(prompt: Prompt, **options: Unpack[Options]) -> pb.GenerateRequ
         request = _with_prompt(prompt)
         for name, value in options.items():
             if value is not None:
-                request.MergeFrom(_option(request, name, value))
+                request.MergeFrom(_request_with_option(request, name, value))
     except (KeyError, TypeError, ValueError) as error:
         raise InvalidOptionError(name, str(error)) from None
     return request
 
 
 def join_calls(pieces: Iterable[pb.ToolCall]) -> list[pb.ToolCall]:
+    """Joins the streamed pieces of tool calls into whole calls."""
     calls: dict[int, pb.ToolCall] = {}
     for piece in pieces:
         call = calls.setdefault(
@@ -164,7 +170,7 @@ def join_calls(pieces: Iterable[pb.ToolCall]) -> list[pb.ToolCall]:
 
 @dataclass(frozen=True)
 class Reply:
-    """A whole generation."""
+    """A whole generation, joined from its streamed responses."""
 
     text: str
     token_ids: list[int]
@@ -176,6 +182,7 @@ class Reply:
 
     @classmethod
     def join(cls, responses: Iterable[pb.GenerateResponse]) -> Self:
+        """Joins the responses of one finished generation."""
         pieces = list(responses)
         return cls(
             text="".join(piece.text for piece in pieces),
@@ -189,14 +196,14 @@ class Reply:
 
     @property
     def message(self) -> dict[str, Any]:
-        """The reply as the next turn of its chat."""
+        """The reply as an assistant message, to append to the chat for its next turn."""
         calls = [
             {
-                "id": own.id,
+                "id": call.id,
                 "type": "function",
-                "function": {"name": own.name, "arguments": own.arguments},
+                "function": {"name": call.name, "arguments": call.arguments},
             }
-            for own in self.tool_calls
+            for call in self.tool_calls
         ]
         return {
             "role": "assistant",

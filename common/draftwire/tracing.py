@@ -17,6 +17,7 @@ REQUEST_ID_FORM = re.compile(r"[!-~]{1,128}")
 
 
 def rpc_attributes(method: str) -> dict[str, AttributeValue]:
+    """Returns the attributes that OpenTelemetry's conventions give every span of an RPC."""
     return {"rpc.system.name": "grpc", "rpc.method": method}
 
 
@@ -33,12 +34,13 @@ def start_client_span(tracer: Tracer, method: str, context: Context | None = Non
 
 
 def end_client_span(span: Span, code: grpc.StatusCode) -> None:
-    """A caller that stops reading has not failed."""
+    """Ends an outgoing call's span. Cancellation by the caller does not count as an error."""
     span.set_attribute("rpc.status_code", code.name)
     end_span(span, code, failed=code not in (grpc.StatusCode.OK, grpc.StatusCode.CANCELLED))
 
 
 def end_span(span: Span, code: grpc.StatusCode, *, failed: bool) -> None:
+    """Ends a span, and marks it as an error of type `code` if it `failed`."""
     if failed:
         span.set_attribute("error.type", code.name)
         span.set_status(StatusCode.ERROR)
@@ -46,7 +48,7 @@ def end_span(span: Span, code: grpc.StatusCode, *, failed: bool) -> None:
 
 
 def carried(span: Span, request_id: str, context: Context | None = None) -> list[tuple[str, str]]:
-    """The metadata that makes a call a child of `span`."""
+    """Returns the gRPC metadata that carries the request id and makes a call a child of `span`."""
     carrier = {REQUEST_ID: request_id}
     propagate.inject(carrier, trace.set_span_in_context(span, context))
     return [(key.lower(), value) for key, value in carrier.items()]

@@ -1,4 +1,7 @@
-"""The gRPC settings of every channel and server, in one place: gRPC ignores unknown keys silently."""
+"""Opens gRPC channels, and holds the options of every channel and server.
+
+The options are kept in one place because gRPC silently ignores a misspelt key.
+"""
 
 from __future__ import annotations
 
@@ -16,28 +19,30 @@ MAX_MESSAGE_BYTES = 16 << 20
 STALL_SECONDS = 30.0
 
 
-def _shared(stall_timeout: float) -> list[tuple[str, int | str]]:
-    """A peer that answers no ping is given up within `stall_timeout`."""
-    half = round(500 * stall_timeout)
+def _common_options(stall_timeout: float) -> list[tuple[str, int | str]]:
+    """Returns the options with which a peer that answers no ping is dropped in `stall_timeout`."""
+    half_ms = round(500 * stall_timeout)
     return [
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-        ("grpc.keepalive_time_ms", half),
-        ("grpc.keepalive_timeout_ms", half),
-        ("grpc.http2.ping_timeout_ms", half),
-        ("grpc.http2.max_pings_without_data", 0),  # a queued stream is silent for long
+        ("grpc.keepalive_time_ms", half_ms),
+        ("grpc.keepalive_timeout_ms", half_ms),
+        ("grpc.http2.ping_timeout_ms", half_ms),
+        # Keep pinging without limit, because a queued stream can be silent for a long time.
+        ("grpc.http2.max_pings_without_data", 0),
     ]
 
 
 SERVER_OPTIONS = (
-    *_shared(STALL_SECONDS),
-    ("grpc.so_reuseport", 0),  # or a second server would share the port, and half the requests
+    *_common_options(STALL_SECONDS),
+    # Otherwise a second server could bind the same port, and would take half of the requests.
+    ("grpc.so_reuseport", 0),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
 )
 
 
 def split_addresses(addresses: str) -> list[str]:
-    """A list with commas. gRPC's own `ipv4:A,B` form is one address."""
+    """Splits a list with commas, and drops repeats. gRPC's `ipv4:A,B` form stays one address."""
     if addresses.startswith(("ipv4:", "ipv6:")):
         return [addresses]
     return list(dict.fromkeys(address.strip() for address in addresses.split(",")))
@@ -50,29 +55,33 @@ def _open(
     stall_timeout: float,
     authority: str | None,
 ) -> Any:
+    """Opens a channel through `api`, which is `grpc` or `grpc.aio`."""
     options = [
-        *_shared(stall_timeout),
+        *_common_options(stall_timeout),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1_000),
-        (
-            "grpc.min_reconnect_backoff_ms",
-            round(500 * stall_timeout),
-        ),  # the connect timeout, in fact
-        ("grpc.lb_policy_name", "round_robin"),  # over all of a name's addresses
+        # Despite its name, this option is the timeout for connecting.
+        ("grpc.min_reconnect_backoff_ms", round(500 * stall_timeout)),
+        # Spread calls over all the addresses that a DNS name has.
+        ("grpc.lb_policy_name", "round_robin"),
         ("grpc.dns_min_time_between_resolutions_ms", 1_000),
-        # Or a new channel would take over another's connection, stalled or backing off.
+        # Otherwise a new channel would reuse another's connection, even one that has stalled.
         ("grpc.use_local_subchannel_pool", 1),
     ]
-    if authority := (credentials and credentials.tls_name) or authority:
+    if credentials and credentials.tls_name:
+        authority = credentials.tls_name
+    if authority:
         options.append(("grpc.default_authority", authority))
-    if secure := credentials and credentials.for_channel():
-        return api.secure_channel(address, secure, options)
+    tls = credentials.for_channel() if credentials else None
+    if tls:
+        return api.secure_channel(address, tls, options)
     return api.insecure_channel(address, options)
 
 
 def channel(
     address: str, credentials: Credentials | None = None, stall_timeout: float = STALL_SECONDS
 ) -> grpc.Channel:
+    """Opens a blocking channel with Draftwire's keepalive and reconnection settings."""
     return cast("grpc.Channel", _open(grpc, address, credentials, stall_timeout, None))
 
 
@@ -82,7 +91,10 @@ def async_channel(
     stall_timeout: float = STALL_SECONDS,
     authority: str | None = None,
 ) -> grpc.aio.Channel:
-    """`authority` is the name that `address` was resolved from, for proxies and certificates."""
+    """Opens an asyncio channel with Draftwire's keepalive and reconnection settings.
+
+    `authority` is the name that `address` was resolved from, which proxies and certificates need.
+    """
     return cast("grpc.aio.Channel", _open(grpc.aio, address, credentials, stall_timeout, authority))
 
 
@@ -100,5 +112,6 @@ async def send(call: Any, message: Message) -> None:
 
 
 async def half_close(call: Any) -> None:
+    """Tells the server that no more messages will come. Does nothing if the call has ended."""
     with suppress(grpc.aio.InternalError):  # the stream has ended, as in `send`
         await call.done_writing()

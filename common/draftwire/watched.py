@@ -1,4 +1,4 @@
-"""Settings that live in files, and change while a service runs."""
+"""Values that are read from files, and may change while a service runs."""
 
 from __future__ import annotations
 
@@ -11,24 +11,32 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+# Short enough for a rotated secret to apply at once, long enough to keep file reads off each call.
 _REREAD_SECONDS = 1.0
 
 
 class Watched(Generic[T]):
-    """The first read may raise. After it, a file that is gone or half written changes nothing."""
+    """Caches what `read` returns, and reads it again once it is a second old.
+
+    The first read may raise. If a later one fails, as when a file is half written, the last good
+    value stays in use and a warning is logged once.
+    """
 
     def __init__(self, read: Callable[[], T]) -> None:
-        self._read, self._value, self._read_at = read, read(), time.monotonic()
-        self._complaint = ""
+        self._read = read
+        self._value = read()
+        self._read_at = time.monotonic()
+        self._last_error = ""
 
     @property
     def value(self) -> T:
         if time.monotonic() - self._read_at >= _REREAD_SECONDS:
             self._read_at = time.monotonic()
             try:
-                self._value, self._complaint = self._read(), ""
+                self._value = self._read()
+                self._last_error = ""
             except (OSError, ValueError) as error:
-                if str(error) != self._complaint:
+                if str(error) != self._last_error:
                     logger.warning("%s. The last good value stays in use.", error)
-                self._complaint = str(error)
+                self._last_error = str(error)
         return self._value

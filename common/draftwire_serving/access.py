@@ -1,4 +1,4 @@
-"""Who may call a service: its side of TLS, and its bearer tokens."""
+"""Access control for a service: server-side TLS and bearer tokens."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import hmac
 import logging
 import ssl
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from opentelemetry.metrics import Meter
@@ -19,7 +19,8 @@ from draftwire_serving.config import ServiceConfig
 
 logger = logging.getLogger(__name__)
 
-_OPEN_METHODS = "/grpc.health.v1.Health/"  # probes carry no token
+# Health checks need no token, because Kubernetes' probes cannot send one.
+_OPEN_METHODS = "/grpc.health.v1.Health/"
 TOKEN_NEEDED = "send a valid token as `authorization: Bearer TOKEN`"
 
 
@@ -29,8 +30,20 @@ def is_local(address: str) -> bool:
     return address.startswith("unix:") or (parsed is not None and parsed.is_loopback)
 
 
+class _ServerPem(NamedTuple):
+    """The contents of the server's TLS files."""
+
+    key_and_chain: tuple[bytes, bytes]
+    client_authorities: bytes | None
+
+    def for_grpc(self) -> grpc.ServerCertificateConfiguration:
+        return grpc.ssl_server_certificate_configuration(
+            [self.key_and_chain], self.client_authorities
+        )
+
+
 class Access:
-    """Tokens and certificates are read again when their files change."""
+    """A service's certificates and accepted tokens. Both are read again when their files change."""
 
     def __init__(self, config: ServiceConfig, meter: Meter) -> None:
         self._config = config
@@ -44,14 +57,15 @@ class Access:
         )
         self._refusals.add(0)
 
-    def _read_pem(self) -> tuple[tuple[bytes, bytes], bytes | None] | None:
+    def _read_pem(self) -> _ServerPem | None:
         config = self._config
         if not (config.tls_cert and config.tls_key):
             return None
         authorities = read_authorities(config.tls_client_ca) if config.tls_client_ca else None
-        return read_identity(config.tls_cert, config.tls_key), authorities
+        return _ServerPem(read_identity(config.tls_cert, config.tls_key), authorities)
 
     def warn_if_open(self, address: str) -> None:
+        """Logs a warning if other hosts can call `address` with no TLS, token or mesh."""
         protected = self._tokens.value or self._pem.value or self._config.behind_mesh
         if not (protected or is_local(address)):
             logger.warning(
@@ -61,25 +75,29 @@ class Access:
             )
 
     def server_credentials(self) -> grpc.ServerCredentials | None:
+        """Returns the TLS credentials for the gRPC server, or None for plain text."""
         in_use = self._pem.value
         if in_use is None:
             return None
 
         def renewed() -> grpc.ServerCertificateConfiguration | None:
             nonlocal in_use
-            if (pem := self._pem.value) is None or pem == in_use:
+            pem = self._pem.value
+            if pem is None or pem == in_use:
                 return None
             in_use = pem
-            return grpc.ssl_server_certificate_configuration([pem[0]], pem[1])
+            return pem.for_grpc()
 
-        first = grpc.ssl_server_certificate_configuration([in_use[0]], in_use[1])
-        fetcher: Any = renewed  # the stubs do not know that None keeps the certificate
-        return grpc.dynamic_ssl_server_credentials(first, fetcher, in_use[1] is not None)
+        # gRPC's type stubs do not know that returning None keeps the current certificate.
+        fetcher: Any = renewed
+        require_client_cert = in_use.client_authorities is not None
+        return grpc.dynamic_ssl_server_credentials(in_use.for_grpc(), fetcher, require_client_cert)
 
     def ssl_context(self) -> ssl.SSLContext | None:
-        """The same TLS, for HTTP."""
+        """Returns the same TLS settings for the HTTP server, or None for plain text."""
         config = self._config
-        if (in_use := self._pem.value) is None:
+        in_use = self._pem.value
+        if in_use is None:
             return None
 
         def build() -> ssl.SSLContext:
@@ -96,15 +114,19 @@ class Access:
         def choose(connection: Any, *_: object) -> None:
             nonlocal in_use, current
             if self._pem.value != in_use:
-                current, in_use = build(), self._pem.value
+                current = build()
+                in_use = self._pem.value
             connection.context = current
 
-        first.sni_callback = choose  # it runs at each handshake
+        # The callback runs at each handshake, so it can swap in a renewed certificate.
+        first.sni_callback = choose
         return first
 
     def allows(self, authorization: str) -> bool:
+        """Returns whether a call with this `authorization` header may proceed, and counts refusals."""
         scheme, _, offered = authorization.partition(" ")
-        tokens, given = self._tokens.value, offered.strip().encode(errors="replace")
+        tokens = self._tokens.value
+        given = offered.strip().encode(errors="replace")
         known = any(hmac.compare_digest(given, token.encode()) for token in tokens)
         if not tokens or (known and scheme.lower() == "bearer"):
             return True
@@ -113,7 +135,10 @@ class Access:
 
 
 class TokenCheck(grpc.aio.ServerInterceptor):
-    """It only picks a handler and wraps none, so streaming handlers work as they do without it."""
+    """Refuses gRPC calls that have no valid bearer token.
+
+    It chooses a handler and wraps none, so streaming handlers behave exactly as they do without it.
+    """
 
     def __init__(self, access: Access) -> None:
         self._access = access
@@ -122,9 +147,8 @@ class TokenCheck(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[Any], Any], handler_call_details: Any
     ) -> Any:
         authorization = dict(handler_call_details.invocation_metadata).get("authorization", "")
-        if handler_call_details.method.startswith(_OPEN_METHODS) or self._access.allows(
-            authorization
-        ):
+        is_open = handler_call_details.method.startswith(_OPEN_METHODS)
+        if is_open or self._access.allows(authorization):
             return await continuation(handler_call_details)
         return grpc.stream_stream_rpc_method_handler(_refuse)
 

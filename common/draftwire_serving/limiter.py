@@ -1,4 +1,4 @@
-"""Admits a service's streams up to a limit, and sees them out when the service stops."""
+"""Admits a service's streams up to a limit, and drains them when the service stops."""
 
 from __future__ import annotations
 
@@ -15,15 +15,25 @@ from draftwire_serving.tasks import run_together
 
 logger = logging.getLogger(__name__)
 
+# The delay that a refused caller is asked to wait before it tries again.
 _BUSY_RETRY_SECONDS = 1.0
+# How often draining checks whether the last stream has finished.
 _POLL_SECONDS = 0.02
 
 
 class StreamLimiter:
+    """Counts a service's open streams, and refuses more while it is loading, full or stopping.
+
+    Refusals name the `service`, and the `limit_flags` that set its `limit`.
+    """
+
     def __init__(self, service: str, limit: int, limit_flags: str) -> None:
-        self._service, self._limit, self._limit_flags = service, limit, limit_flags
+        self._service = service
+        self._limit = limit
+        self._limit_flags = limit_flags
         self._closed_because: str | None = "is not ready yet"
-        self._streams: set[asyncio.Future[RequestError]] = set()  # setting one ends its stream
+        # One future for each open stream. Setting its result ends the stream with that error.
+        self._streams: set[asyncio.Future[RequestError]] = set()
 
     def __len__(self) -> int:
         return len(self._streams)
@@ -33,9 +43,11 @@ class StreamLimiter:
         return self._closed_because is None
 
     def open(self) -> None:
+        """Starts to admit streams."""
         self._closed_because = None
 
     def check_open(self) -> None:
+        """Raises a retryable UNAVAILABLE if the service is loading or stopping."""
         if not self.is_open:
             raise self._refusal()
 
@@ -44,6 +56,7 @@ class StreamLimiter:
         return RequestError(grpc.StatusCode.UNAVAILABLE, message, retry_after=0)
 
     async def serve(self, stream: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Runs `stream` if there is room. Raises `RequestError` if it is refused or drained."""
         self.check_open()
         if len(self) >= self._limit:
             raise RequestError(
@@ -63,7 +76,11 @@ class StreamLimiter:
             self._streams.remove(ending)
 
     async def drain(self, grace: float, is_working: Callable[[], bool]) -> None:
-        """Streams get `grace` seconds to finish, and are then told to resume elsewhere."""
+        """Stops admitting streams, and gives the open ones `grace` seconds to finish.
+
+        Those that remain are told to resume elsewhere. The wait ends early if `is_working` turns
+        false.
+        """
         self._closed_because = "is stopping"
         deadline = time.monotonic() + grace
         if self._streams:
@@ -72,12 +89,10 @@ class StreamLimiter:
             if not is_working():
                 break
             await asyncio.sleep(_POLL_SECONDS)
-        # A failure carries no leave to retry, since one of these streams may have caused it.
-        failure = f"the {self._service} failed"
         for ending in self._streams:
             if not ending.done():
-                ending.set_result(
-                    self._refusal()
-                    if is_working()
-                    else RequestError(grpc.StatusCode.UNAVAILABLE, failure)
-                )
+                ending.set_result(self._refusal() if is_working() else self._failure())
+
+    def _failure(self) -> RequestError:
+        # This error invites no retry, because one of the open streams may have caused the failure.
+        return RequestError(grpc.StatusCode.UNAVAILABLE, f"the {self._service} failed")

@@ -26,9 +26,16 @@ logger = logging.getLogger(__name__)
 
 GENERATION_SERVICE = "draftwire.v1.GenerationService"
 VERIFIER_SERVICE = "draftwire.v1.VerifierService"
-_FLUSH_SECONDS = 1.0  # for the last statuses to leave
-_NOTICE_SECONDS = 2.0  # for health checks to see NOT_SERVING, before the port closes
+# The name under which gRPC health reports liveness.
+LIVENESS = ""
+# Time for the last calls' statuses to be sent before the server stops.
+_FLUSH_SECONDS = 1.0
+# Time for load balancers' health checks to see NOT_SERVING before the port closes.
+_NOTICE_SECONDS = 2.0
+# How often liveness and readiness are evaluated.
 _WATCH_SECONDS = 0.2
+# A service that takes longer to answer a health check counts as not answering.
+_HEALTH_TIMEOUT_SECONDS = 2
 
 T = TypeVar("T")
 Handler = Callable[[Any, Any, Any], Coroutine[Any, Any, T]]
@@ -37,6 +44,7 @@ Handler = Callable[[Any, Any, Any], Coroutine[Any, Any, T]]
 def _bind(
     server: grpc.aio.Server, address: str, credentials: grpc.ServerCredentials | None = None
 ) -> str:
+    """Binds a port, and returns the address with the port that was chosen if it asked for 0."""
     try:
         if credentials:
             port = server.add_secure_port(address, credentials)
@@ -50,13 +58,15 @@ def _bind(
 
 
 class Listener:
-    """Binds at once, so that a taken port is reported before any model loads.
+    """A service's gRPC server, with health checks and reflection.
 
-    In health, "" is liveness and the service's own name is readiness.
+    It binds its port when it is created, so that a port in use is reported before any model loads.
+    gRPC health reports liveness under the empty name, and readiness under the service's name.
     """
 
     def __init__(self, service: str, config: ServiceConfig, access: Access) -> None:
-        self._service, self._grace = service, config.grace_period
+        self._service = service
+        self._grace = config.grace_period
         self.server = grpc.aio.server(
             interceptors=[TokenCheck(access)], options=transport.SERVER_OPTIONS
         )
@@ -65,13 +75,14 @@ class Listener:
         self.address = _bind(self.server, config.listen, access.server_credentials())
         access.warn_if_open(self.address)
         self._servers = [self.server]
-        if config.health_listen:  # Kubernetes' gRPC probes do not speak TLS
+        if config.health_listen:
+            # Kubernetes' gRPC probes do not speak TLS, so they get a server of their own.
             self._servers.append(grpc.aio.server(options=transport.SERVER_OPTIONS))
             _bind(self._servers[-1], config.health_listen)
         self._health: Any = health.aio.HealthServicer()
         for server in self._servers:
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        self._states = {"": True}
+        self._states = {LIVENESS: True}
         self._stopping: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
@@ -88,10 +99,11 @@ class Listener:
             await self._stopping
 
     async def _report(self, name: str, is_good: bool) -> bool:
-        """Returns whether that is news."""
+        """Sets a health status, and returns whether it changed."""
         if self._states.get(name) == is_good:
             return False
-        self._states[name], status = is_good, health_pb2.HealthCheckResponse
+        self._states[name] = is_good
+        status = health_pb2.HealthCheckResponse
         await self._health.set(name, status.SERVING if is_good else status.NOT_SERVING)
         return True
 
@@ -99,12 +111,17 @@ class Listener:
     async def serving(
         self, limiter: StreamLimiter, is_alive: Callable[[], bool], can_serve: Callable[[], bool]
     ) -> AsyncIterator[None]:
-        """Opens the gate and keeps health current. At the end, drains it."""
+        """Admits streams and keeps health current. When the block ends, it drains the streams."""
 
         async def update() -> None:
-            if await self._report("", alive := is_alive()) and not alive:
-                logger.error("Liveness fails: the model's thread is dead, or past --hang-timeout.")
-            if await self._report(self._service, ready := limiter.is_open and can_serve()):
+            alive = is_alive()
+            if await self._report(LIVENESS, alive) and not alive:
+                logger.error(
+                    "Liveness fails: the model's thread has died, or one step has taken longer "
+                    "than --hang-timeout."
+                )
+            ready = limiter.is_open and can_serve()
+            if await self._report(self._service, ready):
                 state = "ready" if ready else "not ready"
                 logger.info("%s is %s on %s", self._service, state, self.address)
 
@@ -114,7 +131,7 @@ class Listener:
                 await update()
 
         async def go_away() -> None:
-            """Connections that stay open would bring every new call to this service, to be refused."""
+            """Closes the port and sends GOAWAY, so that callers take their new calls elsewhere."""
             await asyncio.sleep(_NOTICE_SECONDS)
             self._stopping = asyncio.create_task(self.server.stop(self._grace + _FLUSH_SECONDS))
 
@@ -130,7 +147,7 @@ class Listener:
 
 
 def reports_errors(handler: Handler[T]) -> Handler[T]:
-    """Ends the call with the status of a `RequestError`."""
+    """Wraps a gRPC handler so that a `RequestError` ends the call with that error's status."""
 
     @functools.wraps(handler)
     async def reporting(service: Any, request: Any, context: Any) -> T:
@@ -144,11 +161,11 @@ def reports_errors(handler: Handler[T]) -> Handler[T]:
 
 
 def health_of(channel: grpc.Channel, service: str) -> bool | None:
-    """Asks once. None if there is no answer."""
+    """Returns whether `service` reports SERVING, or None if the server does not answer."""
     request = health_pb2.HealthCheckRequest(service=service)
     stub: Any = health_pb2_grpc.HealthStub(channel)
     try:
-        response = stub.Check(request, timeout=2)
+        response = stub.Check(request, timeout=_HEALTH_TIMEOUT_SECONDS)
     except grpc.RpcError:
         return None
     return bool(response.status == health_pb2.HealthCheckResponse.SERVING)

@@ -10,10 +10,12 @@ from draftwire.v1.options_pb2 import SamplingOptions, SpeculationOptions, Stoppi
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart
 from draftwire_speculation.tree import MAX_NODES
 
+# These limits bound the work and memory that one request can ask for at each token.
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_LENGTH = 1024
 MAX_SALT_LENGTH = 256
-MAX_STOP_IDS = MAX_BIASED_IDS = 1024
+MAX_STOP_IDS = 1024
+MAX_BIASED_IDS = 1024
 MAX_BIAS = 1e9
 _MAX_INT = 2**31 - 1
 
@@ -30,7 +32,7 @@ _SAMPLING_RANGES = {
 
 
 def neutral_sampling() -> SamplingOptions:
-    """Temperature 1 with no filter and no penalty."""
+    """Returns the options that leave the model's distribution as it is."""
     return SamplingOptions(
         temperature=1,
         top_k=0,
@@ -44,17 +46,20 @@ def neutral_sampling() -> SamplingOptions:
 
 
 def check_range(field: str, value: float, low: float, high: float) -> None:
+    """Raises `InvalidFieldError` unless `low <= value <= high`."""
     if not low <= value <= high:  # NaN fails too
         bounds = f"at least {low:g}" if high == _MAX_INT else f"from {low:g} to {high:g}"
         raise InvalidFieldError(field, f"must be {bounds}, not {value:g}")
 
 
 def check_count(field: str, count: int, limit: int) -> None:
+    """Raises `InvalidFieldError` if a repeated field has more than `limit` entries."""
     if count > limit:
         raise InvalidFieldError(field, f"has {count} entries; the limit is {limit}")
 
 
 def check_token_ids(field: str, ids: Collection[int], vocabulary_size: int) -> None:
+    """Raises `InvalidFieldError` if any id is outside the vocabulary."""
     for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < vocabulary_size:
             raise InvalidFieldError(
@@ -63,6 +68,7 @@ def check_token_ids(field: str, ids: Collection[int], vocabulary_size: int) -> N
 
 
 def check_sampling(sampling: SamplingOptions, vocabulary_size: int) -> None:
+    """Raises `InvalidFieldError` if a sampling option that is set is out of its range."""
     for field, value in sampling.ListFields():
         if field.name in _SAMPLING_RANGES:
             check_range(f"sampling.{field.name}", value, *_SAMPLING_RANGES[field.name])
@@ -75,9 +81,10 @@ def check_sampling(sampling: SamplingOptions, vocabulary_size: int) -> None:
 
 
 def resolve_sampling(sampling: SamplingOptions, model: GetModelInfoResponse) -> SamplingOptions:
-    """`sampling` over the model's defaults, with a seed."""
+    """Checks `sampling`, and returns it with the model's defaults and a seed filled in."""
     check_sampling(sampling, model.vocabulary_size)
-    resolved = SamplingOptions(seed=secrets.randbits(53))  # exact in a JSON number
+    # A JSON number holds 53 bits exactly, so any client can send this seed back.
+    resolved = SamplingOptions(seed=secrets.randbits(53))
     resolved.MergeFrom(model.default_sampling)
     resolved.MergeFrom(sampling)
     return resolved
@@ -97,39 +104,40 @@ def _check_stopping(stopping: StoppingOptions, vocabulary_size: int) -> None:
 
 
 def node_limit(speculation: SpeculationOptions) -> int | None:
-    """The most guesses to verify in a pass, or None for automatic."""
+    """Returns the most guesses to verify in one pass, or None to let the verifier choose."""
     return speculation.max_draft_tokens if speculation.HasField("max_draft_tokens") else None
 
 
 def ending_ids(stopping: StoppingOptions, model: GetModelInfoResponse) -> frozenset[int]:
-    """The ids that end this request."""
-    return frozenset(
-        (*stopping.stop_token_ids, *(() if stopping.ignore_eos else model.eos_token_ids))
-    )
+    """Returns the token ids that end this request: its stop ids, and EOS unless it is ignored."""
+    stop_ids = frozenset(stopping.stop_token_ids)
+    return stop_ids if stopping.ignore_eos else stop_ids.union(model.eos_token_ids)
 
 
 def _max_length(start: VerifyStart, model: GetModelInfoResponse, prompt_field: str) -> int:
-    prompt = len(start.prompt_token_ids)
-    if not prompt:
+    """Returns the most tokens, prompt included, that the request may reach."""
+    prompt_length = len(start.prompt_token_ids)
+    if not prompt_length:
         raise InvalidFieldError(prompt_field, "the prompt is empty")
-    if prompt >= model.context_length:
+    if prompt_length >= model.context_length:
         raise InvalidFieldError(
             prompt_field,
-            f"the prompt has {prompt} tokens, which leaves no room in the model's context of "
+            f"the prompt has {prompt_length} tokens, which leaves no room in the model's context of "
             f"{model.context_length}",
             Reason.CONTEXT_LENGTH_EXCEEDED,
         )
     never_fits = f"can never fit in the verifier's cache of {model.cache_tokens} (--cache-size)"
-    if prompt > model.cache_tokens:
-        raise InvalidFieldError(prompt_field, f"the prompt's {prompt} tokens {never_fits}")
-    longest_cached = model.cache_tokens + 1  # the last token needs no slot
+    if prompt_length > model.cache_tokens:
+        raise InvalidFieldError(prompt_field, f"the prompt's {prompt_length} tokens {never_fits}")
+    # The last token is never fed back to the model, so it needs no slot in the cache.
+    longest_cached = model.cache_tokens + 1
     if not start.stopping.HasField("max_tokens"):
         return min(model.context_length, longest_cached)
-    length = min(model.context_length, prompt + start.stopping.max_tokens)
+    length = min(model.context_length, prompt_length + start.stopping.max_tokens)
     if length > longest_cached:
         raise InvalidFieldError(
             "stopping.max_tokens",
-            f"{prompt} prompt and {length - prompt} output tokens {never_fits}",
+            f"{prompt_length} prompt and {length - prompt_length} output tokens {never_fits}",
         )
     return length
 
@@ -140,7 +148,10 @@ def check_start(
     prompt_field: str = "prompt_token_ids",
     output_field: str = "output_token_ids",
 ) -> int:
-    """Checks all but the sampling options, and returns the length at which generation ends."""
+    """Checks every option but sampling, and returns the length at which generation ends.
+
+    Errors name `prompt_field` and `output_field`, which differ between the two services' APIs.
+    """
     _check_stopping(start.stopping, model.vocabulary_size)
     check_range("speculation.max_draft_tokens", start.speculation.max_draft_tokens, 0, MAX_NODES)
     if len(start.cache_salt) > MAX_SALT_LENGTH:
@@ -150,7 +161,8 @@ def check_start(
     max_length = _max_length(start, model, prompt_field)
     check_token_ids(prompt_field, start.prompt_token_ids, model.vocabulary_size)
 
-    output, room = start.output_token_ids, max_length - len(start.prompt_token_ids)
+    output = start.output_token_ids
+    room = max_length - len(start.prompt_token_ids)
     if len(output) > room:
         raise InvalidFieldError(output_field, f"has {len(output)} ids, but the limit is {room}")
     check_token_ids(output_field, output, model.vocabulary_size)

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def from_any_thread(function: Callable[[T], object]) -> Callable[[T], object]:
-    """Has the running loop call `function`."""
+    """Returns a wrapper that any thread may call to run `function` on the current event loop."""
     loop = asyncio.get_running_loop()
     return lambda argument: loop.call_soon_threadsafe(function, argument)
 
@@ -20,7 +20,7 @@ def from_any_thread(function: Callable[[T], object]) -> Callable[[T], object]:
 async def in_background(
     *jobs: Coroutine[Any, Any, None],
 ) -> AsyncIterator[list[asyncio.Task[None]]]:
-    """Runs the jobs until the block ends. No task is left."""
+    """Runs the jobs as tasks. When the block ends, it cancels them and waits for them."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
         yield tasks
@@ -33,10 +33,14 @@ async def in_background(
 async def run_together(
     main: Coroutine[Any, Any, None], *helpers: Coroutine[Any, Any, None]
 ) -> None:
-    """Runs `main` to its end. A helper may finish early; its error ends `main`."""
+    """Runs `main` to its end, with `helpers` beside it.
+
+    A helper may finish early. If one raises, `main` is cancelled and the error propagates.
+    """
     async with in_background(main, *helpers) as tasks:
+        main_task = tasks[0]
         pending = set(tasks)
-        while tasks[0] in pending:
+        while main_task in pending:
             done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()

@@ -1,4 +1,4 @@
-"""The thread that owns a model. The event loop only leaves it messages, and never waits for it."""
+"""The thread that owns a model, so that the event loop never blocks on it."""
 
 from __future__ import annotations
 
@@ -12,14 +12,16 @@ from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 
+# How long shutdown waits for the current step. A hung step would never end.
 _STOP_SECONDS = 3.0
 
 
 class Worker:
-    """Runs jobs one after another. As a daemon, it cannot hold up exit during a long download.
+    """A thread that runs jobs one after another.
 
     A model is loaded and run on the same thread, so that the process has one OpenMP team: libgomp
-    stops spinning between kernels once it has more threads than cores.
+    stops spinning between kernels once it has more threads than cores. The thread is a daemon, so a
+    long download cannot hold up the exit.
     """
 
     def __init__(self, name: str) -> None:
@@ -27,6 +29,7 @@ class Worker:
         threading.Thread(target=self._work, name=name, daemon=True).start()
 
     def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
+        """Queues `job`, and returns a future for its result."""
         result: concurrent.futures.Future[T] = concurrent.futures.Future()
         self._jobs.put((job, result))
         return asyncio.wrap_future(result)
@@ -35,13 +38,16 @@ class Worker:
     async def looping(
         self, loop: Callable[[], None], stop: Callable[[], None]
     ) -> AsyncIterator[asyncio.Future[None]]:
-        """Runs `loop` until the block ends. The future that it gives ends early only on an error."""
+        """Runs `loop` on the thread, and calls `stop` when the block ends.
+
+        The future that it yields completes early only if `loop` raises.
+        """
         ended = self.run(loop)
         try:
             yield asyncio.shield(ended)
         finally:
             stop()
-            await asyncio.wait([ended], timeout=_STOP_SECONDS)  # a hung step would never end
+            await asyncio.wait([ended], timeout=_STOP_SECONDS)
 
     def __enter__(self) -> Self:
         return self

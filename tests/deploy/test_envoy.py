@@ -44,7 +44,7 @@ class Mesh:
         front, back = free_address(), free_address()
         addresses = [{"listen": free_address(), "metrics_listen": free_address()} for _ in "ab"]
         self.verifiers = [
-            self.start(verifier_config(target, grace_period=0.5, **own)) for own in addresses
+            self.start(verifier_config(target, grace_period=0.5, **ports)) for ports in addresses
         ]
         config = draft_config(draft, listen=free_address(), verifier_address=back)
         self.draft = stack.enter_context(Service(config, "warning"))
@@ -63,7 +63,9 @@ class Mesh:
         return self._stack.enter_context(Service(config, "warning", launcher=launcher))
 
     def counts(self, metric):
-        return [scrape(own.config.metrics_listen).get(metric, 0) for own in self.verifiers]
+        return [
+            scrape(verifier.config.metrics_listen).get(metric, 0) for verifier in self.verifiers
+        ]
 
     def wait_until_both_get_work(self):
         """The draft service has only Envoy's address."""

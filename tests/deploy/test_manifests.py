@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import yaml
 
+from draftwire.address import Address
 from draftwire_cli.flags import fields_of
 from draftwire_cli.main import main
 from draftwire_cli.pair import pair_configs
@@ -41,9 +42,9 @@ def render(values):
 
 def pods(documents):
     return {
-        own["metadata"]["name"]: own["spec"]["template"]
-        for own in documents
-        if own["kind"] == "Deployment"
+        document["metadata"]["name"]: document["spec"]["template"]
+        for document in documents
+        if document["kind"] == "Deployment"
     }
 
 
@@ -51,7 +52,7 @@ def pods(documents):
 def test_the_chart_is_valid_and_its_commands_parse(values, tmp_path):
     output_of("helm", "lint", "--strict", CHART, "--kube-version=1.33.0", f"--set={values}")
     documents = render(values)
-    built_in = [own for own in documents if "istio.io" not in own["apiVersion"]]
+    built_in = [document for document in documents if "istio.io" not in document["apiVersion"]]
     (tmp_path / "all.yaml").write_text(yaml.safe_dump_all(built_in))
     output_of("kubernetes-validate", "--strict", tmp_path / "all.yaml")
 
@@ -62,14 +63,13 @@ def test_the_chart_is_valid_and_its_commands_parse(values, tmp_path):
         (container,) = pod["spec"]["containers"]
         mounts = {mount["mountPath"] for mount in container["volumeMounts"]}
         assert set(re.findall(r"/etc/draftwire/\w+", str(container["args"]))) <= mounts
-        config = parse([own.replace("/etc/draftwire", str(tmp_path)) for own in container["args"]])[
-            -1
-        ]
+        arguments = [word.replace("/etc/draftwire", str(tmp_path)) for word in container["args"]]
+        config = parse(arguments)[-1]
         probes = {
             container[f"{kind}Probe"]["grpc"]["port"]
             for kind in ("startup", "readiness", "liveness")
         }
-        assert probes == {int(config.health_listen.rpartition(":")[2])}
+        assert probes == {Address.parse(config.health_listen).port}
         assert pod["spec"]["terminationGracePeriodSeconds"] > config.grace_period + 10
 
 
@@ -79,11 +79,12 @@ def test_each_placement_asks_for_its_gpus():
             name: pod["spec"]["containers"][0] for name, pod in pods(render(values)).items()
         }
         found = {
-            name: own["resources"].get("limits", {}).get("amd.com/gpu", 0)
-            for name, own in containers.items()
+            name: container["resources"].get("limits", {}).get("amd.com/gpu", 0)
+            for name, container in containers.items()
         }
         assert all(
-            own["image"].endswith("-rocm") == bool(found[name]) for name, own in containers.items()
+            container["image"].endswith("-rocm") == bool(found[name])
+            for name, container in containers.items()
         )
         return found
 
@@ -99,9 +100,9 @@ def test_the_mesh_neither_ends_nor_retries_a_stream_and_outlasts_the_drain():
     documents = render(VALUES["lookup"])
     routes = [
         route
-        for own in documents
-        if own["kind"] == "VirtualService"
-        for route in own["spec"]["http"]
+        for document in documents
+        if document["kind"] == "VirtualService"
+        for route in document["spec"]["http"]
     ]
     assert [(route["timeout"], route["retries"]) for route in routes] == [
         ("0s", {"attempts": 0})
@@ -116,7 +117,11 @@ def test_the_mesh_neither_ends_nor_retries_a_stream_and_outlasts_the_drain():
 
 def test_the_custom_resources_fit_their_schemas_and_name_real_ports(tmp_path):
     documents = render("istio.enabled=true,podMonitor.enabled=true,draft.placement=shared")
-    custom = [own for own in documents if re.search(r"istio\.io|coreos\.com", own["apiVersion"])]
+    custom = [
+        document
+        for document in documents
+        if re.search(r"istio\.io|coreos\.com", document["apiVersion"])
+    ]
     check = partial(output_of, "node", "check_resources.js", cwd=node_project(tmp_path))
     kinds = check(input=json.dumps(custom)).split()
     assert set(kinds) == {"DestinationRule", "PeerAuthentication", "PodMonitor", "VirtualService"}
@@ -125,7 +130,9 @@ def test_the_custom_resources_fit_their_schemas_and_name_real_ports(tmp_path):
 
     (container,) = pods(documents)["x-pair"]["spec"]["containers"]
     scraped = custom[kinds.index("PodMonitor")]["spec"]["podMetricsEndpoints"]
-    assert {own["port"] for own in scraped} <= {own["name"] for own in container["ports"]}
+    assert {endpoint["port"] for endpoint in scraped} <= {
+        port["name"] for port in container["ports"]
+    }
 
 
 def test_switching_speculation_off_restarts_no_pod():
@@ -159,7 +166,7 @@ def test_compose_is_valid_and_its_commands_parse_and_meet_envoy():
         (member,) = cluster["load_assignment"]["endpoints"][0]["lb_endpoints"]
         name, port = member["endpoint"]["address"]["socket_address"].values()
         assert parse(services[name]["command"])[0].listen == f"0.0.0.0:{port}"
-    for volume in (own for service in services.values() for own in service.get("volumes", ())):
+    for volume in (mount for service in services.values() for mount in service.get("volumes", ())):
         assert volume["type"] != "bind" or os.path.exists(volume["source"])
 
 

@@ -118,7 +118,7 @@ def test_an_otlp_receiver_and_jaeger_hold_the_whole_trace_and_the_logs_name_it(s
     wait_for(
         lambda: (
             {span["spanID"] for span in fetch(served.jaeger, f"/api/traces/{first}")[0]["spans"]}
-            == {own.hex() for own in ids}
+            == {trace_id.hex() for trace_id in ids}
         )
     )
     wait_for(
@@ -140,9 +140,9 @@ def test_prometheus_scrapes_both_services_and_every_query_has_data(served, tmp_p
 
     panels = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())["panels"]
     queries = [
-        own["expr"].replace("$__rate_interval", "1m")
+        query["expr"].replace("$__rate_interval", "1m")
         for panel in panels
-        for own in panel["targets"]
+        for query in panel["targets"]
     ]
     # An alert is empty while all is well, so its metrics are asked for by name.
     queries += set(re.findall(r"(?:draftwire|gen_ai)_\w+", (folder / "alerts.yml").read_text()))
@@ -150,7 +150,7 @@ def test_prometheus_scrapes_both_services_and_every_query_has_data(served, tmp_p
 
     def has_data(query):
         results = fetch(address, "/api/v1/query", query=query)["result"]
-        return results and all(math.isfinite(float(own["value"][1])) for own in results)
+        return results and all(math.isfinite(float(series["value"][1])) for series in results)
 
     flags = [f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={tmp_path}/data"]
     with (
@@ -166,7 +166,7 @@ def test_prometheus_scrapes_both_services_and_every_query_has_data(served, tmp_p
 
         wait_for(all_answered, 40)
         assert [
-            own["value"][1] for own in fetch(address, "/api/v1/query", query="up")["result"]
+            series["value"][1] for series in fetch(address, "/api/v1/query", query="up")["result"]
         ] == ["1", "1"]
 
 
@@ -183,9 +183,9 @@ def test_grpcurl_lists_and_calls_the_api_through_reflection(served, oracle):
         f"{GENERATION_SERVICE}/Generate",
     )
     responses = json.loads("[" + printed.replace("}\n{", "},{") + "]")
-    assert [token for own in responses for token in own.get("token_ids", ())] == oracle.generate(
-        PROMPT, 12, seed=5
-    )
+    assert [
+        token for response in responses for token in response.get("token_ids", ())
+    ] == oracle.generate(PROMPT, 12, seed=5)
 
 
 def test_a_client_generated_for_javascript_calls_it(served, oracle, tmp_path):

@@ -93,7 +93,9 @@ async def test_tokens_and_certificates_are_renewed_without_a_restart(cluster, tm
     (before,) = draft.fleet.replicas
     tokens.write_text("kept\nnew\n")
     issue(tmp_path)
-    await eventually(lambda: any(own.models for own in draft.fleet.replicas if own is not before))
+    await eventually(
+        lambda: any(replica.models for replica in draft.fleet.replicas if replica is not before)
+    )
     verifier.network.reset()
     outcomes = [await outcome(draft.address, token=token) for token in ("old", "kept", "new")]
     assert outcomes == ["UNAUTHENTICATED", "OK", "OK"]

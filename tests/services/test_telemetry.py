@@ -68,7 +68,7 @@ def traced(services, recorder, monkeypatch):
 
 @pytest.fixture
 def log_lines(caplog):
-    caplog.set_level(logging.DEBUG, "draftwire")
+    caplog.set_level(logging.DEBUG, "draftwire_serving")
     caplog.handler.setFormatter(JsonFormatter())
     return lambda: [json.loads(line) for line in caplog.text.splitlines()]
 
@@ -97,21 +97,22 @@ async def test_concurrent_requests_give_separate_trees_whose_rounds_add_up(trace
             for span in spans
             if span.attributes.get("draftwire.request_id") == reply.start.request_id
         }
-        own, finish = [span for span in spans if span.context.trace_id == trace_id], reply.finish
+        in_trace = [span for span in spans if span.context.trace_id == trace_id]
+        finish = reply.finish
         draft, verifier = (GENERATE, GENERATE), (GENERATE, GENERATE, VERIFY, VERIFY)
-        assert set(lineages(own)) == {
+        assert set(lineages(in_trace)) == {
             *(verifier[:length] for length in (1, 2, 3, 4)),
             *((*draft, name) for name in ("tokenize", "draft")),
             *((*verifier, name) for name in ("queue", "prefill", "verify")),
         }
-        assert lineages(own)[(*verifier, "verify")] <= 36
-        assert total(own, "verify", "rounds") == finish.target_passes - 1
-        assert total(own, "verify", "proposed") == finish.drafted_tokens
-        assert total(own, "verify", "accepted") == finish.accepted_tokens > 0
-        assert total(own, "draft", "accepted") == finish.accepted_tokens
-        (served,) = (span for span in own if "gen_ai.operation.name" in span.attributes)
+        assert lineages(in_trace)[(*verifier, "verify")] <= 36
+        assert total(in_trace, "verify", "rounds") == finish.target_passes - 1
+        assert total(in_trace, "verify", "proposed") == finish.drafted_tokens
+        assert total(in_trace, "verify", "accepted") == finish.accepted_tokens > 0
+        assert total(in_trace, "draft", "accepted") == finish.accepted_tokens
+        (served,) = (span for span in in_trace if "gen_ai.operation.name" in span.attributes)
         assert served.attributes["gen_ai.usage.output_tokens"] == finish.output_tokens
-        assert {span.attributes.get("rpc.status_code", "OK") for span in own} == {"OK"}
+        assert {span.attributes.get("rpc.status_code", "OK") for span in in_trace} == {"OK"}
 
 
 async def test_a_stream_closed_from_another_task_ends_each_span_once(traced, recorder, log_lines):

@@ -31,30 +31,43 @@ logger = logging.getLogger(__name__)
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _KNOWN_KEYS = {*_SAMPLING_KEYS, "do_sample", "eos_token_id"}
-_INERT_KEYS = {  # they do not change which tokens are chosen
-    *("_from_model_config", "bos_token_id", "cache_implementation", "output_attentions"),
-    *("output_hidden_states", "pad_token_id", "transformers_version", "use_cache"),
+# Keys of generation_config.json that do not change which tokens are chosen.
+_INERT_KEYS = {
+    "_from_model_config",
+    "bos_token_id",
+    "cache_implementation",
+    "output_attentions",
+    "output_hidden_states",
+    "pad_token_id",
+    "transformers_version",
+    "use_cache",
 }
 
 
 @dataclass(frozen=True)
 class LoadedTarget:
+    """The target model, ready to run, with what the verifier tells draft services about it."""
+
     runner: Runner
     info: GetModelInfoResponse
     tokenizer_files: dict[str, bytes]
-    banned_ids: frozenset[int]  # gaps among the tokenizer's ids
+    # Ids inside the vocabulary's range for which the tokenizer has no token.
+    banned_ids: frozenset[int]
     grammars: GrammarPool
 
 
-def default_sampling(stated: dict[str, Any]) -> SamplingOptions:
-    """The defaults under a checkpoint's generation_config.json."""
-    if unused := sorted(stated.keys() - _KNOWN_KEYS - _INERT_KEYS):
+def default_sampling(generation_config: dict[str, Any]) -> SamplingOptions:
+    """Returns the sampling defaults that a checkpoint's generation_config.json sets."""
+    if unused := sorted(generation_config.keys() - _KNOWN_KEYS - _INERT_KEYS):
         logger.warning("generation_config.json sets %s, which is not applied.", ", ".join(unused))
     defaults = options.neutral_sampling()
     try:
-        defaults.MergeFrom(SamplingOptions(**{key: stated.get(key) for key in _SAMPLING_KEYS}))
-        defaults.top_k = max(defaults.top_k, 0)  # some checkpoints write -1 for none
-        if stated.get("do_sample") is False:
+        defaults.MergeFrom(
+            SamplingOptions(**{key: generation_config.get(key) for key in _SAMPLING_KEYS})
+        )
+        # Some checkpoints write -1 for no top-k filter.
+        defaults.top_k = max(defaults.top_k, 0)
+        if generation_config.get("do_sample") is False:
             defaults.temperature = 0
         options.check_sampling(defaults, vocabulary_size=1)
     except (InvalidFieldError, TypeError, ValueError) as error:
@@ -63,25 +76,28 @@ def default_sampling(stated: dict[str, Any]) -> SamplingOptions:
 
 
 def _eos_ids(checkpoint: Checkpoint, tokenizer: Any) -> list[int]:
-    for stated in (
+    """Returns the EOS ids from the first of generation_config, config and tokenizer to have any."""
+    for eos in (
         checkpoint.generation_config().get("eos_token_id"),
         getattr(checkpoint.config.get_text_config(), "eos_token_id", None),
         tokenizer.eos_token_id,
     ):
-        if stated is not None:
-            return [stated] if isinstance(stated, int) else list(stated)
+        if eos is not None:
+            return [eos] if isinstance(eos, int) else list(eos)
     return []
 
 
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
-    """The tokenizer as it was built, so that a drafter needs neither its class nor the checkpoint."""
+    """Serialises the tokenizer, so that a draft service needs no access to the checkpoint."""
     with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder, save_jinja_files=False)  # named ones would go in a folder
+        # As Jinja files, named chat templates would go into a subfolder, which is not sent.
+        tokenizer.save_pretrained(folder, save_jinja_files=False)
         paths = sorted(path for path in Path(folder).iterdir() if path.is_file())
         return {path.name: path.read_bytes() for path in paths}
 
 
 def _fingerprint(checkpoint: Checkpoint, tokenizer: Any, info: GetModelInfoResponse) -> str:
+    """Hashes everything that decides the output. A stream resumes only where this is the same."""
     parts = (
         checkpoint.weights_digest(),
         info.runtime.dtype,
@@ -96,6 +112,7 @@ def _fingerprint(checkpoint: Checkpoint, tokenizer: Any, info: GetModelInfoRespo
 def _load_ranks(
     config: VerifierConfig, checkpoint: Checkpoint, followers: Followers | None
 ) -> Runner:
+    """Loads rank 0's shard of the model, and has the other tensor-parallel ranks load theirs."""
     ranks = config.tensor_parallel
     device = devices.rank_devices(config.device, ranks)[0]
     if device.type == "cpu" and config.memory_fraction is not None:
@@ -115,6 +132,7 @@ def _load_ranks(
 
 
 def load_target(config: VerifierConfig, followers: Followers | None = None) -> LoadedTarget:
+    """Loads the target model and its tokenizer. Raises `StartupError` if it cannot be served."""
     checkpoint = find_checkpoint(config, config.target_revision)
     tokenizer = checkpoint.tokenizer()
     defaults = default_sampling(checkpoint.generation_config())

@@ -1,4 +1,4 @@
-"""What every rank of the target does to load it, and the whole life of the ranks above 0."""
+"""Loads one tensor-parallel rank of the target. Run as a module, it is a rank above 0."""
 
 from __future__ import annotations
 
@@ -19,15 +19,18 @@ from draftwire_engine.runner import Runner
 from draftwire_serving.config import VerifierConfig
 from draftwire_speculation.tree import MAX_NODES
 
+# The default on a CPU, where the verifier shares the machine's memory with everything else.
 _CPU_CACHE_BYTES = 2 << 30
 
 
 def find_checkpoint(config: VerifierConfig, revision: str | None) -> Checkpoint:
+    """Finds or downloads the target's checkpoint, and applies --config-overrides to it."""
     checkpoint = Checkpoint.find(config.target_model, revision, **config.checkpoint_permissions)
     return checkpoint.overridden(config.config_overrides) if config.config_overrides else checkpoint
 
 
 def load_shard(config: VerifierConfig, checkpoint: Checkpoint, device: torch.device) -> Runner:
+    """Loads this rank's part of the model, and allocates its KV cache."""
     model = load_model(
         checkpoint,
         device,
@@ -50,7 +53,9 @@ def load_shard(config: VerifierConfig, checkpoint: Checkpoint, device: torch.dev
 
 
 def follow(rank: int) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # rank 0 needs this one while it drains
+    """Loads this rank's shard, then repeats each forward pass that rank 0 announces."""
+    # Rank 0 still needs this rank while it drains its streams, and stops it afterwards.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     logging.basicConfig(format=f"%(levelname)s rank {rank}: %(message)s", level=logging.ERROR)
     messages = distributed.messages()
     config, revision, meeting_file = next(messages)
@@ -68,5 +73,6 @@ if __name__ == "__main__":
     except StartupError as error:
         logging.error("%s", error)
     except Exception:
-        logging.exception("It failed.")
-    os._exit(1)  # normal finalisation could wait for a collective
+        logging.exception("The rank failed.")
+    # A normal exit could wait forever for a collective that the other ranks never join.
+    os._exit(1)

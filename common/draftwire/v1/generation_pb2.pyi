@@ -176,7 +176,7 @@ class Choices(_message.Message):
     TEXTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """At least one."""
+        """The allowed replies. Give at least one."""
 
     def __init__(
         self,
@@ -204,7 +204,7 @@ class Chat(_message.Message):
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _builtins.int
     TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
     tool_choice: Global___ToolChoice.ValueType
-    """Whether to call them."""
+    """Whether the reply may, must or must not call the tools."""
     tool_name: _builtins.str
     """If set, the reply is one call of this tool."""
     parallel_tool_calls: _builtins.bool
@@ -254,7 +254,7 @@ class ToolCall(_message.Message):
     index: _builtins.int
     """In a response, which of the reply's calls this is a piece of."""
     id: _builtins.str
-    """What its result will refer to. Only in a call's first piece."""
+    """The id that the tool's result will refer to. Only in a call's first piece."""
     name: _builtins.str
     """The function. Only in a call's first piece."""
     arguments: _builtins.str
@@ -536,7 +536,7 @@ class GenerationFinish(_message.Message):
     failovers: _builtins.int
     """How often this call resumed because its verifier broke, stalled or handed it over."""
     fallback: _builtins.str
-    """Why speculation was cut back against the request's wish, if it was: "draft_error",
+    """Why the request got less speculation than it asked for, if it did: "draft_error",
     "draft_stalled", "switched_off" or "tokenizer_mismatch". Only speed is affected.
     """
     reasoning_tokens: _builtins.int

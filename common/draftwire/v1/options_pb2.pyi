@@ -187,7 +187,7 @@ class StoppingOptions(_message.Message):
     max_tokens: _builtins.int
     """At least 1; resumed tokens count. Unset, or past the end of the context: the rest of it."""
     min_tokens: _builtins.int
-    """EOS and stop ids are masked, and stop strings pass, for this many output tokens. Default 0."""
+    """For this many output tokens, EOS and stop ids are masked and stop strings ignored. Default 0."""
     ignore_eos: _builtins.bool
     """The model's EOS ids do not end generation. Default false."""
     @_builtins.property

@@ -84,7 +84,7 @@ class GetModelInfoResponse(_message.Message):
 
     @_builtins.property
     def max_wait(self) -> _duration_pb2.Duration:
-        """The cap on max_wait."""
+        """The longest max_wait that the verifier honours."""
 
     @_builtins.property
     def runtime(self) -> Global___Runtime:
@@ -126,7 +126,7 @@ Global___GetModelInfoResponse: _TypeAlias = GetModelInfoResponse  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):
-    """Tells a busy engine from a stuck one."""
+    """The engine's progress, which distinguishes a busy engine from a stuck one."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -196,7 +196,7 @@ class Runtime(_message.Message):
     acceptance_backend: _builtins.str
     """What selects and accepts tokens: "hip", "cuda", "cpu" or "torch"."""
     processors_used: _builtins.int
-    """How many of those it keeps busy."""
+    """How many of those cores it keeps busy."""
     fused: _builtins.bool
     """The forward pass is one native call, not transformers' Python code."""
     tensor_parallel: _builtins.int
@@ -456,7 +456,7 @@ class VerifyResponse(_message.Message):
 
     @_builtins.property
     def heartbeat(self) -> Global___Heartbeat:
-        """There is nothing new."""
+        """Nothing was committed, and the verifier is still there."""
 
     def __init__(
         self,
@@ -485,7 +485,7 @@ class Heartbeat(_message.Message):
     QUEUED_FIELD_NUMBER: _builtins.int
     STOPPING_FIELD_NUMBER: _builtins.int
     queued: _builtins.bool
-    """The request is waiting for a place or for cache."""
+    """The request is queued, until fewer requests run or the KV cache has room."""
     stopping: _builtins.bool
     """The verifier is in its grace period, so a queued request may do better on another."""
     @_builtins.property
@@ -525,7 +525,7 @@ class VerifyStarted(_message.Message):
 
     @_builtins.property
     def outlook(self) -> Global___Outlook:
-        """What guesses cost now."""
+        """The current cost of verifying guesses, from which a drafter sizes its windows."""
 
     @_builtins.property
     def progress(self) -> Global___Progress:
@@ -601,7 +601,7 @@ class Verdict(_message.Message):
 
     @_builtins.property
     def outlook(self) -> Global___Outlook:
-        """What guesses cost now."""
+        """The current cost of verifying guesses, from which a drafter sizes its windows."""
 
     def __init__(
         self,

@@ -10,7 +10,10 @@ from opentelemetry.trace import NoOpTracer, Tracer
 
 @dataclass(frozen=True)
 class Telemetry:
-    """Passed to a service and not global, so that several can run in one process."""
+    """A service's tracer and meter. By default they record nothing.
+
+    They are passed in, not global, so that several services can run in one process.
+    """
 
     tracer: Tracer = field(default_factory=NoOpTracer)
     meter: Meter = field(default_factory=lambda: NoOpMeter("draftwire"))

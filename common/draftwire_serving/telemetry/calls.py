@@ -1,4 +1,4 @@
-"""One served call: its span, its ids in the logs, its duration, and how it ended."""
+"""Observes the calls that a service serves: a span, a duration and a log line for each."""
 
 from __future__ import annotations
 
@@ -23,11 +23,15 @@ from draftwire_serving.telemetry import Telemetry, instruments, logs, spans
 
 logger = logging.getLogger(__name__)
 
-_DEADLINE_SLACK = 0.05  # the peer's timer can fire first
-_RPC_DURATION, _HTTP_DURATION = "rpc.server.call.duration", "http.server.request.duration"
+# The caller's timer can fire just before ours, and the call then arrives as cancelled.
+_DEADLINE_SLACK = 0.05
+_RPC_DURATION = "rpc.server.call.duration"
+_HTTP_DURATION = "http.server.request.duration"
 
 
 class Call:
+    """One call that is being served, with its request id, its deadline and its server span."""
+
     def __init__(
         self,
         telemetry: Telemetry,
@@ -49,13 +53,16 @@ class Call:
 
     @property
     def time_left(self) -> float | None:
+        """The seconds left until the caller's deadline, or None if there is none."""
         return None if self._deadline == math.inf else max(self._deadline - time.monotonic(), 0)
 
     @property
     def is_overdue(self) -> bool:
+        """Whether the caller's deadline has passed, or is about to."""
         return time.monotonic() > self._deadline - _DEADLINE_SLACK
 
     def code_for(self, error: BaseException | None) -> grpc.StatusCode:
+        """Returns the status of a call that ended with `error`, which is None for success."""
         if error is None:
             return grpc.StatusCode.OK
         if isinstance(error, RequestError):
@@ -68,7 +75,10 @@ class Call:
 
 
 class Calls:
-    """A call's block raises only `RequestError`, or what cancelled it."""
+    """Opens a `Call` for each gRPC or HTTP request, and records how it ended.
+
+    Any exception in a call's block leaves it as a `RequestError`, except for cancellation.
+    """
 
     def __init__(self, telemetry: Telemetry) -> None:
         self._telemetry = telemetry
@@ -78,7 +88,10 @@ class Calls:
         }
 
     def rpc(self, method: str, context: Any) -> AbstractContextManager[Call]:
-        headers = {k: v for k, v in context.invocation_metadata() if isinstance(v, str)}
+        """Observes a gRPC call for the length of a `with` block."""
+        headers = {
+            key: value for key, value in context.invocation_metadata() if isinstance(value, str)
+        }
         attributes = tracing.rpc_attributes(method)
         call = Call(self._telemetry, method, attributes, headers, context.time_remaining())
         return self._observed(
@@ -86,7 +99,9 @@ class Calls:
         )
 
     def http(self, route: str, headers: Mapping[str, str]) -> AbstractContextManager[Call]:
-        name, attributes = f"POST {route}", {"http.request.method": "POST", "http.route": route}
+        """Observes an HTTP request for the length of a `with` block."""
+        name = f"POST {route}"
+        attributes = {"http.request.method": "POST", "http.route": route}
         return self._observed(
             Call(self._telemetry, name, attributes, dict(headers), None),
             name,
@@ -112,7 +127,8 @@ class Calls:
                     raise
                 raise _unexpected(error, call) from None
             finally:
-                code, seconds = call.code_for(failure), time.monotonic() - call.began
+                code = call.code_for(failure)
+                seconds = time.monotonic() - call.began
                 failed = is_server_fault(code)
                 call.span.set_attributes(outcome(code))
                 tracing.end_span(call.span, code, failed=failed)
@@ -120,14 +136,20 @@ class Calls:
                 logger.log(
                     logging.WARNING if failed else logging.INFO,
                     "%s ended with %s after %.3f s%s",
-                    *(name, code.name, seconds),
+                    name,
+                    code.name,
+                    seconds,
                     f": {failure.for_logs}" if isinstance(failure, RequestError) else "",
                 )
-                failure = None  # its traceback holds this frame, and so the whole request
+                # Its traceback refers to this frame, and that cycle would keep the request alive.
+                failure = None
 
 
 def _unexpected(error: BaseException, call: Call) -> RequestError:
-    """Logs where it happened and not its message, which could quote a prompt."""
+    """Converts an unexpected exception to a `RequestError`, and logs its traceback.
+
+    The exception's message is left out of both, because it could quote a prompt.
+    """
     code = call.code_for(error)
     if code == grpc.StatusCode.INTERNAL:
         frames = "".join(traceback.format_tb(error.__traceback__))

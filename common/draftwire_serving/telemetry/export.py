@@ -23,17 +23,23 @@ from draftwire_serving.telemetry import Telemetry
 
 logger = logging.getLogger(__name__)
 
+# The entry point of the exporter for each OTLP protocol.
 _OTLP = {"grpc": "otlp_proto_grpc", "http/protobuf": "otlp_proto_http"}
+# How long the exit waits for each provider to send what it has buffered.
 _FLUSH_SECONDS = 3.0
 
 
 def _otlp_setting(signal: str, name: str) -> str | None:
+    """Returns an OTLP variable's value for one signal, or else its value for all signals."""
     variables = (f"OTEL_EXPORTER_OTLP_{signal}_{name}", f"OTEL_EXPORTER_OTLP_{name}")
     return next(filter(None, map(os.environ.get, variables)), None)
 
 
 def _exporters(signal: str) -> list[Any]:
-    """Unlike the SDK's default, nothing is exported unless an endpoint or an exporter is named."""
+    """Builds the exporters that the OTEL_* variables name for `signal`, TRACES or METRICS.
+
+    Unlike the SDK's default, nothing is exported unless an endpoint or an exporter is named.
+    """
     variable = f"OTEL_{signal}_EXPORTER"
     default = "otlp" if _otlp_setting(signal, "ENDPOINT") else "none"
     exporters = []
@@ -54,16 +60,17 @@ def _exporters(signal: str) -> list[Any]:
 
 
 def _resource(service: str) -> Resource:
-    ours = {
+    """Describes this process. OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES take precedence."""
+    attributes = {
         "service.name": service,
         "service.version": metadata.version("draftwire"),
         "service.instance.id": str(uuid.uuid4()),
     }
-    return Resource.create(ours).merge(OTELResourceDetector().detect())
+    return Resource.create(attributes).merge(OTELResourceDetector().detect())
 
 
 def _flush(shutdown: Callable[[], None]) -> None:
-    """A collector that is down must not hold up the exit."""
+    """Runs a provider's `shutdown` with a time limit, in case the collector is down."""
     thread = threading.Thread(target=shutdown, daemon=True)
     thread.start()
     thread.join(_FLUSH_SECONDS)
@@ -71,6 +78,7 @@ def _flush(shutdown: Callable[[], None]) -> None:
 
 @contextmanager
 def _prometheus(address: str) -> Iterator[MetricReader]:
+    """Serves Prometheus metrics at `address`, and yields the reader that feeds them."""
     from opentelemetry.exporter.prometheus import PrometheusMetricReader
     from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 
@@ -91,6 +99,7 @@ def _prometheus(address: str) -> Iterator[MetricReader]:
 
 @contextmanager
 def tracing(service: str) -> Iterator[TracerProvider | None]:
+    """Yields a tracer provider, or None if no exporter is configured. Flushes it at the end."""
     if not (exporters := _exporters("TRACES")):
         yield None
         return
@@ -105,15 +114,19 @@ def tracing(service: str) -> Iterator[TracerProvider | None]:
 
 @contextmanager
 def exporting(service: str, metrics_address: str | None) -> Iterator[Telemetry]:
+    """Yields a service's telemetry, and exports it until the block ends."""
     if os.environ.get("OTEL_LOGS_EXPORTER", "none") not in ("", "none"):
         logger.warning("OTEL_LOGS_EXPORTER is not applied: logs go to standard error.")
     if metrics_address and os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
         logger.warning("OTEL_SDK_DISABLED leaves only the process's metrics on --metrics-listen.")
     with ExitStack() as stack:
-        silent, traces = Telemetry(), stack.enter_context(tracing(service))
+        silent = Telemetry()
+        traces = stack.enter_context(tracing(service))
         readers = [
-            one if isinstance(one, MetricReader) else PeriodicExportingMetricReader(one)
-            for one in _exporters("METRICS")
+            exporter
+            if isinstance(exporter, MetricReader)
+            else PeriodicExportingMetricReader(exporter)
+            for exporter in _exporters("METRICS")
         ]
         if metrics_address:
             readers.append(stack.enter_context(_prometheus(metrics_address)))

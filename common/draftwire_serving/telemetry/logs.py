@@ -1,4 +1,4 @@
-"""Log lines, as text or JSON, with the ids of the call that wrote them."""
+"""Formats log lines as text or JSON, with the ids of the call that wrote them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ _IDS: ContextVar[Mapping[str, str]] = ContextVar("ids", default=MappingProxyType
 
 @contextmanager
 def tagged(request_id: str, span: Span) -> Iterator[None]:
-    ids, context = {"request_id": request_id}, span.get_span_context()
+    """Adds the request's id and trace ids to every line that is logged inside the block."""
+    ids = {"request_id": request_id}
+    context = span.get_span_context()
     if context.is_valid:
         ids |= {"trace_id": f"{context.trace_id:032x}", "span_id": f"{context.span_id:016x}"}
     before = _IDS.set(ids)
@@ -28,6 +30,8 @@ def tagged(request_id: str, span: Span) -> Iterator[None]:
 
 
 class TextFormatter(logging.Formatter):
+    """Writes a line for people, with the call's ids as `key=value` at its end."""
+
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(levelname)s %(name)s: %(message)s")
 
@@ -37,6 +41,8 @@ class TextFormatter(logging.Formatter):
 
 
 class JsonFormatter(logging.Formatter):
+    """Writes each record as one JSON object."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
