@@ -129,10 +129,12 @@ async def test_vllms_harmless_fields_and_short_forms_pass(api):
     schema = {"guided_json": {"type": "object", "required": ["a"]}, **NO_THOUGHT}
     named = {"type": "function", "function": {"name": "clock"}}
     untyped = {"function": CLOCK["function"]}
+    # A template prints a tool's keys in order, so the long form must have the usual order too.
+    typed = {"type": "function", **untyped}
     for usual, other in (
         ({}, harmless),
         (schema, {**schema, "response_format": {"type": "json_object"}}),
-        ({"tools": [CLOCK], "tool_choice": named}, {"tools": [untyped], "tool_choice": untyped}),
+        ({"tools": [typed], "tool_choice": named}, {"tools": [untyped], "tool_choice": untyped}),
     ):
         replies = [
             await api.chat.completions.create(**ask, extra_body=own) for own in (usual, other)
