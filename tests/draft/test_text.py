@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 from draftwire import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from draftwire.v1.options_pb2 import TokenLogprob
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, Verdict
-from draftwire_draft.text.detokenizer import Detokenizer, StopMatcher
+from draftwire_draft.text.detokenizer import Detokenizer
+from draftwire_draft.text.stop_strings import StopMatcher
 from draftwire_draft.text.transcript import Transcript
 from tests.support import tiny
 from tests.support.bench import start_message

@@ -9,9 +9,9 @@ from pydantic import ValidationError
 
 from draftwire import GenerateRequest
 from draftwire.errors import InvalidFieldError
-from draftwire_draft.api.http.errors import from_validation
-from draftwire_draft.api.http.requests import chat_requests
-from draftwire_draft.api.http.schema import ChatBody
+from draftwire_draft.api.openai.errors import from_validation
+from draftwire_draft.api.openai.requests import chat_requests
+from draftwire_draft.api.openai.schema import ChatBody
 from draftwire_draft.text.chat.tools import Tools
 
 TEXT_NAMES = ("prompt", "question", "query", "input", "instruction", "text")

@@ -1,4 +1,4 @@
-"""`GenerationService`: the public API."""
+"""The gRPC `GenerationService`, through which the HTTP routes generate too."""
 
 from __future__ import annotations
 
@@ -18,10 +18,12 @@ from draftwire_serving.telemetry.calls import Call, Calls
 
 
 class GenerationService:
-    """The handler is a coroutine, not a generator: grpc.aio does not close a cancelled generator."""
+    """Admits each request, runs it as a `Generation`, and records how it ended."""
 
     def __init__(self, limiter: StreamLimiter, calls: Calls, metrics: DraftMetrics) -> None:
-        self._limiter, self._calls, self._metrics = limiter, calls, metrics
+        self._limiter = limiter
+        self._calls = calls
+        self._metrics = metrics
         self.backing: ServiceContext | None = None  # set before the limiter opens
 
     @property
@@ -29,7 +31,7 @@ class GenerationService:
         return self._limiter.is_open and bool(self.backing and self.backing.fleet.is_available)
 
     def models(self) -> dict[str, GetModelInfoResponse]:
-        """By the names that the OpenAI API takes, the newest first."""
+        """Returns the models by the names that the OpenAI API takes, the newest first."""
         self._limiter.check_open()
         assert self.backing
         infos = [target.info for target in self.backing.fleet.targets.values()][::-1]
@@ -41,10 +43,12 @@ class GenerationService:
 
     @reports_errors
     async def Generate(self, request: GenerateRequest, context: Any) -> None:
+        """Handles the RPC. It is a coroutine, since grpc.aio never closes a cancelled generator."""
         with self._calls.rpc(f"{GENERATION_SERVICE}/Generate", context) as call:
             await self.generate(request, call, context.write)
 
     async def generate(self, request: GenerateRequest, call: Call, write: Write) -> None:
+        """Runs one generation to its end, and passes each response to `write`."""
         record = GenerationRecord(call, self._metrics, request)
 
         async def run() -> None:

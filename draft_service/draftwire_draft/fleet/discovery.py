@@ -14,12 +14,14 @@ logger = logging.getLogger(__name__)
 
 
 class Endpoint(NamedTuple):
+    """An address to connect to. `authority` is the DNS name that it was resolved from, if any."""
+
     address: str
-    authority: str | None = None  # the name that it was resolved from
+    authority: str | None = None
 
 
 async def resolve(entry: str) -> list[Endpoint]:
-    """A name stands for all its addresses, as a headless service's does."""
+    """Returns the endpoints of one entry. A DNS name gives all its addresses, one for each pod."""
     name = entry.removeprefix("dns:///")
     if name.startswith(GRPC_SCHEMES) or "://" in name:
         return [Endpoint(entry)]
@@ -35,12 +37,14 @@ async def resolve(entry: str) -> list[Endpoint]:
 
 
 class Discovery:
+    """Resolves a comma-separated list of addresses, and remembers the last answers."""
+
     def __init__(self, addresses: str) -> None:
         self._found = {entry: list[Endpoint]() for entry in transport.split_addresses(addresses)}
         self._failing: set[str] = set()
 
     async def endpoints(self) -> set[Endpoint]:
-        """While a name does not resolve, its last addresses stand."""
+        """Resolves every entry again. A name that does not resolve keeps its last addresses."""
         await asyncio.gather(*map(self._refresh, self._found))
         return {endpoint for found in self._found.values() for endpoint in found}
 

@@ -21,100 +21,134 @@ from draftwire_serving.config import DraftConfig
 
 logger = logging.getLogger(__name__)
 
-_RESOLVE_SECONDS, _POLL_SECONDS, _EAGER_POLL_SECONDS = 2.0, 1.0, 0.2
-_SURVEY_SECONDS, _FORGET_MODEL_SECONDS = 2.5, 600.0
-_TRANSIENT = (
+# How often DNS is asked for new and departed verifiers.
+_RESOLVE_SECONDS = 2.0
+# How often a healthy replica is asked for its model and load.
+_POLL_SECONDS = 1.0
+# A suspect replica is asked more often, so that its recovery is noticed quickly.
+_EAGER_POLL_SECONDS = 0.2
+# How long start-up waits for a target that the draft model fits, while other replicas answer.
+_SURVEY_SECONDS = 2.5
+# A model's tokenizer is kept this long after its last replica, in case one comes back.
+_FORGET_MODEL_SECONDS = 600.0
+# A verifier that is starting, or a proxy before it, can answer with these.
+_TRANSIENT_CODES = (
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.INTERNAL,
     grpc.StatusCode.UNAVAILABLE,
 )
 
-Describe = Callable[[GetModelInfoResponse, Mapping[str, bytes]], RequestProcessor]
+BuildProcessor = Callable[[GetModelInfoResponse, Mapping[str, bytes]], RequestProcessor]
+"""Makes a target's processor from its description and its tokenizer's files."""
+
+ChannelKey = tuple[Endpoint, int]
+"""An endpoint and the credentials' version, since a renewed certificate needs a new channel."""
 
 
 class Fleet:
+    """The verifier replicas that are known now, and a `RequestProcessor` for each of their models.
+
+    `run` keeps both current, with one polling task for each replica. `targets` is keyed by the
+    model's fingerprint. `first_target` resolves when a verifier first answers. Until then, an
+    address that answers as something else is taken for a mistake, and fails start-up.
+    """
+
     def __init__(self, config: DraftConfig) -> None:
         self.replicas: list[Replica] = []
-        self.targets: dict[str, RequestProcessor] = {}  # by fingerprint
+        self.targets: dict[str, RequestProcessor] = {}
+        self.first_target: asyncio.Future[RequestProcessor] = asyncio.Future()
         self._discovery = Discovery(config.verifier_address)
         self._credentials = config.verifier_credentials()
         self._stall_timeout = config.stall_timeout
+        self._discovered: set[ChannelKey] = set()
         self._last_seen: dict[str, float] = {}
-        self._learning = asyncio.Lock()
-        self.first_target: asyncio.Future[RequestProcessor] = asyncio.Future()
-        """Until it comes, an address that does not answer as a verifier is a fatal mistake."""
+        self._loading_target = asyncio.Lock()
 
     @property
     def is_available(self) -> bool:
+        """Whether any replica has answered lately."""
         return any(replica.models for replica in self.replicas)
 
     def target(self, fingerprint: str) -> RequestProcessor | None:
-        """With the largest cache that its replicas have now."""
-        target, live = (
-            self.targets.get(fingerprint),
-            (own.models.get(fingerprint) for own in self.replicas),
-        )
-        largest = max(filter(None, live), key=lambda info: info.cache_tokens, default=None)
+        """Returns a model's processor, with the limits of its replica that has the largest cache."""
+        target = self.targets.get(fingerprint)
+        infos = (replica.models.get(fingerprint) for replica in self.replicas)
+        largest = max(filter(None, infos), key=lambda info: info.cache_tokens, default=None)
         return replace(target, info=largest) if target and largest else target
 
     async def check_draft(self) -> None:
-        """Raises unless the draft model fits a target. In a rollout, the old one may answer first."""
+        """Raises `StartupError` unless the draft model fits at least one target.
+
+        It waits a little, since during a rollout a replica of the old model may answer first.
+        """
         deadline = time.monotonic() + _SURVEY_SECONDS
-        while all(mismatches := [target.mismatch for target in self.targets.values()]):
-            if time.monotonic() > deadline and not self._learning.locked():
+        while True:
+            mismatches = [target.mismatch for target in self.targets.values()]
+            if not all(mismatches):
+                return
+            if time.monotonic() > deadline and not self._loading_target.locked():
                 raise StartupError(mismatches[0])
             await asyncio.sleep(_EAGER_POLL_SECONDS)
 
-    async def run(self, describe: Describe) -> None:
-        wanted: set[tuple[Endpoint, int]] = set()
-        tended: dict[tuple[Endpoint, int], asyncio.Task[None]] = {}
+    async def run(self, build_processor: BuildProcessor) -> None:
+        """Discovers and polls the replicas until it is cancelled."""
+        watchers: dict[ChannelKey, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
             while True:
-                version = self._credentials.version  # a renewed certificate needs new channels
-                found = {(endpoint, version) for endpoint in await self._discovery.endpoints()}
-                wanted.clear()
-                wanted.update(found)
-                tended = {key: task for key, task in tended.items() if not task.done()}
-                for key in wanted - tended.keys():
-                    tended[key] = tasks.create_task(self._tend(key, wanted, describe))
+                version = self._credentials.version
+                endpoints = await self._discovery.endpoints()
+                self._discovered = {(endpoint, version) for endpoint in endpoints}
+                watchers = {key: task for key, task in watchers.items() if not task.done()}
+                for key in self._discovered - watchers.keys():
+                    watchers[key] = tasks.create_task(self._watch(key, build_processor))
                 self._forget_old_models()
                 await asyncio.sleep(_RESOLVE_SECONDS)
 
     def _forget_old_models(self) -> None:
-        for fingerprint, seen in list(self._last_seen.items()):
-            if time.monotonic() - seen > _FORGET_MODEL_SECONDS:
-                del self._last_seen[fingerprint], self.targets[fingerprint]
+        for fingerprint, seen_at in list(self._last_seen.items()):
+            if time.monotonic() - seen_at > _FORGET_MODEL_SECONDS:
+                del self._last_seen[fingerprint]
+                del self.targets[fingerprint]
 
-    async def _tend(
-        self, key: tuple[Endpoint, int], wanted: set[tuple[Endpoint, int]], describe: Describe
-    ) -> None:
-        """An address that is no longer wanted stays until its last stream has ended."""
+    async def _watch(self, key: ChannelKey, build_processor: BuildProcessor) -> None:
+        """Keeps one replica in the fleet, and polls it.
+
+        A replica that discovery no longer finds stays until its last stream has ended.
+        """
         address, authority = key[0]
         async with transport.async_channel(
             address, self._credentials, authority=authority
         ) as channel:
-            replica, state = Replica(address, channel, self._credentials), ""
+            replica = Replica(address, channel, self._credentials)
+            logged_state = ""
             self.replicas.append(replica)
             try:
-                while key in wanted or replica.streams:
-                    if key not in wanted:
+                while key in self._discovered or replica.streams:
+                    if key in self._discovered:
+                        state = await self._poll(replica, build_processor)
+                        if state != logged_state:
+                            self._log_state(replica, state)
+                            logged_state = state
+                    else:
                         replica.suspect = True
-                    elif (latest := await self._poll(replica, describe)) != state:
-                        is_setback = replica.suspect and self.first_target.done()
-                        level = logging.WARNING if is_setback else logging.INFO
-                        logger.log(level, "The verifier at %s %s", address, state := latest)
                     await asyncio.sleep(_EAGER_POLL_SECONDS if replica.suspect else _POLL_SECONDS)
             finally:
                 self.replicas.remove(replica)
 
-    async def _poll(self, replica: Replica, describe: Describe) -> str:
-        """Returns its state, in words."""
+    def _log_state(self, replica: Replica, state: str) -> None:
+        # At start-up it is normal for a verifier to be still loading.
+        is_setback = replica.suspect and self.first_target.done()
+        level = logging.WARNING if is_setback else logging.INFO
+        logger.log(level, "The verifier at %s %s", replica.name, state)
+
+    async def _poll(self, replica: Replica, build_processor: BuildProcessor) -> str:
+        """Asks a replica for its model and load, and returns its state in words for the log."""
         try:
             info = await replica.ask()
             if to_seconds(info.progress.step_age) > self._stall_timeout:
                 problem = "its engine is stalled"
-            elif await self._learn(replica, info, describe):
+            elif await self._ensure_target(replica, info, build_processor):
                 replica.saw(info)
                 self._last_seen[info.fingerprint] = time.monotonic()
                 if not self.first_target.done():
@@ -124,29 +158,37 @@ class Fleet:
                 return "serves more than one model."
         except grpc.aio.AioRpcError as error:
             problem = f"{error.code().name}, {error.details()}"
-            if error.code() not in _TRANSIENT:
-                self._refuse_to_start(f"{replica.name} did not answer as a verifier: {problem}")
+            if error.code() not in _TRANSIENT_CODES:
+                self._fail_start_up(f"{replica.name} did not answer as a verifier: {problem}")
         except StartupError as error:
-            self._refuse_to_start(problem := str(error))
+            problem = str(error)
+            self._fail_start_up(problem)
         replica.suspect = True
         return f"is not available: {problem}"
 
-    def _refuse_to_start(self, reason: str) -> None:
+    def _fail_start_up(self, reason: str) -> None:
+        """Stops the service from starting. Once a verifier has answered, this does nothing."""
         if not self.first_target.done():
             self.first_target.set_exception(StartupError(reason))
 
-    async def _learn(
-        self, replica: Replica, info: GetModelInfoResponse, describe: Describe
+    async def _ensure_target(
+        self, replica: Replica, info: GetModelInfoResponse, build_processor: BuildProcessor
     ) -> bool:
+        """Fetches a new model's tokenizer and builds its processor.
+
+        Returns False if a proxy sent the fetch to a verifier with another model.
+        """
         if info.fingerprint in self.targets:
             return True
-        async with self._learning:
-            if info.fingerprint not in self.targets:
-                if (files := await replica.tokenizer_files(info.fingerprint)) is None:
-                    return False
-                target = await asyncio.to_thread(describe, info, files)
-                self.targets[info.fingerprint] = target
-                logger.info("The target %s has the fingerprint %s.", info.model, info.fingerprint)
-                if target.mismatch:
-                    logger.warning("%s. Its requests go without the draft model.", target.mismatch)
+        async with self._loading_target:
+            if info.fingerprint in self.targets:
+                return True
+            files = await replica.tokenizer_files(info.fingerprint)
+            if files is None:
+                return False
+            target = await asyncio.to_thread(build_processor, info, files)
+            self.targets[info.fingerprint] = target
+            logger.info("The target %s has the fingerprint %s.", info.model, info.fingerprint)
+            if target.mismatch:
+                logger.warning("%s. Its requests go without the draft model.", target.mismatch)
         return True

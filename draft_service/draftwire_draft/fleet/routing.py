@@ -11,13 +11,19 @@ from draftwire.v1.generation_pb2 import GenerateRequest
 from draftwire_draft.fleet.replica import Replica
 
 AFFINITY_HEADER = "x-draftwire-affinity"
+# Prompts that agree on this many first tokens go to one replica, whose prefix cache has them.
 _OPENING_TOKENS = 32
+# A conversation leaves its replica when that has this many times the mean load, plus one.
 _LOAD_FACTOR = 1.25
+# This bounds the router's memory. A forgotten conversation goes back to where it hashes.
 _REMEMBERED_CONVERSATIONS = 1 << 16
 
 
 def conversation_key(request: GenerateRequest, prompt: Sequence[int]) -> str:
-    """The same for every turn: it covers the messages up to the first user's, or the first ids."""
+    """Returns a key that is the same for every turn of a conversation.
+
+    It covers a chat's messages up to the first from the user, or another prompt's first tokens.
+    """
     digest = hashlib.sha256(request.cache_salt.encode())
     for message in request.chat.messages:
         digest.update(f"\0{message.role}\0{message.content}".encode())
@@ -29,30 +35,33 @@ def conversation_key(request: GenerateRequest, prompt: Sequence[int]) -> str:
 
 
 def newest_model(replicas: Sequence[Replica], avoided: Collection[str] = ()) -> str | None:
-    """The fingerprint whose oldest replica is youngest, unless all its replicas are full.
+    """Returns the fingerprint of the model for a new request, or None if no replica has answered.
 
-    Every draft service comes to the same answer, and one old replica's restart does not change it.
+    The newest model is the one whose oldest replica is youngest. So every draft service comes to the
+    same answer, and one old replica's restart does not change it. A model is passed over if it is
+    `avoided`, or if all its replicas are suspect or full.
     """
-    since: dict[str, list[int]] = defaultdict(list)
-    sound, with_room = set(), set()
+    ready_times: dict[str, list[int]] = defaultdict(list)
+    healthy = set()
+    with_room = set()
     for replica in replicas:
         for fingerprint, info in replica.models.items():
-            since[fingerprint].append(info.ready_since.ToNanoseconds())
+            ready_times[fingerprint].append(info.ready_since.ToNanoseconds())
             if not replica.suspect:
-                sound.add(fingerprint)
+                healthy.add(fingerprint)
                 if replica.load < info.max_running:
                     with_room.add(fingerprint)
-    return max(
-        since,
-        key=lambda own: (own not in avoided, own in sound, own in with_room, min(since[own])),
-        default=None,
-    )
+
+    def preference(model: str) -> tuple[bool, bool, bool, int]:
+        return model not in avoided, model in healthy, model in with_room, min(ready_times[model])
+
+    return max(ready_times, key=preference, default=None)
 
 
 def untried(
     replicas: Sequence[Replica], fingerprint: str | None, tried: Collection[Replica]
 ) -> bool:
-    """Whether a sound replica is left, of that model or of any."""
+    """Returns whether a healthy replica has not been tried. A fingerprint of None means any model."""
     return any(
         (fingerprint in replica.models if fingerprint else replica.models)
         and not (replica.suspect or replica in tried)
@@ -61,10 +70,14 @@ def untried(
 
 
 class Router:
-    """Rendezvous hashing with bounded loads, so that draft services agree without talking."""
+    """Keeps each conversation on one replica, where its prefix is cached, unless that is overloaded.
+
+    It uses rendezvous hashing with bounded loads, so that draft services agree without talking.
+    """
 
     def __init__(self) -> None:
-        self._homes: OrderedDict[str, str] = OrderedDict()  # where each conversation last ran
+        # The replica on which each conversation last ran, the least recent first.
+        self._homes: OrderedDict[str, str] = OrderedDict()
 
     def choose(
         self,
@@ -74,20 +87,22 @@ class Router:
         tried: Collection[Replica],
         cache_needed: int = 0,
     ) -> Replica | None:
-        """Any replica that answers is worth a try, since the verifier checks the fingerprint."""
-        doubts = {
-            replica: (
-                fingerprint not in models or models[fingerprint].cache_tokens < cache_needed,
-                replica.suspect,
-                replica in tried,
-            )
-            for replica in replicas
-            if (models := replica.models)
-        }
-        if not doubts:
+        """Returns the replica for a conversation's next attempt, or None if none has answered.
+
+        A replica that seems not to have the model is still the last resort: it may be a proxy, and
+        the verifier checks the fingerprint itself.
+        """
+        drawbacks = {}
+        for replica in replicas:
+            if models := replica.models:
+                info = models.get(fingerprint)
+                cannot_serve = info is None or info.cache_tokens < cache_needed
+                # The tuples compare in order, so the worst drawback comes first.
+                drawbacks[replica] = (cannot_serve, replica.suspect, replica in tried)
+        if not drawbacks:
             return None
-        least = min(doubts.values())
-        best = [replica for replica, own in doubts.items() if own == least]
+        mildest = min(drawbacks.values())
+        best = [replica for replica in drawbacks if drawbacks[replica] == mildest]
         bound = _LOAD_FACTOR * sum(replica.load for replica in best) / len(best) + 1
         home = self._homes.get(key)
         return max(
@@ -99,6 +114,7 @@ class Router:
         )
 
     def settle(self, key: str, replica: Replica) -> None:
+        """Records that a conversation runs on `replica`, so that its next turn goes there too."""
         self._homes[key] = replica.name
         self._homes.move_to_end(key)
         if len(self._homes) > _REMEMBERED_CONVERSATIONS:

@@ -1,4 +1,4 @@
-"""A target model as the draft service knows it: enough to turn a request into a start message."""
+"""Validates and tokenizes a request for one target model, and prepares to read its reply."""
 
 from __future__ import annotations
 
@@ -27,10 +27,12 @@ from draftwire_engine.grammar import GrammarCompiler
 from draftwire_serving import options
 from draftwire_serving.grammars import GrammarPool
 
-_PROMPT_ENDING = 16  # ids, enough for a marker that is spelled out
+# A prompt's last ids show whether it opens the reasoning. This many hold a marker that is spelled out.
+_PROMPT_ENDING_TOKENS = 16
 
 
 def load_tokenizer(files: Mapping[str, bytes]) -> Any:
+    """Loads a transformers tokenizer from the files that a verifier sent."""
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
             if Path(name).name != name or name in ("", ".."):
@@ -38,12 +40,15 @@ def load_tokenizer(files: Mapping[str, bytes]) -> Any:
             (Path(folder) / name).write_bytes(data)
         try:
             return PreTrainedTokenizerFast.from_pretrained(folder)
-        except Exception as error:  # tokenizers raises plain Exception
+        except Exception as error:
+            # The tokenizers library raises a plain Exception.
             raise StartupError(f"the verifier's tokenizer does not load: {error}") from error
 
 
 @dataclass(frozen=True)
 class ProcessedRequest:
+    """A request that is ready to run: the verifier's first message, and the reader of its verdicts."""
+
     start: VerifyStart
     transcript: Transcript
     prediction: list[int]
@@ -51,11 +56,14 @@ class ProcessedRequest:
 
 @dataclass(frozen=True)
 class RequestProcessor:
+    """Holds a target model's tokenizer, template and limits, and prepares requests with them."""
+
     info: GetModelInfoResponse
     tokenizer: Tokenizer
     prompts: PromptEncoder
     grammars: GrammarPool
-    mismatch: str | None  # why the draft model cannot guess for it
+    # Why the draft model cannot guess for this target, or None if it can.
+    mismatch: str | None
 
     @classmethod
     def build(
@@ -65,13 +73,16 @@ class RequestProcessor:
         draft: DraftVocabulary | None,
         chat: ChatSettings,
     ) -> RequestProcessor:
+        """Builds a processor. Raises `StartupError` if the tokenizer or the chat flags do not work."""
         tokenizer = load_tokenizer(files)
         try:
             prompts = PromptEncoder(tokenizer, info.context_length, chat)
             if chat.template and prompts.template:
                 prompts.template.render({"conversation": [{"role": "user", "content": "a"}]})
         except InvalidFieldError as error:
-            raise StartupError(str(error).replace("chat.messages", "--chat-template")) from error
+            # The sample's messages are sound, so a refusal of them is the template's fault.
+            flag = "--chat-template" if error.field == "chat.messages" else error.field
+            raise StartupError(f"{flag}: {error.problem}") from error
         return cls(
             info,
             tokenizer.backend_tokenizer,
@@ -85,6 +96,7 @@ class RequestProcessor:
         )
 
     def prepare(self, request: GenerateRequest) -> ProcessedRequest:
+        """Checks and tokenizes a request. Raises `InvalidFieldError` if it cannot be served."""
         sampling = options.resolve_sampling(request.sampling, self.info)
         prompt_field, prompt = self.prompts.encode(request)
         options.check_token_ids(prompt_field, prompt, self.info.vocabulary_size)
@@ -97,37 +109,51 @@ class RequestProcessor:
             speculation=request.speculation,
             cache_salt=request.cache_salt,
         )
-        start.grammar, reading = self._reply_form(request, start)
+        start.grammar, parsers = self._grammar_and_parsers(request, start)
         options.check_start(start, self.info, prompt_field, "resume.output_token_ids")
         transcript = Transcript(
-            self.tokenizer, self.info, start, request.resume.text_bytes, reading
+            self.tokenizer, self.info, start, request.resume.text_bytes, parsers
         )
+        # The transcript matches stop strings, since the verifier sees no text.
         start.stopping.ClearField("stop_strings")
-        predicted = (
-            self.prompts.encode_text("prediction", request.prediction) if request.prediction else []
-        )
-        return ProcessedRequest(
-            start, transcript, [own for own in predicted if own < self.info.vocabulary_size]
-        )
+        return ProcessedRequest(start, transcript, self._encode_prediction(request.prediction))
 
-    def _reply_form(self, request: GenerateRequest, start: VerifyStart) -> tuple[str, ReplyParsers]:
-        """The grammar that the reply must follow, and how to read it."""
+    def _encode_prediction(self, text: str) -> list[int]:
+        token_ids = self.prompts.encode_text("prediction", text) if text else []
+        return [token_id for token_id in token_ids if token_id < self.info.vocabulary_size]
+
+    def _grammar_and_parsers(
+        self, request: GenerateRequest, start: VerifyStart
+    ) -> tuple[str, ReplyParsers]:
+        """Returns the grammar that the reply must follow, and the parsers that read the reply."""
         template = self.prompts.template if request.HasField("chat") else None
-        tools, form = Tools.of(request.chat), template.tool_format if template else None
-        thinking, calls, markers = Thinking.NO, None, list[str]()
-        if template and template.reasons:
-            thinking = Thinking.after(
-                self.tokenizer.decode(start.prompt_token_ids[-_PROMPT_ENDING:], False)
-            )
-            markers += THINK_OPEN, THINK_CLOSE
-        if form and tools.callable:
-            sampling = start.sampling  # the calls' ids must come out the same after a resume
+        tools = Tools.of(request.chat)
+        tool_format = template.tool_format if template else None
+        markers: list[str] = []
+
+        thinking = Thinking.NO
+        if template and template.has_reasoning:
+            ending = start.prompt_token_ids[-_PROMPT_ENDING_TOKENS:]
+            thinking = Thinking.after(self.tokenizer.decode(ending, skip_special_tokens=False))
+            markers += [THINK_OPEN, THINK_CLOSE]
+
+        calls = None
+        if tool_format and tools.callable:
+            # The calls' ids depend on the request alone, so that they are the same after a resume.
+            sampling = start.sampling
             id_seed = repr((sampling.seed, sampling.choice, list(start.prompt_token_ids))).encode()
-            calls = CallParser(form, {own["name"] for own in tools.callable}, id_seed)
-            markers += CALL_OPEN, CALL_CLOSE
-        ids = {own: id_ for own in markers if (id_ := self.tokenizer.token_to_id(own)) is not None}
-        special = {own: id_ for own, id_ in ids.items() if self.grammars.compiler.is_special(id_)}
-        reading = ReplyParsers(
-            thinking, calls, {id_: own for own, id_ in ids.items()}, self.grammars.compiler.bytes_of
-        )
-        return grammar_for(request.structure, tools, form, thinking, special), reading
+            names = {function["name"] for function in tools.callable}
+            calls = CallParser(tool_format, names, id_seed)
+            markers += [CALL_OPEN, CALL_CLOSE]
+
+        compiler = self.grammars.compiler
+        marker_texts = {}
+        special_marker_ids = {}
+        for marker in markers:
+            token_id = self.tokenizer.token_to_id(marker)
+            if token_id is not None:
+                marker_texts[token_id] = marker
+                if compiler.is_special(token_id):
+                    special_marker_ids[marker] = token_id
+        grammar = grammar_for(request.structure, tools, tool_format, thinking, special_marker_ids)
+        return grammar, ReplyParsers(thinking, calls, marker_texts, compiler.bytes_of)

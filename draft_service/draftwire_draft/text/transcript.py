@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
@@ -14,31 +14,35 @@ from draftwire.v1.generation_pb2 import GenerateResponse, GenerationFinish
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, Verdict, VerifyStart
 from draftwire_draft.text.chat.calls import CallParser
 from draftwire_draft.text.chat.reasoning import ReasoningSplitter, Thinking
-from draftwire_draft.text.detokenizer import Detokenizer, StopMatcher
+from draftwire_draft.text.detokenizer import Detokenizer
+from draftwire_draft.text.stop_strings import StopMatcher
 
 
 def committed_ids(verdict: Verdict) -> list[int]:
+    """Returns the tokens that a pass committed: the accepted guesses, then the target's next token."""
     correction = [verdict.correction_token_id] if verdict.HasField("correction_token_id") else []
     return [*verdict.accepted_token_ids, *correction]
 
 
 @dataclass(frozen=True)
 class ReplyParsers:
-    """What to look for in a reply's text."""
+    """What a transcript needs to find reasoning and tool calls in a reply, and to spell logprobs."""
 
     thinking: Thinking = Thinking.NO
     calls: CallParser | None = None
-    markers: Mapping[int, str] = field(
-        default_factory=dict
-    )  # they have text even if they are special
+    # The text of tokens such as `<think>`, which the detokenizer would skip if they are special.
+    markers: Mapping[int, str] = field(default_factory=dict)
     bytes_of: Callable[[int], bytes] = lambda token_id: b""
 
 
 class Transcript:
-    """Walks each verdict token by token. Ids, logprobs and usage end where the walk does.
+    """Turns one generation's tokens into text, reasoning, tool calls, logprobs and usage.
 
-    Text loses its reasoning first, then meets the stop strings, and then loses its tool calls.
-    A stop string never cuts a call.
+    Each token passes through the detokenizer, the reasoning splitter, the stop strings and the call
+    parser, in that order. A stop string never cuts a call. When one matches, the rest of the
+    verdict is dropped from the ids, the logprobs and the usage too.
+
+    For a resumed generation it replays the output so far, of which `text_bytes` were delivered.
     """
 
     def __init__(
@@ -47,62 +51,103 @@ class Transcript:
         model: GetModelInfoResponse,
         start: VerifyStart,
         text_bytes: int = 0,
-        reading: ReplyParsers | None = None,
+        parsers: ReplyParsers | None = None,
     ) -> None:
-        """Replays the output of a resumed generation, of which `text_bytes` were delivered."""
-        self._reading = reading or ReplyParsers()
+        self._parsers = parsers or ReplyParsers()
         self._detokenizer = Detokenizer(tokenizer)
-        self._splitter = ReasoningSplitter(self._reading.thinking)
+        self._splitter = ReasoningSplitter(self._parsers.thinking)
         self._matcher = StopMatcher(list(start.stopping.stop_strings))
         self._silent_ids = {*model.eos_token_ids, *start.stopping.stop_token_ids}
         self._min_tokens = start.stopping.min_tokens
         self._usage = GenerationFinish(prompt_tokens=len(start.prompt_token_ids))
-
-        pieces = []
-        for token in start.output_token_ids:
-            if self.stopped:
-                raise InvalidFieldError("resume.output_token_ids", "goes on after a stop string")
-            pieces.append(self._push(token, GenerateResponse()))
-        self._undelivered = "".join(pieces)
-        self._skip(text_bytes)
+        self._undelivered = self._replay(start.output_token_ids, text_bytes)
 
     @property
     def stopped(self) -> bool:
+        """Whether a stop string has matched."""
         return self._matcher.matched is not None
 
-    def _push(self, token: int, response: GenerateResponse) -> str:
-        """Adds its reasoning and calls to `response`, and returns its text."""
-        usage, was_thinking = self._usage, self._splitter.state == Thinking.YES
+    def respond(self, verdict: Verdict) -> GenerateResponse:
+        """Returns the client's response for one verdict. The last one carries `finish`."""
+        response = GenerateResponse(text=self._undelivered, drafted_tokens=verdict.verified_nodes)
+        self._undelivered = ""
+        for index, token_id in enumerate(committed_ids(verdict)):
+            if self.stopped:
+                break
+            response.text += self._push(token_id, response)
+            response.token_ids.append(token_id)
+            if index < len(verdict.accepted_token_ids):
+                response.accepted_tokens += 1
+                response.accepted_text_bytes = len(response.text.encode())
+        self._add_logprobs(verdict, response)
+        self._count_pass(verdict, response)
+        if self.stopped or verdict.finish_reason:
+            self._finish(verdict, response)
+        calls = join_calls(response.tool_calls)
+        response.ClearField("tool_calls")
+        response.tool_calls.extend(calls)
+        return response
+
+    def _replay(self, token_ids: Iterable[int], text_bytes: int) -> str:
+        """Reads a resumed generation's output, and returns its text after the first `text_bytes`."""
+        pieces = []
+        for token_id in token_ids:
+            if self.stopped:
+                raise InvalidFieldError("resume.output_token_ids", "goes on after a stop string")
+            pieces.append(self._push(token_id, GenerateResponse()))
+        text = "".join(pieces).encode()
+        # A reply that had finished has also delivered what was held back.
+        if text_bytes > len(text):
+            text += self._flush(GenerateResponse()).encode()
+        if not 0 <= text_bytes <= len(text):
+            raise InvalidFieldError(
+                "resume.text_bytes", f"the resumed ids have {len(text)} bytes of text"
+            )
+        try:
+            return text[text_bytes:].decode()
+        except UnicodeDecodeError:
+            raise InvalidFieldError("resume.text_bytes", "falls inside a character") from None
+
+    def _push(self, token_id: int, response: GenerateResponse) -> str:
+        """Reads one token. Adds its reasoning and calls to `response`, and returns its text."""
+        usage = self._usage
         usage.output_tokens += 1
-        if token in self._silent_ids:
-            text = ""
-        elif token in self._reading.markers:
-            text = self._detokenizer.flush() + self._reading.markers[token]
-        else:
-            text = self._detokenizer.push(token)
-        reasoning, text = self._splitter.push(text)
+        was_thinking = self._splitter.state == Thinking.YES
+        reasoning, text = self._splitter.push(self._detokenize(token_id))
         response.reasoning += reasoning
         if was_thinking or self._splitter.state == Thinking.YES:
             usage.reasoning_tokens = usage.output_tokens
-        may_stop, calls = usage.output_tokens > self._min_tokens, self._reading.calls
+
+        may_stop = usage.output_tokens > self._min_tokens
+        calls = self._parsers.calls
         if not calls:
             return self._matcher.push(text, may_stop)
+        # A call may begin inside a token, so the characters go through one at a time.
         shown = ""
-        for character in text:  # a call may begin inside a token
-            if not self.stopped:
-                safe = self._matcher.push(character, may_stop and not calls.in_call)
-                shown += self._without_calls(safe, response)
+        for character in text:
+            if self.stopped:
+                break
+            safe = self._matcher.push(character, may_stop and not calls.in_call)
+            shown += self._extract_calls(safe, response)
         return shown
 
-    def _without_calls(self, text: str, response: GenerateResponse) -> str:
-        if calls := self._reading.calls:
+    def _detokenize(self, token_id: int) -> str:
+        if token_id in self._silent_ids:
+            return ""
+        if token_id in self._parsers.markers:
+            return self._detokenizer.flush() + self._parsers.markers[token_id]
+        return self._detokenizer.push(token_id)
+
+    def _extract_calls(self, text: str, response: GenerateResponse) -> str:
+        """Moves the calls in `text` to `response`, and returns the rest."""
+        if calls := self._parsers.calls:
             text, pieces = calls.push(text)
             response.tool_calls.extend(pieces)
             self._usage.tool_calls = calls.count
         return text
 
-    def _rest(self, response: GenerateResponse) -> str:
-        """What was held back, now that nothing more will come."""
+    def _flush(self, response: GenerateResponse) -> str:
+        """Returns the text that each stage held back, now that nothing more will come."""
         text = ""
         if not self.stopped:
             text = self._matcher.flush()
@@ -112,39 +157,20 @@ class Transcript:
             ):
                 response.reasoning += reasoning
                 text += answer
-        text = self._without_calls(text, response)
-        return text + self._reading.calls.flush() if self._reading.calls else text
+        text = self._extract_calls(text, response)
+        if self._parsers.calls:
+            text += self._parsers.calls.flush()
+        return text
 
-    def _skip(self, text_bytes: int) -> None:
-        if text_bytes > len(self._undelivered.encode()):  # a finished reply gave out what was held
-            self._undelivered += self._rest(GenerateResponse())
-        encoded = self._undelivered.encode()
-        if not 0 <= text_bytes <= len(encoded):
-            raise InvalidFieldError(
-                "resume.text_bytes", f"the resumed ids have {len(encoded)} bytes of text"
-            )
-        try:
-            self._undelivered = encoded[text_bytes:].decode()
-        except UnicodeDecodeError:
-            raise InvalidFieldError("resume.text_bytes", "falls inside a character") from None
-
-    def respond(self, verdict: Verdict) -> GenerateResponse:
-        response = GenerateResponse(text=self._undelivered, drafted_tokens=verdict.verified_nodes)
-        self._undelivered = ""
-        for index, token in enumerate(committed_ids(verdict)):
-            if self.stopped:
-                break
-            response.text += self._push(token, response)
-            response.token_ids.append(token)
-            if index < len(verdict.accepted_token_ids):
-                response.accepted_tokens += 1
-                response.accepted_text_bytes = len(response.text.encode())
+    def _add_logprobs(self, verdict: Verdict, response: GenerateResponse) -> None:
         response.logprobs.extend(verdict.logprobs[: len(response.token_ids)])
         for logprob in response.logprobs:
-            logprob.text = self._reading.bytes_of(logprob.token_id)
+            logprob.text = self._parsers.bytes_of(logprob.token_id)
             for top in logprob.top:
-                top.text = self._reading.bytes_of(top.token_id)
+                top.text = self._parsers.bytes_of(top.token_id)
 
+    def _count_pass(self, verdict: Verdict, response: GenerateResponse) -> None:
+        """Adds a pass to the usage. The first is the prefill, so its time is not counted."""
         usage = self._usage
         if not usage.target_passes:
             usage.cached_tokens = verdict.cached_tokens
@@ -154,15 +180,14 @@ class Transcript:
                 (usage.wait_time, verdict.timings.before_pass),
             ):
                 total.FromNanoseconds(total.ToNanoseconds() + part.ToNanoseconds())
-        usage.target_passes += bool(response.token_ids)
+        if response.token_ids:
+            usage.target_passes += 1
         usage.drafted_tokens += verdict.verified_nodes
         usage.accepted_tokens += response.accepted_tokens
-        if self.stopped or verdict.finish_reason:
-            response.text += self._rest(response)
-            usage.reason = options_pb2.FINISH_REASON_STOP if self.stopped else verdict.finish_reason
-            usage.stop_string = self._matcher.matched or ""
-            response.finish.CopyFrom(usage)
-        calls = join_calls(response.tool_calls)
-        response.ClearField("tool_calls")
-        response.tool_calls.extend(calls)
-        return response
+
+    def _finish(self, verdict: Verdict, response: GenerateResponse) -> None:
+        response.text += self._flush(response)
+        usage = self._usage
+        usage.reason = options_pb2.FINISH_REASON_STOP if self.stopped else verdict.finish_reason
+        usage.stop_string = self._matcher.matched or ""
+        response.finish.CopyFrom(usage)

@@ -1,1 +1,1 @@
-"""The OpenAI API, as a thin layer over `GenerationService`."""
+"""The HTTP server, which serves OpenAI's API as a thin layer over `GenerationService`."""

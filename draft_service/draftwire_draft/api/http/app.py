@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes and their handlers."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ from draftwire.errors import RequestError
 from draftwire.tracing import REQUEST_ID
 from draftwire_draft.api.http import errors
 from draftwire_draft.api.http.exchange import Exchange
-from draftwire_draft.api.http.replies import Replies
-from draftwire_draft.api.http.requests import chat_requests, completion_requests
-from draftwire_draft.api.http.schema import ChatBody, CompletionBody
+from draftwire_draft.api.openai.errors import from_validation
+from draftwire_draft.api.openai.replies import ReplyBuilder
+from draftwire_draft.api.openai.requests import chat_requests, completion_requests
+from draftwire_draft.api.openai.schema import ChatBody, CompletionBody
 from draftwire_draft.api.service import GenerationService
 from draftwire_serving.access import TOKEN_NEEDED, Access
 from draftwire_serving.telemetry.calls import Calls
@@ -31,6 +32,8 @@ from draftwire_serving.telemetry.calls import Calls
 
 @dataclass(frozen=True)
 class Api:
+    """What the routes share, and the handlers of the routes that generate nothing."""
+
     service: GenerationService
     access: Access
     calls: Calls
@@ -39,66 +42,70 @@ class Api:
         if not self.access.allows(request.headers.get("authorization", "")):
             raise RequestError(grpc.StatusCode.UNAUTHENTICATED, TOKEN_NEEDED)
 
-    def model_named(self, name: str) -> dict[str, Any]:
-        """No name means the first."""
+    def model_card(self, name: str) -> dict[str, Any]:
+        """Returns a model's entry in `/v1/models`. An empty name means the first model."""
         served = self.service.models()
-        if (name := name or next(iter(served))) not in served:
+        name = name or next(iter(served))
+        if name not in served:
             raise RequestError(grpc.StatusCode.NOT_FOUND, f"the model is {' or '.join(served)}")
         info = served[name]
-        created, length = info.ready_since.seconds, info.context_length
         return {
             "id": name,
             "object": "model",
-            "created": created,
+            "created": info.ready_since.seconds,
             "owned_by": "draftwire",
-            "max_model_len": length,
+            "max_model_len": info.context_length,
         }
 
     async def models(self, request: Request) -> Response:
         self.check_access(request)
         if name := request.path_params.get("name"):
-            return JSONResponse(self.model_named(name))
-        return JSONResponse(
-            {"object": "list", "data": list(map(self.model_named, self.service.models()))}
-        )
+            return JSONResponse(self.model_card(name))
+        cards = [self.model_card(name) for name in self.service.models()]
+        return JSONResponse({"object": "list", "data": cards})
 
     async def health(self, request: Request) -> Response:
         return Response(status_code=200 if self.service.is_ready else 503)
 
 
 @dataclass(frozen=True)
-class Completions:
-    """A plain ASGI endpoint, so that one block holds the whole call: its span, and its cleaning up."""
+class CompletionEndpoint:
+    """Handles a route that generates: it parses the body, runs every choice and sends the reply.
+
+    It is a plain ASGI application, so that one `with` block covers the call to its last byte.
+    """
 
     api: Api
     route: str
     body_type: type[ChatBody] | type[CompletionBody]
-    translate: Callable[[Any], list[GenerateRequest]]
+    to_requests: Callable[[Any], list[GenerateRequest]]
 
     def _parse(self, raw: bytes) -> tuple[ChatBody | CompletionBody, list[GenerateRequest]]:
         try:
             body = self.body_type.model_validate_json(raw)
         except ValidationError as error:
-            raise errors.from_validation(error) from None
-        return body, self.translate(body)
+            raise from_validation(error) from None
+        return body, self.to_requests(body)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        api, request = self.api, Request(scope, receive)
+        api = self.api
+        request = Request(scope, receive)
         exchange = Exchange(request, send)
         try:
             with api.calls.http(self.route, request.headers) as call:
                 exchange.headers[REQUEST_ID] = call.request_id
                 api.check_access(request)
-                body, requests = await asyncio.to_thread(self._parse, await exchange.read_body())
-                replies = Replies(
-                    body, requests, api.model_named(body.model)["id"], call.request_id
-                )
+                raw_body = await exchange.read_body()
+                body, requests = await asyncio.to_thread(self._parse, raw_body)
+                model = api.model_card(body.model)["id"]
+                replies = ReplyBuilder(body, requests, model, call.request_id)
                 await exchange.answer(api.service, call, body, requests, replies)
         except RequestError as error:
             await exchange.fail(error)
 
 
-async def _refusal(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
+    """Answers with an error in OpenAI's shape, also for an unknown route or method."""
     if isinstance(error, RequestError):
         return errors.error_response(error, {})
     assert isinstance(error, HTTPException)
@@ -109,15 +116,16 @@ async def _refusal(request: Request, error: Exception) -> Response:
 
 def build_app(api: Api) -> Starlette:
     endpoints = (
-        Completions(api, "/v1/chat/completions", ChatBody, chat_requests),
-        Completions(api, "/v1/completions", CompletionBody, completion_requests),
+        CompletionEndpoint(api, "/v1/chat/completions", ChatBody, chat_requests),
+        CompletionEndpoint(api, "/v1/completions", CompletionBody, completion_requests),
     )
     routes = [
-        *(Route(own.route, own, methods=["POST"]) for own in endpoints),
+        *(Route(endpoint.route, endpoint, methods=["POST"]) for endpoint in endpoints),
         Route("/v1/models", api.models),
         Route("/v1/models/{name:path}", api.models),
         Route("/health", api.health),
     ]
     return Starlette(
-        routes=routes, exception_handlers={HTTPException: _refusal, RequestError: _refusal}
+        routes=routes,
+        exception_handlers={HTTPException: _handle_error, RequestError: _handle_error},
     )

@@ -18,29 +18,36 @@ from draftwire import GenerateRequest, GenerateResponse
 from draftwire.errors import InvalidFieldError, RequestError
 from draftwire.transport import MAX_MESSAGE_BYTES
 from draftwire_draft.api.http import errors
-from draftwire_draft.api.http.replies import Replies
-from draftwire_draft.api.http.schema import Shared
+from draftwire_draft.api.openai.replies import ReplyBuilder
+from draftwire_draft.api.openai.schema import GenerationBody
 from draftwire_draft.api.service import GenerationService
 from draftwire_serving.tasks import in_background, run_together
 from draftwire_serving.telemetry.calls import Call
 
+# A client that sends its body slowly must not hold a connection for ever.
 BODY_SECONDS = 30.0
+# How long a stream's error event may wait for a client that has stopped reading.
 _LAST_EVENT_SECONDS = 1.0
 
 
-def _gone() -> RequestError:
+def _client_left() -> RequestError:
     return RequestError(grpc.StatusCode.CANCELLED, "the client has left")
 
 
 class Exchange:
-    """A stream's headers wait until every choice has started, so that a refusal has its own status."""
+    """Reads one request's body, and sends its reply as JSON or as server-sent events.
+
+    A stream's headers wait until every choice has started, so that a refusal gets its own status.
+    """
 
     def __init__(self, request: Request, send: Send) -> None:
-        self._request, self._send = request, send
+        self._request = request
+        self._send = send
         self._streaming = False
         self.headers: dict[str, str] = {}
 
     async def read_body(self) -> bytes:
+        """Returns the body. Raises if it is too large or too slow, or if the client leaves."""
         body = bytearray()
         try:
             async with asyncio.timeout(BODY_SECONDS):
@@ -51,62 +58,67 @@ class Exchange:
         except TimeoutError:
             raise InvalidFieldError("body", f"it must come within {BODY_SECONDS:g} s") from None
         except ClientDisconnect:
-            raise _gone() from None
+            raise _client_left() from None
         return bytes(body)
 
     async def answer(
         self,
         service: GenerationService,
         call: Call,
-        body: Shared,
+        body: GenerationBody,
         requests: Sequence[GenerateRequest],
-        replies: Replies,
+        replies: ReplyBuilder,
     ) -> None:
-        started, opened = asyncio.Barrier(len(requests)), [asyncio.Event() for _ in requests]
+        """Generates all choices at once and sends the reply. A disconnect cancels them."""
+        all_started = asyncio.Barrier(len(requests))
+        opened = [asyncio.Event() for _ in requests]
 
         async def write(index: int, response: GenerateResponse) -> None:
             chunk = replies.add(index, response)
             if body.stream and response.HasField("start"):
-                await started.wait()
-                if index:  # OpenAI's client needs the choices to open in order
+                await all_started.wait()
+                # OpenAI's client needs the choices to open in order.
+                if index > 0:
                     await opened[index - 1].wait()
             if chunk:
-                await self._event(chunk)
+                await self._send_event(chunk)
             opened[index].set()
 
         async def generate_all() -> None:
             jobs = (
-                service.generate(own, call, partial(write, n)) for n, own in enumerate(requests)
+                service.generate(request, call, partial(write, index))
+                for index, request in enumerate(requests)
             )
             async with in_background(*jobs) as tasks:
                 await asyncio.gather(*tasks)
 
         await run_together(generate_all(), self._until_disconnected())
         if not body.stream:
-            await self.respond(JSONResponse(replies.last(), headers=self.headers))
+            await self._respond(JSONResponse(replies.finish(), headers=self.headers))
             return
         if body.stream_options.include_usage:
-            await self._event(replies.last())
-        await self._event("[DONE]", is_last=True)
+            await self._send_event(replies.finish())
+        await self._send_event("[DONE]", is_last=True)
 
     async def fail(self, error: RequestError) -> None:
+        """Sends an error: as the last event if the stream has begun, or else as the response."""
         if self._streaming:
-            with suppress(TimeoutError):  # it may have stopped reading
-                await asyncio.wait_for(
-                    self._event(errors.describe(error), is_last=True), _LAST_EVENT_SECONDS
-                )
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_EVENT_SECONDS):
+                    await self._send_event(errors.error_body(error), is_last=True)
         else:
-            await self.respond(errors.error_response(error, self.headers))
+            await self._respond(errors.error_response(error, self.headers))
 
-    async def respond(self, response: JSONResponse) -> None:
+    async def _respond(self, response: JSONResponse) -> None:
         await response(self._request.scope, self._request.receive, self._send)
 
     async def _until_disconnected(self) -> None:
         while (await self._request.receive())["type"] != "http.disconnect":
             pass
-        raise _gone()
+        raise _client_left()
 
-    async def _event(self, data: Any, is_last: bool = False) -> None:
+    async def _send_event(self, data: Any, is_last: bool = False) -> None:
+        """Sends one server-sent event, after the headers if it is the first."""
         if not self._streaming:
             self._streaming = True
             headers = {

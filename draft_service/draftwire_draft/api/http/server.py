@@ -14,13 +14,15 @@ from draftwire.address import Address
 from draftwire_draft.api.http.app import Api, build_app
 from draftwire_engine.errors import StartupError
 
-_FLUSH_SECONDS = 2  # the gate has drained the streams by then
-_IDLE_SECONDS = 75  # longer than proxies keep a connection, or they would reuse one as it closes
+# The streams have drained before the server stops, so only their last bytes are left to send.
+_FLUSH_SECONDS = 2
+# This is longer than proxies keep an idle connection, or they would reuse one as it closes.
+_IDLE_SECONDS = 75
 
 
 class _Server(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """They are the service's."""
+        """Installs no handlers, since the service handles signals itself."""
         return nullcontext()
 
 
@@ -35,7 +37,10 @@ def _bind(address: str) -> socket.socket:
 
 @asynccontextmanager
 async def serving(address: str, api: Api) -> AsyncIterator[tuple[str, asyncio.Task[None]]]:
-    """Gives the address that it took, and the task that ends early only on an error."""
+    """Serves HTTP within the block.
+
+    Yields the address that it bound, and the server's task, which ends early only on an error.
+    """
     config: Any = uvicorn.Config(
         build_app(api),
         lifespan="off",

@@ -1,6 +1,4 @@
-"""Finds tool calls in a reply as it streams. It reads one character at a time, so how the text was
-cut up makes no difference. What turns out not to be a call is given back as text.
-"""
+"""Finds tool calls in a reply as it streams."""
 
 from __future__ import annotations
 
@@ -11,68 +9,112 @@ from collections.abc import Callable, Collection
 
 from draftwire.v1.generation_pb2 import ToolCall
 from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, ToolFormat
-from draftwire_draft.text.detokenizer import partial_match
+from draftwire_draft.text.stop_strings import partial_match
 
+# A call up to and including the brace that opens its arguments.
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+# The call's object is at depth 1, and its arguments are at depth 2.
+_CALL_DEPTH = 1
+_ARGUMENTS_DEPTH = 2
 
 
-class _Depth:
-    """How deep inside JSON's brackets the text is."""
+class _JsonDepth:
+    """Tracks how deep inside JSON's brackets a stream of characters is."""
 
     def __init__(self) -> None:
-        self.value, self._in_string, self._escaped, self._last = 0, False, False, ""
+        self._depth = 0
+        self._in_string = False
+        self._escaped = False
+        self._previous = ""
 
     def is_broken_by(self, character: str) -> bool:
-        """JSON has "<" only in strings, and no newline in those."""
-        return character == "<" and (not self._in_string or self._last == "\n")
+        """Returns whether `character` opens a tag. JSON has "<" only in strings, which have no newline."""
+        return character == "<" and (not self._in_string or self._previous == "\n")
 
     def push(self, character: str) -> int:
-        self._last = character
+        """Returns the depth after `character`."""
+        self._previous = character
         if self._escaped:
             self._escaped = False
         elif self._in_string:
-            self._escaped, self._in_string = character == "\\", character != '"'
-        else:
-            self._in_string = character == '"'
-            self.value += (character in "{[") - (character in "}]")
-        return self.value
+            self._escaped = character == "\\"
+            self._in_string = character != '"'
+        elif character == '"':
+            self._in_string = True
+        elif character in "{[":
+            self._depth += 1
+        elif character in "}]":
+            self._depth -= 1
+        return self._depth
 
 
 class CallParser:
-    """A call that gives its name first streams its arguments. Any other comes whole, at its end."""
+    """Separates a reply's tool calls from its text.
 
-    def __init__(self, form: ToolFormat, names: Collection[str], id_seed: bytes) -> None:
-        self._is_tagged, self._names, self._id_seed = form == ToolFormat.HERMES, names, id_seed
+    It is a state machine that reads one character at a time, so how the text was cut into tokens
+    makes no difference. Each state is a method, and a call passes through them in this order:
+
+        _in_text        up to the opening tag
+        _before_object  up to the call's opening brace
+        _in_head        up to the opening brace of the arguments
+        _in_arguments   up to their closing brace
+        _in_tail        up to the call's closing brace
+        _after_call     up to the end of the closing tag
+
+    A format without tags has no first and last state. A call that gives its name first streams its
+    arguments, and any other comes whole at its end. What turns out not to be a call becomes text.
+    """
+
+    def __init__(self, tool_format: ToolFormat, names: Collection[str], id_seed: bytes) -> None:
+        self._is_tagged = tool_format == ToolFormat.HERMES
+        self._names = names
+        self._id_seed = id_seed
         self.count = 0
         self._state: Callable[[str], None] = (
             self._in_text if self._is_tagged else self._before_object
         )
-        self._held = ""  # what is text after all, unless a call comes of it
-        self._object, self._depth = list[str](), _Depth()
-        self._text, self._deltas = list[str](), list[ToolCall]()
+        # What may belong to a call: the text before the object, and the object so far.
+        self._held = ""
+        self._object: list[str] = []
+        self._depth = _JsonDepth()
+        # What the current `push` will return.
+        self._text: list[str] = []
+        self._deltas: list[ToolCall] = []
 
     @property
     def in_call(self) -> bool:
+        """Whether the reply is surely inside a call. An object without a tag may be an answer."""
         if self._state in (self._before_object, self._in_head):
-            return self._is_tagged  # without a tag, it may be a reply in JSON
+            return self._is_tagged
         return self._state in (self._in_arguments, self._in_tail)
 
     def push(self, text: str) -> tuple[str, list[ToolCall]]:
+        """Returns the new text that is not part of a call, and the new pieces of calls."""
+        self._text = []
+        self._deltas = []
         for character in text:
             self._state(character)
-        given, self._text, self._deltas = ("".join(self._text), self._deltas), [], []
-        return given
+        return "".join(self._text), self._deltas
 
     def flush(self) -> str:
-        rest = self._held + "".join(self._object)
+        """Returns what was held back, unless it only trails the last call."""
+        rest = self._take_held()
         is_trailing = self._state == self._after_call or (self.count and rest.isspace())
-        self._held, self._object = "", []
         return "" if is_trailing else rest
 
-    def _give_back(self) -> None:
-        self._text += [self._held, *self._object]
-        self._held, self._object = "", []
-        self._state = self._in_text if self._is_tagged else lambda own: self._text.append(own)
+    def _take_held(self) -> str:
+        held = self._held + "".join(self._object)
+        self._held = ""
+        self._object = []
+        return held
+
+    def _release_as_text(self) -> None:
+        self._text.append(self._take_held())
+        self._state = self._in_text if self._is_tagged else self._in_final_text
+
+    def _in_final_text(self, character: str) -> None:
+        """Passes text through. Without tags, no call can follow text."""
+        self._text.append(character)
 
     def _in_text(self, character: str) -> None:
         self._held += character
@@ -88,37 +130,42 @@ class CallParser:
             self._held += character
             return
         if character == "{":
-            self._state, self._depth = self._in_head, _Depth()
+            self._state = self._in_head
+            self._depth = _JsonDepth()
         else:
-            self._give_back()
+            self._release_as_text()
         self._state(character)
 
     def _in_head(self, character: str) -> None:
         self._object.append(character)
         depth = self._depth.push(character)
         if depth == 0:
-            self._take_whole("".join(self._object))
-        elif (depth, character) == (2, "{"):
+            self._parse_whole_call("".join(self._object))
+        elif depth == _ARGUMENTS_DEPTH and character == "{":
             head = _HEAD.fullmatch("".join(self._object))
-            if head and self._begin(head[1], "{"):
+            if head and self._begin_call(head[1], "{"):
                 self._state = self._in_arguments
 
-    def _take_whole(self, text: str) -> None:
+    def _parse_whole_call(self, text: str) -> None:
         try:
             call = json.loads(text)
+            name = call.get("name")
             arguments = call.get("arguments") or call.get("parameters") or {}
             if not isinstance(arguments, str):
                 arguments = json.dumps(arguments, ensure_ascii=False)
-            is_call = isinstance(call.get("name"), str) and self._begin(call["name"], arguments)
+            is_call = isinstance(name, str) and self._begin_call(name, arguments)
         except (RecursionError, ValueError):
             is_call = False
         if is_call:
             self._end_call()
         else:
-            self._give_back()
+            self._release_as_text()
 
-    def _begin(self, name: str, arguments: str) -> bool:
-        """Without tags, only a known name tells a call from a reply in JSON."""
+    def _begin_call(self, name: str, arguments: str) -> bool:
+        """Emits a call's first piece, or returns False if this is not a call.
+
+        Without tags, only a known name tells a call from an answer in JSON.
+        """
         if not (self._is_tagged or name in self._names):
             return False
         digest = hashlib.sha256(self._id_seed + str(self.count).encode()).hexdigest()
@@ -126,21 +173,23 @@ class CallParser:
             ToolCall(index=self.count, id=f"call_{digest[:24]}", name=name, arguments=arguments)
         )
         self.count += 1
-        self._held, self._object = "", []
+        self._held = ""
+        self._object = []
         return True
 
     def _in_arguments(self, character: str) -> None:
+        # Unbalanced arguments must not swallow the rest of the reply.
         if self._is_tagged and self._depth.is_broken_by(character):
-            self._in_tail(character)  # unbalanced arguments must not swallow the rest of the reply
+            self._in_tail(character)
             return
         if not self._deltas:
             self._deltas.append(ToolCall(index=self.count - 1))
         self._deltas[-1].arguments += character
-        if self._depth.push(character) == 1:
+        if self._depth.push(character) == _CALL_DEPTH:
             self._state = self._in_tail
 
     def _in_tail(self, character: str) -> None:
-        """A model that forgets the last brace has still made its call."""
+        # A model that forgets the last brace has still made its call.
         if character == "<" and self._is_tagged:
             self._end_call()
             self._state(character)
@@ -151,10 +200,11 @@ class CallParser:
         self._state = self._after_call if self._is_tagged else self._before_object
 
     def _after_call(self, character: str) -> None:
-        held, self._held = (self._held + character).lstrip(), ""
+        held = (self._held + character).lstrip()
         if held != CALL_CLOSE and CALL_CLOSE.startswith(held):
             self._held = held
             return
+        self._held = ""
         self._state = self._in_text
-        for own in held.removeprefix(CALL_CLOSE):
-            self._state(own)
+        for following in held.removeprefix(CALL_CLOSE):
+            self._state(following)

@@ -11,12 +11,16 @@ from tokenizers import AddedToken, Tokenizer
 
 
 def _alternatives(texts: Sequence[str]) -> re.Pattern[str]:
+    """Returns a pattern for any of `texts`. With none, it matches nothing."""
     longest_first = sorted(texts, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 def ids_of(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
-    """Unlike `encode`, the batch call releases the GIL, so a long prompt stalls no other stream."""
+    """Tokenizes `text`.
+
+    Unlike `encode`, the batch call releases the GIL, so a long prompt stalls no other stream.
+    """
     return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
@@ -38,17 +42,23 @@ class ControlTokens:
         for token in description["added_tokens"]:
             token["special"] |= token["id"] in control_ids
         self._copy = Tokenizer.from_str(json.dumps(description))
-        self._copy.encode_special_tokens = True  # as plain text
-        self._copy.add_tokens(
-            [
-                AddedToken(
-                    self._alias(token_id), lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized
-                )
-                for token_id, t in added.items()
-                if token_id in control_ids
-            ]
-        )
-        self._real_ids = {self._copy.token_to_id(self._alias(id_)): id_ for id_ in control_ids}
+        # Despite its name, this makes it encode the spelling of a special token as plain text.
+        self._copy.encode_special_tokens = True
+        aliases = [
+            AddedToken(
+                self._alias(token_id),
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for token_id, token in added.items()
+            if token_id in control_ids
+        ]
+        self._copy.add_tokens(aliases)
+        self._real_ids = {
+            self._copy.token_to_id(self._alias(token_id)): token_id for token_id in control_ids
+        }
+        # Ordinary text may give the unknown token, but no other control token.
         model = description["model"]
         self._forbidden = control_ids - {model.get("unk_id"), self._ids.get(model.get("unk_token"))}
 
@@ -56,35 +66,42 @@ class ControlTokens:
         return f"<{self._secret}:{token_id}>"
 
     def appear_in(self, text: str) -> bool:
+        """Returns whether the ordinary tokenizer would find a control token in `text`."""
         if self._spellings.search(text):
             return True
         # Normalisation can turn another spelling into a control token.
         return not self._forbidden.isdisjoint(ids_of(self._tokenizer, text))
 
     def hide(self, text: str) -> str:
-        """Breaks up control spellings in a message, until `encode` mends them. `tojson` leaves it so."""
-        while self._spellings.search(text):  # spellings can overlap
+        """Breaks up the spellings of control tokens in a message, until `encode` restores them.
+
+        The broken form passes unchanged through a template's `tojson`.
+        """
+        # Spellings can overlap, so one substitution may not be enough.
+        while self._spellings.search(text):
             text = self._spellings.sub(
                 lambda match: f"{match[0][:-1]}{self._secret}_{ord(match[0][-1])}_", text
             )
         return text
 
     def encode(self, rendered: str) -> list[int]:
+        """Tokenizes a chat that was rendered from messages that went through `hide`."""
         aliased = self._spellings.sub(lambda match: self._alias(self._ids[match[0]]), rendered)
         text = re.sub(f"{self._secret}_([0-9]+)_", lambda match: chr(int(match[1])), aliased)
         ids = []
         for token_id in ids_of(self._copy, text):
-            if token_id in self._forbidden:  # a Unigram model has it as an ordinary piece too
-                pieces = (
-                    self._copy.model.tokenize(char)
-                    for char in str(self._copy.id_to_token(token_id))
-                )
-                ids += [
-                    token.id
-                    for piece in pieces
-                    for token in piece
-                    if token.id not in self._forbidden
-                ]
+            # A Unigram model has a control token as an ordinary piece too.
+            if token_id in self._forbidden:
+                ids += self._spell_out(token_id)
             else:
                 ids.append(self._real_ids.get(token_id, token_id))
         return ids
+
+    def _spell_out(self, token_id: int) -> list[int]:
+        """Returns the ids of a token's characters, one by one."""
+        return [
+            token.id
+            for character in str(self._copy.id_to_token(token_id))
+            for token in self._copy.model.tokenize(character)
+            if token.id not in self._forbidden
+        ]

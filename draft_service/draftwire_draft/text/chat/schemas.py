@@ -1,4 +1,4 @@
-"""Rewrites a JSON Schema into one that llguidance takes. All that then fits also fits the original."""
+"""Rewrites a JSON Schema for llguidance. Whatever fits the result also fits the original."""
 
 from __future__ import annotations
 
@@ -7,11 +7,19 @@ from typing import Any
 
 Schema = dict[str, Any]
 
+# Keywords whose value is a schema or a list of schemas.
 _HOLDS_SCHEMAS = {
-    *("items", "prefixItems", "additionalItems", "additionalProperties"),
-    *("allOf", "anyOf", "oneOf"),
+    "additionalItems",
+    "additionalProperties",
+    "allOf",
+    "anyOf",
+    "items",
+    "oneOf",
+    "prefixItems",
 }
+# Keywords whose value maps names to schemas.
 _NAMES_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+# llguidance refuses these keywords, but with these values they restrict nothing.
 _ALLOWS_ALL = {"uniqueItems": False, "propertyNames": {"type": "string"}}
 # Any other format, such as pydantic's "path", is only a label.
 _STANDARD_FORMAT = re.compile(
@@ -19,17 +27,29 @@ _STANDARD_FORMAT = re.compile(
     r"|uuid|(relative-)?json-pointer|regex"
 )
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
-_LOOKAROUND = re.compile(r"\(\?<?[=!]|(?<!\\)\\[bB]")  # pydantic writes one for a Decimal
+# llguidance has no lookaround, and pydantic writes one for a Decimal.
+_LOOKAROUND = re.compile(r"\(\?<?[=!]|(?<!\\)\\[bB]")
+# This is the largest power of ten in a 64-bit integer.
 _LARGEST_BOUND = 10**18
-_OPENS_AN_OBJECT = {"additionalProperties", "patternProperties", "minProperties"} | {
-    *("$ref", "allOf", "anyOf", "oneOf")
+# With any of these keywords, an object may have properties that `properties` does not list.
+_OPENS_AN_OBJECT = {
+    "$ref",
+    "additionalProperties",
+    "allOf",
+    "anyOf",
+    "minProperties",
+    "oneOf",
+    "patternProperties",
 }
 
 
 def enforceable(schema: Any, best_effort: bool = False) -> Any:
-    """With `best_effort`, a pattern that llguidance cannot follow is left out too."""
+    """Returns a copy of `schema` in forms that llguidance takes.
+
+    With `best_effort`, a pattern that it cannot follow is left out, so the copy may allow more.
+    """
     if isinstance(schema, list):
-        return [enforceable(own, best_effort) for own in schema]
+        return [enforceable(member, best_effort) for member in schema]
     if not isinstance(schema, dict):
         return schema
     result: Schema = {}
@@ -37,7 +57,9 @@ def enforceable(schema: Any, best_effort: bool = False) -> Any:
         if keyword in _HOLDS_SCHEMAS:
             result[keyword] = enforceable(value, best_effort)
         elif keyword in _NAMES_SCHEMAS and isinstance(value, dict):
-            result[keyword] = {name: enforceable(own, best_effort) for name, own in value.items()}
+            result[keyword] = {
+                name: enforceable(member, best_effort) for name, member in value.items()
+            }
         elif keyword not in _ALLOWS_ALL or value != _ALLOWS_ALL[keyword]:
             result[keyword] = value
     _resolve_format(result)
@@ -49,9 +71,10 @@ def enforceable(schema: Any, best_effort: bool = False) -> Any:
 
 
 def as_arguments(parameters: Schema | None) -> Schema:
-    """A function takes only the arguments that it lists, unless its schema allows more."""
+    """Returns the schema of a call's arguments: only the listed ones, unless it allows more."""
     schema: Schema = {"type": "object", **(parameters or {"properties": {}})}
-    listed, required = schema.get("properties"), schema.get("required", [])
+    listed = schema.get("properties")
+    required = schema.get("required", [])
     lists_all = (
         isinstance(listed, dict)
         and isinstance(required, list)
@@ -63,6 +86,7 @@ def as_arguments(parameters: Schema | None) -> Schema:
 
 
 def _resolve_format(schema: Schema) -> None:
+    """Drops a format that is not standard. A UUID of one version becomes a pattern."""
     name = schema.get("format")
     if isinstance(name, str) and not _STANDARD_FORMAT.fullmatch(name):
         del schema["format"]
@@ -71,21 +95,17 @@ def _resolve_format(schema: Schema) -> None:
 
 
 def _narrow_bounds(schema: Schema) -> None:
-    """Generated schemas give a type's whole range, which llguidance cannot write out."""
-    for sign, keywords in (
-        (1, ("maximum", "exclusiveMaximum")),
-        (-1, ("minimum", "exclusiveMinimum")),
-    ):
-        for keyword in keywords:
-            if (
-                isinstance(bound := schema.get(keyword), int | float)
-                and sign * bound > _LARGEST_BOUND
-            ):
-                schema[keyword] = sign * _LARGEST_BOUND
+    """Clamps huge bounds. Generated schemas give a type's whole range, which llguidance refuses."""
+    for keyword in ("maximum", "exclusiveMaximum"):
+        if isinstance(schema.get(keyword), int | float):
+            schema[keyword] = min(schema[keyword], _LARGEST_BOUND)
+    for keyword in ("minimum", "exclusiveMinimum"):
+        if isinstance(schema.get(keyword), int | float):
+            schema[keyword] = max(schema[keyword], -_LARGEST_BOUND)
 
 
 def _require_tag(schema: Schema) -> None:
-    """A union's members exclude each other only if their tag is written, even one with a default."""
+    """Requires a discriminated union's tag, without which its members do not exclude each other."""
     match schema.get("discriminator"), schema.get("required", []):
         case {"propertyName": str(tag)}, list(required) if tag not in required:
             schema["required"] = [*required, tag]

@@ -1,4 +1,4 @@
-"""A request's tools, checked, and the formats that models call them in."""
+"""Checks a request's tools, and names the formats in which models call them."""
 
 from __future__ import annotations
 
@@ -12,19 +12,27 @@ from draftwire.errors import InvalidFieldError
 from draftwire.v1 import generation_pb2 as pb
 from draftwire_serving.options import check_count
 
-CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+CALL_OPEN = "<tool_call>"
+CALL_CLOSE = "</tool_call>"
+# This is OpenAI's limit too.
 MAX_TOOLS = 128
 _NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
 
 class ToolFormat(enum.StrEnum):
-    HERMES = "hermes"  # <tool_call>{"name": ..., "arguments": ...}</tool_call>, as Qwen writes them
-    LLAMA3 = "llama3"  # {"name": ..., "parameters": ...} as the whole reply
+    """How a model writes a tool call."""
+
+    # <tool_call>{"name": ..., "arguments": ...}</tool_call>, as Qwen writes them.
+    HERMES = "hermes"
+    # {"name": ..., "parameters": ...} as the whole reply.
+    LLAMA3 = "llama3"
 
 
 def parse_object(field: str, text: str) -> dict[str, Any]:
+    """Parses a field that holds a JSON object."""
     try:
         value = json.loads(text)
+        # `loads` lets NaN and lone surrogates through, and writing the value out finds them.
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (RecursionError, ValueError) as error:
         raise InvalidFieldError(field, f"is not JSON: {error}") from None
@@ -35,17 +43,24 @@ def parse_object(field: str, text: str) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Tools:
-    specifications: list[dict[str, Any]]  # as the caller wrote them, for the template
-    callable: list[dict[str, Any]]  # the functions that this reply may call
+    """A request's tools, and what `tool_choice` and `parallel_tool_calls` allow."""
+
+    # Every tool as the caller wrote it, for the template.
+    specifications: list[dict[str, Any]]
+    # The functions that this reply may call.
+    callable: list[dict[str, Any]]
     required: bool
     parallel: bool
 
     @classmethod
     def of(cls, chat: pb.Chat) -> Tools:
+        """Returns a chat's tools. Raises `InvalidFieldError` if they or the choice are malformed."""
         check_count("chat.tools", len(chat.tools), MAX_TOOLS)
-        specifications, functions = [], {}
+        specifications = []
+        functions = {}
         for index, text in enumerate(chat.tools):
-            tool = parse_object(field := f"chat.tools[{index}]", text)
+            field = f"chat.tools[{index}]"
+            tool = parse_object(field, text)
             function = tool.get("function")
             if tool.get("type") != "function" or not isinstance(function, dict):
                 raise InvalidFieldError(field, 'must be {"type": "function", "function": {...}}')

@@ -1,4 +1,4 @@
-"""Turns a body into one `GenerateRequest` for each choice."""
+"""Turns an OpenAI request body into one `GenerateRequest` for each choice."""
 
 from __future__ import annotations
 
@@ -8,52 +8,79 @@ from typing import Any, cast
 
 from draftwire import GenerateRequest, Prompt, build_request
 from draftwire.errors import InvalidFieldError, InvalidOptionError
-from draftwire_draft.api.http import schema
-from draftwire_draft.api.http.schema import ChatBody, CompletionBody, Shared, text_of
+from draftwire_draft.api.openai import schema
+from draftwire_draft.api.openai.schema import ChatBody, CompletionBody, GenerationBody, text_of
 
-_SAME_NAMES = {
-    *("max_tokens", "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty"),
-    *("logit_bias", "repetition_penalty", "min_tokens", "ignore_eos", "stop_token_ids"),
-    *("cache_salt", "max_draft_tokens"),
+# The body's fields that `build_request` takes under the same name and with the same meaning.
+_PASSED_THROUGH = {
+    "cache_salt",
+    "frequency_penalty",
+    "ignore_eos",
+    "logit_bias",
+    "max_draft_tokens",
+    "max_tokens",
+    "min_p",
+    "min_tokens",
+    "presence_penalty",
+    "repetition_penalty",
+    "stop_token_ids",
+    "temperature",
+    "top_p",
 }
+# A random seed has as many bits as a JSON number holds exactly.
+_RANDOM_SEED_BITS = 53
 
 
-def _structure(body: Shared) -> dict[str, Any]:
-    form, extension = body.response_format, body.structured_outputs
-    if (form.type == "json_schema") != (form.json_schema is not None):
+def _structured_output_options(body: GenerationBody) -> dict[str, Any]:
+    """Returns the options for the one kind of structured output that the body asks for, if any."""
+    response_format = body.response_format
+    named_schema = response_format.json_schema
+    extension = body.structured_outputs
+    if (response_format.type == "json_schema") != (named_schema is not None):
         raise InvalidFieldError("response_format", 'json_schema goes with the type "json_schema"')
+
+    # Beside a schema, the type "json_object" only repeats that the reply is JSON.
     has_schema = extension.schema_ is not None or body.guided_json is not None
+    any_object = (response_format.type == "json_object" and not has_schema) or extension.json_object
     candidates = [
-        ("json_schema", form.json_schema and form.json_schema.definition),
-        # Beside a schema it only says that the reply is JSON.
-        (
-            "json_object",
-            (form.type == "json_object" and not has_schema) or extension.json_object or None,
-        ),
-        *(("json_schema", own) for own in (extension.schema_, body.guided_json)),
-        *(("regex", own) for own in (extension.regex, body.guided_regex)),
-        *(("choices", own) for own in (extension.choice, body.guided_choice)),
+        ("json_schema", named_schema.definition if named_schema else None),
+        ("json_schema", extension.schema_),
+        ("json_schema", body.guided_json),
+        ("json_object", any_object or None),
+        ("regex", extension.regex),
+        ("regex", body.guided_regex),
+        ("choices", extension.choice),
+        ("choices", body.guided_choice),
     ]
-    if len(given := [(name, value) for name, value in candidates if value is not None]) > 1:
+    given = [(name, value) for name, value in candidates if value is not None]
+    if len(given) > 1:
         raise InvalidFieldError("response_format", "only one kind of structured output may be set")
-    return {**dict(given), "best_effort": form.json_schema and not form.json_schema.strict}
+    best_effort = not named_schema.strict if named_schema else None
+    return {**dict(given), "best_effort": best_effort}
 
 
-def _requests(body: Shared, prompts: Sequence[Prompt], **own: Any) -> list[GenerateRequest]:
+def _seed_for_prompt(body: GenerationBody) -> int:
+    """Returns the body's seed, or a new one, so that equal unseeded prompts get different replies."""
+    return secrets.randbits(_RANDOM_SEED_BITS) if body.seed is None else body.seed % 2**64
+
+
+def _requests(
+    body: GenerationBody, prompts: Sequence[Prompt], **route_options: Any
+) -> list[GenerateRequest]:
+    """Returns `n` adjacent requests for each prompt. `route_options` override the shared fields."""
     if len(prompts) * body.n > schema.MAX_CHOICES:
         raise InvalidFieldError("n", f"times the prompts, it may be at most {schema.MAX_CHOICES}")
     options: dict[str, Any] = {
-        **body.model_dump(include=_SAME_NAMES),
-        **_structure(body),
+        **body.model_dump(include=_PASSED_THROUGH),
+        **_structured_output_options(body),
         "top_k": 0 if body.top_k == -1 else body.top_k,
         "stop_strings": body.stop or None,
         "prediction": body.prediction and text_of(body.prediction.content),
-        **own,
+        **route_options,
     }
     if body.best_of not in (None, body.n):
         raise InvalidFieldError("best_of", "is supported only if it equals n")
-    # Unseeded prompts must not share their noise, or equal ones would get equal replies.
-    seeds = [secrets.randbits(53) if body.seed is None else body.seed % 2**64 for _ in prompts]
+    seeds = [_seed_for_prompt(body) for _ in prompts]
     try:
         return [
             build_request(prompt, seed=seed, choice=n, **options)
@@ -65,6 +92,7 @@ def _requests(body: Shared, prompts: Sequence[Prompt], **own: Any) -> list[Gener
 
 
 def chat_requests(body: ChatBody) -> list[GenerateRequest]:
+    """Returns the requests for a body of `/v1/chat/completions`."""
     if body.top_logprobs and not body.logprobs:
         raise InvalidFieldError("top_logprobs", "needs logprobs")
     limits = {body.max_tokens, body.max_completion_tokens} - {None}
@@ -80,13 +108,15 @@ def chat_requests(body: ChatBody) -> list[GenerateRequest]:
     ]
     if not messages:
         raise InvalidFieldError("messages", "there must be at least one")
+    # vLLM lets a tool leave out its type, and puts it first. Templates print the keys in order.
+    tools = [tool if "type" in tool else {"type": "function", **tool} for tool in body.tools]
     choice = body.tool_choice
     return _requests(
         body,
         [messages],
         max_tokens=next(iter(limits), None),
         top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-        tools=[tool if "type" in tool else {"type": "function", **tool} for tool in body.tools],
+        tools=tools,
         tool_choice=choice if isinstance(choice, str) else choice.model_dump(),
         parallel_tool_calls=body.parallel_tool_calls,
         chat_template_kwargs=body.chat_template_kwargs,
@@ -94,6 +124,7 @@ def chat_requests(body: ChatBody) -> list[GenerateRequest]:
 
 
 def completion_requests(body: CompletionBody) -> list[GenerateRequest]:
+    """Returns the requests for a body of `/v1/completions`, whose prompt may be a batch."""
     is_batch = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
     prompts = cast("Sequence[Prompt]", body.prompt if is_batch else [body.prompt])
     if body.echo and (body.logprobs is not None or not isinstance(prompts[0], str)):

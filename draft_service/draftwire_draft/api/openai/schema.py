@@ -1,4 +1,4 @@
-"""The request bodies. A field that is not declared here is refused by name, unless it is null."""
+"""OpenAI's request bodies. A field that is not declared here is refused by name, unless it is null."""
 
 from __future__ import annotations
 
@@ -11,24 +11,29 @@ MAX_CHOICES = 128
 JsonObject = dict[str, Any]
 
 
-class Fields(BaseModel):
+class StrictModel(BaseModel):
+    """An object that refuses unknown fields, and treats a null as an absent field."""
+
     model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
-        return (
-            {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
-        )
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
 
 
-class Echoed(Fields):
-    """Applications send replies back as they got them, with whatever their client added."""
+class LenientModel(StrictModel):
+    """An object that ignores unknown fields.
+
+    Applications send replies back as they got them, with whatever their client added.
+    """
 
     model_config = ConfigDict(extra="ignore")
 
 
-class Part(Echoed):
+class TextPart(LenientModel):
     type: Literal["text"]
     text: str
 
@@ -37,50 +42,51 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-Content = Annotated[list[Part], BeforeValidator(_as_parts)]
+Content = Annotated[list[TextPart], BeforeValidator(_as_parts)]
 
 
-def text_of(content: list[Part]) -> str:
+def text_of(content: list[TextPart]) -> str:
     return "\n".join(part.text for part in content)
 
 
-class Function(Echoed):
+class FunctionCall(LenientModel):
     name: str
     arguments: str | JsonObject = ""
 
 
-class Call(Echoed):
+class ToolCall(LenientModel):
     id: str = ""
     type: Literal["function"] = "function"
-    function: Function
+    function: FunctionCall
 
 
-class Message(Echoed):
+class Message(LenientModel):
     role: str
     content: Content = []
     name: str = ""
-    tool_calls: list[Call] = []
+    tool_calls: list[ToolCall] = []
     tool_call_id: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
+    # These are declared so that they are refused rather than ignored.
     audio: None = None
     function_call: None = None
 
 
-class NamedSchema(Fields):
+class NamedSchema(StrictModel):
     name: str = ""
     description: str = ""
     strict: bool = True
     definition: JsonObject = Field({}, alias="schema")
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
 
-class StructuredOutputs(Fields):
-    """vLLM's extension."""
+class StructuredOutputs(StrictModel):
+    """vLLM's `structured_outputs` extension."""
 
     schema_: str | JsonObject | None = Field(default=None, alias="json")
     json_object: bool | None = None
@@ -88,18 +94,20 @@ class StructuredOutputs(Fields):
     choice: list[str] | None = None
 
 
-class Prediction(Fields):
+class Prediction(StrictModel):
     type: Literal["content"] = "content"
     content: Content
 
 
-class StreamOptions(Fields):
+class StreamOptions(StrictModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: bool = False
 
 
-class Shared(Fields):
+class GenerationBody(StrictModel):
+    """The fields that chat completions and text completions share."""
+
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -127,7 +135,7 @@ class Shared(Fields):
     guided_json: str | JsonObject | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
-    # Taken only with the value that changes nothing.
+    # vLLM's switches, accepted only with the value that changes nothing.
     best_of: int | None = None
     priority: Literal[0] = 0
     bad_words: list[str] = Field([], max_length=0)
@@ -137,7 +145,7 @@ class Shared(Fields):
     use_beam_search: Literal[False] = False
     include_stop_str_in_output: Literal[False] = False
     skip_special_tokens: Literal[True] = True
-    # These cannot change the output.
+    # Accepted with any value, since they cannot change the output.
     user: Any = None
     metadata: Any = None
     store: Any = None
@@ -147,19 +155,22 @@ class Shared(Fields):
     prompt_cache_retention: Any = None
     request_id: Any = None
     guided_decoding_backend: Any = None
-    length_penalty: Any = None  # it is for beam search
+    # It applies only to beam search.
+    length_penalty: Any = None
 
 
-class ToolName(Echoed):
+class ToolName(LenientModel):
     name: str
 
 
-class NamedTool(Fields):
+class NamedTool(StrictModel):
     type: Literal["function"] = "function"
     function: ToolName
 
 
-class ChatBody(Shared):
+class ChatBody(GenerationBody):
+    """The body of `/v1/chat/completions`."""
+
     messages: list[Message]
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -168,6 +179,7 @@ class ChatBody(Shared):
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: JsonObject | None = None
+    # Accepted only with the value that changes nothing.
     modalities: list[Literal["text"]] = []
     add_generation_prompt: Literal[True] = True
     continue_final_message: Literal[False] = False
@@ -176,10 +188,13 @@ class ChatBody(Shared):
     echo: Literal[False] = False
 
 
-class CompletionBody(Shared):
+class CompletionBody(GenerationBody):
+    """The body of `/v1/completions`."""
+
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     max_tokens: int | None = 16
     logprobs: int | None = None
     echo: bool = False
+    # Accepted only with the value that changes nothing.
     suffix: Literal[""] = ""
     add_special_tokens: Literal[True] = True

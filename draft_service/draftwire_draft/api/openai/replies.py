@@ -1,0 +1,194 @@
+"""Turns `GenerateResponse` messages into OpenAI's JSON, as chunks or as one whole reply."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from draftwire import FINISH_REASON_STOP, GenerateRequest, GenerateResponse
+from draftwire.messages import join_calls
+from draftwire.v1.generation_pb2 import GenerationFinish, ToolCall
+from draftwire.v1.options_pb2 import TokenLogprob, TopLogprob
+from draftwire_draft.api.openai.schema import ChatBody, CompletionBody
+
+Json = dict[str, Any]
+# JSON has no infinity, so an impossible token gets this, as it does at OpenAI.
+_LOWEST_LOGPROB = -9999.0
+_FINGERPRINT_LENGTH = 16
+
+
+def _token_text(entry: TokenLogprob | TopLogprob) -> str:
+    return entry.text.decode(errors="replace")
+
+
+def _logprob(entry: TokenLogprob | TopLogprob) -> float:
+    return entry.logprob if entry.logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+
+
+def _chat_logprob(entry: TokenLogprob | TopLogprob) -> Json:
+    return {"token": _token_text(entry), "logprob": _logprob(entry), "bytes": list(entry.text)}
+
+
+def _tool_call(call: ToolCall, with_index: bool) -> Json:
+    """Returns a call, or a streamed piece of one. Only the first piece has the name and id."""
+    position: Json = {"index": call.index} if with_index else {}
+    if not call.name:
+        return position | {"function": {"arguments": call.arguments}}
+    return position | {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": call.arguments},
+    }
+
+
+def _finish_reason(response: GenerateResponse) -> str | None:
+    if not response.HasField("finish"):
+        return None
+    if response.finish.reason != FINISH_REASON_STOP:
+        return "length"
+    return "tool_calls" if response.finish.tool_calls else "stop"
+
+
+class ReplyBuilder:
+    """Builds the JSON for all the choices of one HTTP request.
+
+    A reply that is not streamed is merged into one large response, and then written like a chunk.
+    """
+
+    def __init__(
+        self,
+        body: ChatBody | CompletionBody,
+        requests: Sequence[GenerateRequest],
+        model: str,
+        request_id: str,
+    ) -> None:
+        self._body = body
+        self._requests = requests
+        self._is_chat = isinstance(body, ChatBody)
+        if self._is_chat:
+            id_prefix = "chatcmpl"
+            kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        else:
+            id_prefix = "cmpl"
+            kind = "text_completion"
+        self._envelope = {
+            "id": f"{id_prefix}-{request_id}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+        # Each of these has an entry for each choice.
+        self._usage = [GenerationFinish() for _ in requests]
+        self._merged = [GenerateResponse() for _ in requests]
+        self._text_offsets: Counter[int] = Counter()
+
+    def add(self, index: int, response: GenerateResponse) -> Json | None:
+        """Takes a response of choice `index`. Returns its chunk, if there is one to stream."""
+        body = self._body
+        usage = self._usage[index]
+        if response.HasField("start"):
+            usage.prompt_tokens = len(response.start.prompt_token_ids)
+            fingerprint = response.start.model_fingerprint
+            self._envelope["system_fingerprint"] = fingerprint[:_FINGERPRINT_LENGTH]
+            if isinstance(body, CompletionBody) and body.echo:
+                response.text = self._requests[index].text
+        usage.output_tokens += len(response.token_ids)
+        usage.MergeFrom(response.finish)
+        if body.stream:
+            return self._chunk(index, response)
+        self._merge(index, response)
+        return None
+
+    def finish(self) -> Json:
+        """Returns the whole reply, or a stream's last chunk, which has only the usage."""
+        merged = [] if self._body.stream else self._merged
+        choices = [self._choice(index, response) for index, response in enumerate(merged)]
+        return self._envelope | {"choices": choices, "usage": self._total_usage()}
+
+    def _merge(self, index: int, response: GenerateResponse) -> None:
+        merged = self._merged[index]
+        # MergeFrom appends to repeated fields, but replaces strings.
+        text = merged.text + response.text
+        reasoning = merged.reasoning + response.reasoning
+        merged.MergeFrom(response)
+        merged.text = text
+        merged.reasoning = reasoning
+
+    def _chunk(self, index: int, response: GenerateResponse) -> Json | None:
+        opens_chat = self._is_chat and response.HasField("start")
+        content = response.text or response.reasoning or response.tool_calls or response.logprobs
+        if not (opens_chat or content or response.HasField("finish")):
+            return None
+        chunk: Json = {**self._envelope, "choices": [self._choice(index, response)]}
+        if self._body.stream_options.continuous_usage_stats:
+            chunk["usage"] = self._total_usage()
+        elif self._body.stream_options.include_usage:
+            chunk["usage"] = None
+        return chunk
+
+    def _choice(self, index: int, response: GenerateResponse) -> Json:
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": _finish_reason(response)}
+        if self._requests[index].sampling.HasField("top_logprobs"):
+            choice["logprobs"] = self._logprobs(index, response.logprobs)
+        if not self._is_chat:
+            return choice | {"text": response.text}
+        key = "delta" if self._body.stream else "message"
+        return choice | {key: self._message(response)}
+
+    def _message(self, response: GenerateResponse) -> Json:
+        message: Json = {"role": "assistant", "content": ""} if response.HasField("start") else {}
+        if response.text:
+            message["content"] = response.text
+        if response.reasoning:
+            # vLLM has used both names.
+            message |= {"reasoning": response.reasoning, "reasoning_content": response.reasoning}
+        if response.tool_calls:
+            calls = join_calls(response.tool_calls)
+            message["tool_calls"] = [_tool_call(call, self._body.stream) for call in calls]
+            message["content"] = response.text or None
+        return message
+
+    def _logprobs(self, index: int, entries: Sequence[TokenLogprob]) -> Json:
+        """Returns logprobs in the chat API's shape, or in the completions API's."""
+        if self._is_chat:
+            content = [
+                _chat_logprob(entry) | {"top_logprobs": list(map(_chat_logprob, entry.top))}
+                for entry in entries
+            ]
+            return {"content": content}
+        offsets = []
+        top_logprobs = []
+        for entry in entries:
+            offsets.append(self._text_offsets[index])
+            self._text_offsets[index] += len(_token_text(entry))
+            likeliest = {_token_text(top): _logprob(top) for top in entry.top}
+            top_logprobs.append(likeliest | {_token_text(entry): _logprob(entry)})
+        return {
+            "tokens": list(map(_token_text, entries)),
+            "token_logprobs": list(map(_logprob, entries)),
+            "top_logprobs": top_logprobs,
+            "text_offset": offsets,
+        }
+
+    def _total_usage(self) -> Json:
+        choices = self._usage
+        # The `n` choices of a prompt are adjacent, and the prompt counts once.
+        prompts = choices[:: self._body.n]
+        prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
+        cached_tokens = sum(usage.cached_tokens for usage in prompts)
+        output_tokens = sum(usage.output_tokens for usage in choices)
+        drafted_tokens = sum(usage.drafted_tokens for usage in choices)
+        accepted_tokens = sum(usage.accepted_tokens for usage in choices)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": output_tokens,
+            "total_tokens": prompt_tokens + output_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(usage.reasoning_tokens for usage in choices),
+                "accepted_prediction_tokens": accepted_tokens,
+                "rejected_prediction_tokens": drafted_tokens - accepted_tokens,
+            },
+        }
