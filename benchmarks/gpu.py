@@ -21,7 +21,7 @@ from draftwire_accept import build, gpu  # noqa: E402
 from draftwire_engine import devices, diagnostics  # noqa: E402
 from draftwire_engine.cache.blocks import blocks_for  # noqa: E402
 from draftwire_engine.errors import StartupError  # noqa: E402
-from draftwire_engine.loading.loader import on_torch  # noqa: E402
+from draftwire_engine.loading.loader import model_from_module  # noqa: E402
 from draftwire_engine.runner import Runner  # noqa: E402
 
 _LLAMA_3 = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -35,27 +35,36 @@ _CONTEXT = 1024
 def measure(
     shape: dict[str, Any], device: torch.device, dtype: torch.dtype, repeats: int
 ) -> dict[str, float]:
-    """The bound is the time to read the weights and the cache once, at a plain sum's rate."""
+    """Times acceptance, attention and whole passes, on a random Llama of the given shape.
+
+    A pass's bound is the time to read the weights and the cache once, at the rate of a plain sum.
+    """
     with device:
         module: Any = AutoModelForCausalLM.from_config(
             LlamaConfig(**shape), dtype=dtype, attn_implementation="eager"
         )
-    model, blocks = on_torch(module.eval(), device, 2 * _CONTEXT), blocks_for(2 * _CONTEXT)
-    runner = Runner(model, blocks * model.cache_shape.block_bytes, blocks)
+    model = model_from_module(module.eval(), device, 2 * _CONTEXT)
+    blocks = blocks_for(2 * _CONTEXT)
+    runner = Runner(model, blocks * model.cache_spec.block_bytes, blocks)
     runner.require_fast_paths()
-    read = sum(own.nbytes for name, own in module.named_parameters() if "embed_tokens" not in name)
-    read += blocks_for(_CONTEXT) * model.cache_shape.block_bytes
-    memory = torch.ones(min(read // 4, 1 << 30), device=device)
+    read_bytes = sum(
+        weight.nbytes for name, weight in module.named_parameters() if "embed_tokens" not in name
+    )
+    read_bytes += blocks_for(_CONTEXT) * model.cache_spec.block_bytes
+    memory = torch.ones(min(read_bytes // 4, 1 << 30), device=device)
 
     jobs = diagnostics.acceptance_jobs(runner.backend, device, shape["vocab_size"])
     jobs |= diagnostics.pass_jobs(runner, _CONTEXT) | diagnostics.attention_jobs(runner, _CONTEXT)
     seconds = diagnostics.median_seconds(jobs | {"sum": memory.sum}, device, repeats)
     rate = memory.nbytes / seconds.pop("sum")
-    return {f"{name}, ms": 1e3 * own for name, own in seconds.items()} | {
-        "reading, GB/s": rate / 1e9,
-        "acceptance in torch / acceptance": seconds["acceptance in torch"] / seconds["acceptance"],
-        **{f"bound / {name}": read / rate / own for name, own in seconds.items() if "pass" in name},
-    }
+    figures = {f"{name}, ms": 1e3 * taken for name, taken in seconds.items()}
+    figures["reading, GB/s"] = rate / 1e9
+    speedup = seconds["acceptance in torch"] / seconds["acceptance"]
+    figures["acceptance in torch / acceptance"] = speedup
+    for name, taken in seconds.items():
+        if name.startswith("pass"):
+            figures[f"bound / {name}"] = read_bytes / rate / taken
+    return figures
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The parts that load a model in this process, while no service runs."""
+"""The benchmarks that load a model in this process, while no service runs."""
 
 from __future__ import annotations
 
@@ -28,18 +28,18 @@ _SWEEPS = 11
 
 @torch.inference_mode()
 def equals_stock(rig: Rig, outputs: Sequence[Sequence[int]]) -> bool:
-    """Each id is stock transformers' argmax given the ids before it, so it is stock's greedy text."""
+    """Says whether each output is stock transformers' greedy text: every id must be its argmax."""
     stock: Any = AutoModelForCausalLM.from_pretrained(rig.target_model, dtype=torch.float32)
     for prompt, output in zip(rig.prompts, outputs, strict=True):
-        logits = stock(torch.tensor([[*prompt, *output[:-1]]]), logits_to_keep=len(output)).logits[
-            0
-        ]
+        token_ids = torch.tensor([[*prompt, *output[:-1]]])
+        logits = stock(token_ids, logits_to_keep=len(output)).logits[0]
         if logits.argmax(-1).tolist() != list(output):
             return False
     return True
 
 
 def save_random_twin(name: str, folder: str) -> None:
+    """Saves a model with the shape and tokenizer of `name`, but with random weights."""
     checkpoint = Checkpoint.find(name)
     torch.manual_seed(0)
     twin: Any = AutoModelForCausalLM.from_config(checkpoint.config)
@@ -48,6 +48,7 @@ def save_random_twin(name: str, folder: str) -> None:
 
 
 def _runner(name: str, prompt: list[int], **options: Any) -> Runner:
+    """Loads a model on the CPU, and prefills `prompt`."""
     model = load_model(Checkpoint.find(name), torch.device("cpu"), **options)
     runner = Runner(model, 1 << 30, blocks_for(2 * _CONTEXT))
     runner.forward([Segment(range(runner.cache.block_count), 0, prompt, (), (0,))])
@@ -60,9 +61,10 @@ def _forward(runner: Runner, token_ids: list[int]) -> torch.Tensor:
 
 
 def profile(rig: Rig) -> Figures:
-    """A pass by its rows, a draft step, and reading as many bytes as the target has."""
+    """Times a pass at each row count, a draft step, and reading as many bytes as the target has."""
     prompt = rig.long_text(_CONTEXT)
-    target, unfused = (_runner(rig.target_model, prompt, fuse=fuse) for fuse in (True, False))
+    target = _runner(rig.target_model, prompt, fuse=True)
+    unfused = _runner(rig.target_model, prompt, fuse=False)
     draft = _runner(rig.draft_model, prompt, quantise=True)
     weight_bytes = sum(
         path.stat().st_size for path in Checkpoint.find(rig.target_model).weight_files
@@ -82,7 +84,7 @@ def profile(rig: Rig) -> Figures:
         "draft step, ms": draft_step,
     }
     seconds = median_seconds(jobs, torch.device("cpu"), _SWEEPS)
-    figures: Figures = {name: 1e3 * own for name, own in seconds.items()}
+    figures: Figures = {name: 1e3 * taken for name, taken in seconds.items()}
     return figures | {
         "draft step / pass of 1": figures["draft step, ms"] / figures["pass of 1, ms"]
     }

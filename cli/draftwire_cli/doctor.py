@@ -1,4 +1,7 @@
-"""`draftwire doctor` and `draftwire build-extension`: the fast paths on this host."""
+"""`draftwire doctor` and `draftwire build-extension`: check and build this host's fast paths.
+
+torch is imported inside the commands, so that `--help` stays fast.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +18,17 @@ if TYPE_CHECKING:
 
     from draftwire_engine.runner import Runner
 
+# The number of cached tokens behind each pass that is timed.
 _CONTEXT = 1024
+# A GPU's timings are short enough to take the median of several.
+_GPU_REPEATS = 9
 _SMALL_LLAMA: dict[str, Any] = {
-    **{"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 2, "vocab_size": 8192},
-    **{"num_attention_heads": 8, "num_key_value_heads": 2},
+    "hidden_size": 1024,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "vocab_size": 8192,
 }
 
 
@@ -40,11 +50,12 @@ def _show_host(device: torch.device) -> None:
     for package in ("torch", "transformers", "triton"):
         found = metadata.packages_distributions().get(package)
         _line(package, metadata.version(found[0]) if found else "not installed")
-    if device.type == "cuda":
+    if devices.is_gpu(device):
         _line("extension's compiler", find_compiler(PLATFORM) or "not found")
 
 
 def _load(name: str | None, revision: str | None, device: torch.device, dtype: str) -> Runner:
+    """Loads the named model, or else a small random Llama, which runs the start-up checks."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     from draftwire_engine.cache.blocks import blocks_for
@@ -58,7 +69,35 @@ def _load(name: str | None, revision: str | None, device: torch.device, dtype: s
             small.bfloat16().save_pretrained(folder)
         model = load_model(Checkpoint.find(name or folder, revision), device, dtype)
     blocks = blocks_for(2 * _CONTEXT)
-    return Runner(model, blocks * model.cache_shape.block_bytes, blocks)
+    return Runner(model, blocks * model.cache_spec.block_bytes, blocks)
+
+
+def _show_checks(runner: Runner) -> None:
+    runtime = runner.runtime_info()
+    click.echo(
+        "Checks against the references "
+        f"({runtime.dtype}; {runtime.kernels}, {runtime.acceptance_backend})"
+    )
+    passed = click.style("passed", "green")
+    off = click.style("OFF", "red", bold=True)
+    for name, is_on in runner.fast_paths.items():
+        _line(name, passed if is_on else off)
+
+
+def _show_timings(runner: Runner) -> None:
+    from draftwire_engine import devices, diagnostics
+
+    device = runner.model.device
+    click.echo(
+        f"Timings ({_CONTEXT} tokens of context; acceptance of {diagnostics.REQUESTS} requests, "
+        f"{diagnostics.ROWS} rows and {diagnostics.VOCAB_SIZE} tokens, with top-p)"
+    )
+    jobs = diagnostics.pass_jobs(runner, _CONTEXT)
+    jobs |= diagnostics.attention_jobs(runner, _CONTEXT)
+    jobs |= diagnostics.acceptance_jobs(runner.backend, device)
+    repeats = _GPU_REPEATS if devices.is_gpu(device) else 1
+    for name, seconds in diagnostics.median_seconds(jobs, device, repeats).items():
+        _line(name, f"{1e3 * seconds:.3f} ms")
 
 
 @click.command()
@@ -71,29 +110,14 @@ def doctor(target_model: str | None, target_revision: str | None, device: str, d
     Without --target-model it uses a small random Llama. The status is 1 if a fast path is off.
     """
     process.prepare("warning")
-    from draftwire_engine import devices, diagnostics
+    from draftwire_engine import devices
 
     chosen = devices.choose_device(device)
     devices.claim(chosen, None)
     _show_host(chosen)
     runner = _load(target_model, target_revision, chosen, dtype)
-    runtime = runner.runtime_info()
-    click.echo(
-        f"Checks against the references ({runtime.dtype}; {runtime.kernels}, {runtime.acceptance_backend})"
-    )
-    for name, is_on in runner.fast_paths.items():
-        _line(
-            name, click.style("passed", "green") if is_on else click.style("OFF", "red", bold=True)
-        )
-    click.echo(
-        f"Timings ({_CONTEXT} tokens of context; acceptance of {diagnostics.REQUESTS} requests, "
-        f"{diagnostics.ROWS} rows and {diagnostics.VOCABULARY} tokens, with top-p)"
-    )
-    jobs = diagnostics.pass_jobs(runner, _CONTEXT) | diagnostics.attention_jobs(runner, _CONTEXT)
-    jobs |= diagnostics.acceptance_jobs(runner.backend, chosen)
-    repeats = 1 if chosen.type == "cpu" else 9
-    for name, seconds in diagnostics.median_seconds(jobs, chosen, repeats).items():
-        _line(name, f"{1e3 * seconds:.3f} ms")
+    _show_checks(runner)
+    _show_timings(runner)
     if not all(runner.fast_paths.values()):
         raise click.ClickException("a fast path is off; the warnings above say why")
 
@@ -114,7 +138,11 @@ def build_extension(arch: tuple[str, ...]) -> None:
     here = {architecture(torch.device("cuda", n)) for n in range(torch.cuda.device_count())}
     wanted = sorted(arch or here or INSTINCT)
     prefixes = {"hip": "gfx", "cuda": "sm_"}
-    platforms = [name for name, own in prefixes.items() if all(a.startswith(own) for a in wanted)]
+    platforms = [
+        platform
+        for platform, prefix in prefixes.items()
+        if all(name.startswith(prefix) for name in wanted)
+    ]
     if not platforms:
         raise click.UsageError("every --arch must begin with gfx, or every one with sm_")
     try:

@@ -1,1 +1,1 @@
-"""Runs a transformers model on ragged batches, over a paged cache of its own."""
+"""Runs a transformers model on ragged batches, over a paged KV cache that the engine manages."""

@@ -1,12 +1,10 @@
-"""Chooses the device and threads, and names them so that two services can tell if they share any."""
+"""Chooses and describes the device that a model runs on, and sets its threads."""
 
 from __future__ import annotations
 
-import hashlib
 import math
 import os
 import platform
-import socket
 from pathlib import Path
 
 import torch
@@ -14,28 +12,36 @@ import torch
 from draftwire_engine.errors import StartupError
 
 
-def choose_device(name: str) -> torch.device:
+def is_gpu(device: torch.device) -> bool:
+    """Says whether `device` is an AMD or NVIDIA GPU. torch calls both "cuda"."""
+    return device.type == "cuda"
+
+
+def choose_device(name: str, flag: str = "--device") -> torch.device:
+    """Returns the device that the user named with `flag`. "auto" is the first GPU, else the CPU."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(name)
     except RuntimeError:
-        raise StartupError(f"--device {name}: expected auto, cpu, cuda or cuda:N") from None
+        raise StartupError(f"{flag} {name}: expected auto, cpu, cuda or cuda:N") from None
     if device.type == "cpu":
         return device
-    if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
-        raise StartupError(f"--device {name}: torch {torch.__version__} has no such device here")
+    if not is_gpu(device) or (device.index or 0) >= torch.cuda.device_count():
+        raise StartupError(f"{flag} {name}: torch {torch.__version__} has no such device here")
     return torch.device("cuda", device.index or 0)
 
 
 def rank_devices(name: str, ranks: int) -> list[torch.device]:
-    """Consecutive GPUs from the one named, or the CPU for every rank."""
+    """Returns each rank's device: consecutive GPUs from the one named, or the CPU for all."""
     first = choose_device(name)
     if first.type == "cpu":
-        if ranks > 1 and torch.cuda.is_available():  # transformers would take the GPUs anyway
+        # transformers would put the shards on the GPUs anyway.
+        if ranks > 1 and torch.cuda.is_available():
             raise StartupError("--tensor-parallel on the CPU needs the GPUs hidden")
         return [first] * ranks
-    if first.index + ranks > (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if first.index + ranks > count:
         raise StartupError(
             f"--tensor-parallel {ranks} from {first} needs more than the {count} GPUs here"
         )
@@ -43,8 +49,8 @@ def rank_devices(name: str, ranks: int) -> list[torch.device]:
 
 
 def architecture(device: torch.device) -> str:
-    """Such as gfx942, sm_90 or cpu."""
-    if device.type != "cuda":
+    """Returns the name of the device's architecture, such as gfx942, sm_90 or cpu."""
+    if not is_gpu(device):
         return device.type
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:
@@ -53,53 +59,48 @@ def architecture(device: torch.device) -> str:
 
 
 def describe(device: torch.device) -> str:
-    if device.type != "cuda":
+    """Returns a line about the device's hardware, for people to read."""
+    if not is_gpu(device):
         return f"{platform.machine()}, {torch.get_num_threads()} threads"
-    own = torch.cuda.get_device_properties(device)
-    size = f"{own.multi_processor_count} compute units, {own.total_memory / 2**30:.0f} GiB"
-    return f"{own.name}, {architecture(device)}, {size}"
+    gpu = torch.cuda.get_device_properties(device)
+    size = f"{gpu.multi_processor_count} compute units, {gpu.total_memory / 2**30:.0f} GiB"
+    return f"{gpu.name}, {architecture(device)}, {size}"
+
+
+def synchronize(device: torch.device) -> None:
+    """Waits until the device has finished all the work that is queued on it."""
+    if is_gpu(device):
+        torch.cuda.synchronize(device)
 
 
 def pinned_for(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    """A copy to a GPU from pinned memory does not wait. torch keeps that memory until it is done."""
-    return tensor.contiguous().pin_memory() if device.type == "cuda" else tensor
+    """Returns a host tensor in a form that can be copied to `device` without blocking.
+
+    For a GPU that is pinned memory, which torch keeps alive until the copy is done.
+    """
+    return tensor.contiguous().pin_memory() if is_gpu(device) else tensor
 
 
-def _cores() -> list[int]:
+def allowed_cores() -> list[int]:
+    """Returns the CPU cores that the calling thread may run on."""
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
 
 
 def _default_threads() -> int:
-    """torch's choice, within this process's affinity and its container's CPU quota."""
-    limit = len(_cores())
+    """Returns torch's thread count, within this process's affinity and its container's CPU quota."""
+    limit = len(allowed_cores())
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         limit = min(limit, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no cgroup, or "max"
+    except (OSError, ValueError):  # There is no cgroup, or its quota is "max".
         pass
     return min(limit, torch.get_num_threads())
 
 
 def claim(device: torch.device, threads: int | None, ranks: int = 1) -> None:
-    """Sets up the calling thread to run a model: both settings are per thread."""
+    """Sets the calling thread's GPU and its number of CPU threads. torch keeps both per thread."""
     torch.set_num_threads(threads or max(1, _default_threads() // ranks))
-    if device.type == "cuda":
+    if is_gpu(device):
         torch.cuda.set_device(device)
-
-
-def processors(device: torch.device, ranks: int = 1) -> tuple[list[str], int]:
-    """Opaque names for what the calling thread may compute on, and how many of them it uses."""
-    if device.type == "cuda":
-        gpus = (torch.cuda.get_device_properties(device.index + rank) for rank in range(ranks))
-        return [_opaque(str(gpu.uuid)) for gpu in gpus], ranks
-    try:  # containers on one host have their own names, but one boot
-        host = Path("/proc/sys/kernel/random/boot_id").read_text()
-    except OSError:
-        host = socket.gethostname()
-    return [f"{_opaque(host)}/{core}" for core in _cores()], ranks * torch.get_num_threads()
-
-
-def _opaque(name: str) -> str:
-    return hashlib.sha256(name.encode()).hexdigest()[:12]

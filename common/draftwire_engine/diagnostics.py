@@ -1,4 +1,4 @@
-"""Times the kernels beside their references, on random inputs. For `doctor` and the GPU benchmark."""
+"""Times the kernels beside their references on random inputs, for `doctor` and the GPU benchmark."""
 
 from __future__ import annotations
 
@@ -11,69 +11,84 @@ import torch
 
 from draftwire_accept import AcceptRequest, Backend, SamplingParams
 from draftwire_accept.reference import ReferenceBackend, select
+from draftwire_engine import devices
 from draftwire_engine.attention.interface import LayerOptions
-from draftwire_engine.batch import Segment
-from draftwire_engine.cache.blocks import BLOCK_SLOTS, blocks_for
+from draftwire_engine.batch import Segment, synthetic_segment
+from draftwire_engine.cache.blocks import BLOCK_SLOTS
 from draftwire_engine.runner import Runner
 
-ACCEPTANCE_SHAPE = REQUESTS, ROWS, VOCABULARY = 8, 8, 128_256
+# The batch that is timed: this many requests, each with a window of this many rows, over Llama 3's
+# vocabulary.
+REQUESTS = 8
+ROWS = 8
+VOCAB_SIZE = 128_256
+_RIGHT_GUESSES = 3
+
+Jobs = dict[str, Callable[[], object]]
+"""The work to time, by the name under which it is reported."""
 
 
 def median_seconds(
     jobs: Mapping[str, Callable[[], object]], device: torch.device, repeats: int
 ) -> dict[str, float]:
-    """The jobs take turns, after one untimed round."""
+    """Returns each job's median time. The jobs take turns, after one round that warms them up."""
     samples: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(1 + repeats):
         for name, job in jobs.items():
             started = time.perf_counter()
             job()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
+            devices.synchronize(device)
             samples[name].append(time.perf_counter() - started)
-    return {name: statistics.median(own[1:]) for name, own in samples.items()}
+    return {name: statistics.median(seconds[1:]) for name, seconds in samples.items()}
 
 
-def acceptance_jobs(
-    backend: Backend, device: torch.device, vocabulary: int = VOCABULARY
-) -> dict[str, Callable[[], object]]:
-    """Top-p chains of which three guesses are right. The reference reads only the rows that it reaches."""
+def acceptance_jobs(backend: Backend, device: torch.device, vocabulary: int = VOCAB_SIZE) -> Jobs:
+    """Returns jobs that verify chains of guesses under top-p, on `backend` and on the reference.
+
+    The first few guesses are right, since the reference reads only the rows that it reaches.
+    """
     generator = torch.Generator().manual_seed(0)
-    logits = (
-        (3 * torch.randn(REQUESTS * ROWS, vocabulary, generator=generator)).bfloat16().to(device)
-    )
+    logits = 3 * torch.randn(REQUESTS * ROWS, vocabulary, generator=generator)
+    logits = logits.bfloat16().to(device)
     requests = []
     for index in range(REQUESTS):
-        guesses, settings = [0] * (ROWS - 1), SamplingParams(temperature=0.8, top_p=0.9, seed=index)
-        requests.append(AcceptRequest(settings, [0], 1, guesses, range(-1, ROWS - 2)))
-        for node in range(3):
-            guesses[node] = select(logits[index * ROWS + node], requests[-1], node - 1)
-    sides = {"acceptance": backend, "acceptance in torch": ReferenceBackend()}
-    return {name: partial(side.accept, logits, requests) for name, side in sides.items()}
-
-
-def _window(runner: Runner, rows: int, context: int) -> Segment:
-    room = min(runner.model.context_length, runner.cache.block_count * BLOCK_SLOTS)
-    context = max(0, min(context, room - rows))
-    return Segment(
-        range(blocks_for(context + rows)), context, [1] * rows, range(-1, rows - 2), range(rows)
-    )
-
-
-def pass_jobs(runner: Runner, context: int) -> dict[str, Callable[[], object]]:
+        guesses = [0] * (ROWS - 1)
+        params = SamplingParams(temperature=0.8, top_p=0.9, seed=index)
+        request = AcceptRequest(params, [0], 1, guesses, parents=range(-1, ROWS - 2))
+        for node in range(_RIGHT_GUESSES):
+            guesses[node] = select(logits[index * ROWS + node], request, node - 1)
+        requests.append(request)
     return {
-        f"pass of {n}": partial(runner.forward, [_window(runner, n, context)]) for n in (1, ROWS)
+        "acceptance": partial(backend.accept, logits, requests),
+        "acceptance in torch": partial(ReferenceBackend().accept, logits, requests),
     }
 
 
-def attention_jobs(runner: Runner, context: int) -> dict[str, Callable[[], object]]:
-    """One layer, if it is on the Triton kernels."""
+def _window(runner: Runner, rows: int, context: int) -> Segment:
+    """Returns a chain of guesses behind `context` tokens, or behind as many as there is room for."""
+    room = min(runner.model.context_length, runner.cache.block_count * BLOCK_SLOTS)
+    context = max(0, min(context, room - rows))
+    return synthetic_segment(rows, runner.model.vocab_size, context=context, as_guesses=True)
+
+
+def pass_jobs(runner: Runner, context: int) -> Jobs:
+    """Returns jobs that run a plain decoding step, and a pass over a window."""
+    return {
+        f"pass of {rows}": partial(runner.forward, [_window(runner, rows, context)])
+        for rows in (1, ROWS)
+    }
+
+
+def attention_jobs(runner: Runner, context: int) -> Jobs:
+    """Returns jobs that run one layer's attention on Triton and on torch, if the model uses Triton."""
     if runner.model.kernels != "triton":
         return {}
     from draftwire_engine.gpu.checks import AttentionProblem
 
-    shape = runner.model.cache_shape
-    problem = AttentionProblem(shape, [_window(runner, ROWS, context)], runner.model.device)
-    options = LayerOptions(shape.key_dim**-0.5, 0, 0.0)
-    sides = {"attention": "triton", "attention in torch": "torch"}
-    return {name: partial(problem.run, side, options) for name, side in sides.items()}
+    layer = runner.model.cache_spec.first_layer
+    problem = AttentionProblem(layer, [_window(runner, ROWS, context)], runner.model.device)
+    options = LayerOptions(scale=layer.key_dim**-0.5, sliding_window=0, softcap=0.0)
+    return {
+        "attention": partial(problem.run_triton, options),
+        "attention in torch": partial(problem.run_torch, options),
+    }

@@ -1,7 +1,7 @@
-"""Tensor parallelism's processes. transformers shards the weights; this keeps the ranks in step.
+"""The processes of tensor parallelism. transformers shards the weights, and this keeps the ranks in step.
 
-Rank 0 is the service. It starts the others, and writes each pass to their standard input, so they
-need no port, and end when it does.
+Rank 0 is the service itself. It starts the other ranks and sends each pass to their standard input,
+so they need no port, and they exit when it does.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-_LOAD_TIMEOUT = timedelta(hours=2)  # ranks wait for each other while weights load
+# The timeout of a collective. It is long because ranks wait for each other while weights load.
+_LOAD_TIMEOUT = timedelta(hours=2)
 
 
 class RankError(Exception):
@@ -29,11 +30,12 @@ class RankError(Exception):
 
 
 def size() -> int:
+    """Returns the number of tensor-parallel ranks, which is 1 without tensor parallelism."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def least(value: int) -> int:
-    """Over all ranks, each of which must call it."""
+def all_reduce_min(value: int) -> int:
+    """Returns the smallest value among the tensor-parallel ranks. Every rank must call it."""
     if size() == 1:
         return int(value)
     shared = torch.tensor([int(value)], device="cuda" if dist.get_backend() == "nccl" else "cpu")
@@ -42,19 +44,26 @@ def least(value: int) -> int:
 
 
 def retire_collectives() -> None:
-    """Before a capture. RCCL's watchdog polls their events, which on HIP would end the capture."""
+    """Waits until no collective is pending. Call it before capturing a graph.
+
+    RCCL's watchdog polls the events of pending collectives, and on HIP that would end the capture.
+    """
     if size() > 1:
         world: Any = dist.group.WORLD
         world._wait_for_pending_works()
 
 
 def join(meeting_file: str, rank: int, ranks: int, device: torch.device) -> None:
+    """Joins the process group. The ranks find each other through `meeting_file`."""
     on_gpu = device.type == "cuda"
-    os.environ["LOCAL_RANK"] = str(device.index if on_gpu else rank)  # transformers' choice of GPU
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # all ranks are on this host
+    # transformers chooses its GPU by this variable.
+    os.environ["LOCAL_RANK"] = str(device.index if on_gpu else rank)
+    # All ranks are on this host, so they listen on loopback only.
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo")
     dist.init_process_group(
-        "nccl" if on_gpu else "gloo",  # on ROCm, that name means RCCL
+        # On ROCm, "nccl" means RCCL.
+        "nccl" if on_gpu else "gloo",
         init_method=f"file://{meeting_file}",
         rank=rank,
         world_size=ranks,
@@ -64,10 +73,14 @@ def join(meeting_file: str, rank: int, ranks: int, device: torch.device) -> None
 
 
 class Followers:
-    """Ranks 1 and up. `on_exit` is called from another thread if one ends before it is told to."""
+    """Starts and owns the processes of ranks 1 and up, each of which runs `python -m module RANK`.
+
+    If one exits before it is told to, `on_exit` is called from another thread.
+    """
 
     def __init__(self, module: str, count: int, on_exit: Callable[[RankError], object]) -> None:
-        self._folder, self._on_exit = tempfile.TemporaryDirectory(), on_exit
+        self._on_exit = on_exit
+        self._folder = tempfile.TemporaryDirectory()
         self.meeting_file = f"{self._folder.name}/ranks"
         self._failure: str | None = None
         self.processes = [
@@ -75,7 +88,8 @@ class Followers:
                 [sys.executable, "-P", "-m", module, str(rank)],
                 stdin=subprocess.PIPE,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                process_group=0,  # Ctrl-C is for the service, which first finishes its streams
+                # Ctrl-C must reach only the service, which first finishes its streams.
+                process_group=0,
             )
             for rank in range(1, count + 1)
         ]
@@ -89,6 +103,7 @@ class Followers:
             self._on_exit(RankError(self._failure))
 
     def send(self, message: object) -> None:
+        """Sends a message to every follower, which reads it from `messages`."""
         data = pickle.dumps(message)
         for process in self.processes:
             assert process.stdin
@@ -97,8 +112,10 @@ class Followers:
 
     @contextmanager
     def in_step(self, message: Sequence[Any]) -> Iterator[None]:
-        """The block does on rank 0 what `message` has the others do. After an error they may be
-        waiting in different collectives, so nothing more runs.
+        """Sends `message` to the followers, while the `with` block does the same work on rank 0.
+
+        After an error the ranks may be waiting in different collectives, so every later call
+        raises `RankError`.
         """
         if self._failure:
             raise RankError(self._failure)
@@ -117,13 +134,17 @@ class Followers:
         for process in self.processes:
             process.kill()
             process.wait()
-        if size() > 1 and dist.get_backend() == "gloo":  # RCCL could wait for the dead ranks
+        # Only gloo's group is destroyed, because RCCL could wait for the dead ranks.
+        if size() > 1 and dist.get_backend() == "gloo":
             dist.destroy_process_group()
         self._folder.cleanup()
 
 
 def messages() -> Iterator[Any]:
-    """In a follower. A thread reads them, so that the process ends with rank 0 even mid-collective."""
+    """Yields, in a follower, the messages that rank 0 sends.
+
+    A separate thread reads them, so that the process exits with rank 0 even during a collective.
+    """
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def read() -> None:

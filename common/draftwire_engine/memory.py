@@ -1,4 +1,4 @@
-"""Memory for weights and cache on a CPU."""
+"""Host memory for weights and the KV cache."""
 
 from __future__ import annotations
 
@@ -11,19 +11,20 @@ from pathlib import Path
 import torch
 
 _CACHE_LINE = 64
+# An arena maps this much at a time. Pages that are never touched cost nothing.
 _CHUNK_BYTES = 256 << 20
 
 
 def huge_pages(size: int) -> torch.Tensor:
-    """Zeroed bytes that take no memory until touched. Huge pages spare a pass its TLB misses."""
+    """Returns zeroed bytes that take no memory until touched, on huge pages for fewer TLB misses."""
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # the system has none
+    with suppress(AttributeError, OSError):  # The system has no huge pages.
         pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.uint8)
 
 
 class Arena:
-    """Lays tensors end to end, so that small ones share huge pages too."""
+    """Allocates tensors end to end, so that small ones share huge pages too."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
@@ -38,7 +39,7 @@ class Arena:
 
 
 class MappedFiles:
-    """The checkpoint as transformers mapped it. Pages that were read count as this process's memory."""
+    """The checkpoint files that transformers has mapped. Pages once read count as resident memory."""
 
     def __init__(self, files: Iterable[Path]) -> None:
         self._names = tuple(f" {path.resolve()}" for path in files)
@@ -46,8 +47,8 @@ class MappedFiles:
         self._madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
     def release(self) -> None:
-        """Gives them back. They are read again if touched, so nothing is lost."""
-        with suppress(OSError):  # no /proc
+        """Drops the files' resident pages. A page that is touched later is read again."""
+        with suppress(OSError):  # The system has no /proc.
             for line in Path("/proc/self/maps").read_text().splitlines():
                 if line.endswith(self._names):
                     start, end = (int(bound, 16) for bound in line.split()[0].split("-"))

@@ -8,58 +8,76 @@ from typing import Any
 
 import torch
 
-from draftwire_engine.attention.interface import Attention
+from draftwire_accept.backends import NativeBackendLoader, load_native_backend
+from draftwire_engine.attention.interface import Attention, with_layer_indices
 from draftwire_engine.batch import Batch
-from draftwire_engine.cache.kv_cache import CacheShape, KVCache
+from draftwire_engine.cache.kv_cache import KVCache
+from draftwire_engine.cache.spec import CacheSpec
+from draftwire_engine.fast_paths import FastPaths
 
 Forward = Callable[[KVCache, Batch], torch.Tensor]
-"""Caches a batch's rows, and returns the logits of its kept rows."""
+"""A forward pass. It caches the batch's rows, and returns logits as [logits_indices, vocab_size]."""
 
 
 def call_module(
     module: Any,
-    token_ids: torch.Tensor,
-    positions: torch.Tensor,
+    token_ids: torch.Tensor,  # [rows]
+    positions: torch.Tensor,  # [rows]
     logits_indices: torch.Tensor,
     attention: Attention,
 ) -> torch.Tensor:
-    """The batch goes in as one long row."""
+    """Runs a transformers model on a ragged batch, which it sees as one long sequence.
+
+    Only `attention` knows where each sequence ends. Returns [logits_indices, vocab_size].
+    """
     logits: torch.Tensor = module(
         input_ids=token_ids[None],
         position_ids=positions[None],
         use_cache=False,
         logits_to_keep=logits_indices,
-        paged_attention=attention,
+        paged_attention=with_layer_indices(module, attention),
     ).logits
     return logits[0]
 
 
-def inputs_of(
+def input_tensors(
     batch: Batch, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Returns the token ids, positions and logits indices that `call_module` takes."""
     token_ids, positions = torch.tensor([batch.token_ids, batch.positions], device=device)
-    return token_ids, positions, torch.tensor(batch.logits_indices, dtype=torch.long, device=device)
+    logits_indices = torch.tensor(batch.logits_indices, dtype=torch.long, device=device)
+    return token_ids, positions, logits_indices
 
 
 @dataclass(frozen=True)
 class TransformersForward:
+    """A `Forward` that runs transformers' model code, with a new attention backend for each pass."""
+
     module: Any
-    attention: Callable[[KVCache, Batch], Attention]
+    make_attention: Callable[[KVCache, Batch], Attention]
 
     def __call__(self, cache: KVCache, batch: Batch) -> torch.Tensor:
-        inputs = inputs_of(batch, cache.keys.device)
-        return call_module(self.module, *inputs, self.attention(cache, batch))
+        inputs = input_tensors(batch, cache.device)
+        return call_module(self.module, *inputs, self.make_attention(cache, batch))
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model that is ready to run, but has no cache yet. `Runner` gives it one."""
+
     forward: Forward
-    cache_shape: CacheShape
+    cache_spec: CacheSpec
     device: torch.device
+    # The data type of the activations.
+    dtype: torch.dtype
     context_length: int
     vocab_size: int
+    # "torch", "triton", or a build of the CPU kernels, such as "avx512".
     kernels: str = "torch"
+    # Whether a whole pass is one native call.
     fused: bool = False
-    fast_paths: Mapping[str, bool] = field(default_factory=dict)  # False if tried and turned off
-    # Gives a faster `forward` for one cache, and adds how that went to the fast paths.
-    bind: Callable[[KVCache, dict[str, bool]], Forward] | None = None
+    fast_paths: Mapping[str, bool] = field(default_factory=dict)
+    # For fast paths that depend on the cache's address, as graphs do. It returns a faster `forward`
+    # for that one cache, and records the results of its checks.
+    bind_to_cache: Callable[[KVCache, FastPaths], Forward] | None = None
+    load_acceptance: NativeBackendLoader = load_native_backend

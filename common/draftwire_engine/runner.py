@@ -1,4 +1,4 @@
-"""A loaded model with its cache: segments in, logits out."""
+"""A loaded model with its cache: segments go in, and logits come out."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from draftwire_engine.cache.blocks import BLOCK_SLOTS
 from draftwire_engine.cache.kv_cache import KVCache, Move, moves_for
 from draftwire_engine.errors import StartupError
 from draftwire_engine.model import Model
+from draftwire_engine.processors import processors_of
 
 logger = logging.getLogger(__name__)
 
@@ -51,30 +52,40 @@ class RuntimeInfo:
 
 
 class Runner:
+    """Owns a model's KV cache and acceptance backend, and runs its forward passes on all ranks."""
+
     @torch.no_grad()
     def __init__(self, model: Model, cache_bytes: int, max_blocks: int) -> None:
-        """`max_blocks` is the most that could ever be in use, which spares a tiny model the budget."""
-        block_bytes = model.cache_shape.block_bytes
+        """Allocates a cache of at most `cache_bytes`.
+
+        `max_blocks` is the most that could ever be in use, so a tiny model does not take it all.
+        """
+        block_bytes = model.cache_spec.block_bytes
         if cache_bytes < block_bytes:
             raise StartupError(
                 f"a cache size of {cache_bytes} bytes is less than one block, {block_bytes} bytes"
             )
         self.model = model
-        self.backend = backend_for(model.device, model.vocab_size)
+        self.backend = backend_for(model.device, model.vocab_size, model.load_acceptance)
         self.fast_paths = {**model.fast_paths, "acceptance": self.backend.name != "torch"}
         self.followers: distributed.Followers | None = None
         self._moves: list[Move] = []
         try:
-            blocks = distributed.least(min(cache_bytes // block_bytes, max_blocks))
-            self.cache = KVCache(model.cache_shape, blocks, model.device)
+            blocks = distributed.all_reduce_min(min(cache_bytes // block_bytes, max_blocks))
+            self.cache = KVCache(model.cache_spec, blocks, model.device)
         except (OSError, torch.OutOfMemoryError) as error:
             raise StartupError(
                 f"a cache size of {cache_bytes} bytes does not fit: {error}"
             ) from error
-        self._forward = model.bind(self.cache, self.fast_paths) if model.bind else model.forward
+        self._forward = model.forward
+        if model.bind_to_cache:
+            self._forward = model.bind_to_cache(self.cache, self.fast_paths)
 
     def keep_path(self, blocks: Sequence[int], trunk: int, path: Sequence[int]) -> None:
-        """Moves a tree's accepted nodes up behind the trunk, together with others' before the next pass."""
+        """Keeps the accepted path through a tree, by moving its nodes to the slots after the trunk.
+
+        The moves of all sequences are made together, at the start of the next pass.
+        """
         self._moves += moves_for(blocks, trunk, path)
 
     def launch(self, segments: Sequence[Segment]) -> PendingPass:
@@ -83,7 +94,8 @@ class Runner:
         A GPU gets its kernels queued now, and runs them while the host goes on. On a CPU the host is
         the device, so the pass runs when its result is read.
         """
-        moves, self._moves = self._moves, []
+        moves = self._moves
+        self._moves = []
         if self.model.device.type == "cpu":
             return PendingPass(partial(self._execute_on_all_ranks, moves, segments))
         output = self._execute_on_all_ranks(moves, segments)
@@ -97,8 +109,7 @@ class Runner:
         """Runs a pass, waits until the device has finished it, and returns the seconds taken."""
         started = time.perf_counter()
         self.forward(segments)
-        if self.model.device.type == "cuda":
-            torch.cuda.synchronize(self.model.device)
+        devices.synchronize(self.model.device)
         return time.perf_counter() - started
 
     def _execute_on_all_ranks(
@@ -111,39 +122,44 @@ class Runner:
 
     @torch.no_grad()
     def step(self, moves: Sequence[Move], segments: Sequence[Segment]) -> torch.Tensor:
-        """What each rank does for one `forward`."""
+        """Runs this rank's part of a pass: first the pending cache moves, then the model."""
         self.cache.move(moves)
         return self._forward(self.cache, Batch(segments))
 
     def require_fast_paths(self) -> None:
-        if off := [name for name, is_on in self.fast_paths.items() if not is_on]:
+        """Raises `StartupError` if any fast path was turned off."""
+        off = [name for name, is_on in self.fast_paths.items() if not is_on]
+        if off:
             raise StartupError(f"--require-fast-paths is set, and these are off: {', '.join(off)}")
 
     def runtime_info(self) -> RuntimeInfo:
-        processors, used = devices.processors(self.model.device, distributed.size())
+        processors = processors_of(self.model.device, distributed.size())
         return RuntimeInfo(
             device=str(self.model.device),
-            dtype=str(self.model.cache_shape.dtype).removeprefix("torch."),
+            dtype=str(self.model.dtype).removeprefix("torch."),
             kernels=self.model.kernels,
             fused=self.model.fused,
             acceptance_backend=self.backend.name,
-            processors=processors,
-            processors_used=used,
+            processors=processors.names,
+            processors_used=processors.used,
             fast_paths=self.fast_paths,
             tensor_parallel=distributed.size(),
         )
 
     def log_summary(self, name: str) -> None:
-        runtime, blocks = self.runtime_info(), self.cache.block_count
-        extras = ", fused" * runtime.fused + ", graphs" * self.fast_paths.get("graphs", False)
+        runtime = self.runtime_info()
+        kernels = [runtime.kernels]
+        if runtime.fused:
+            kernels.append("fused")
+        if self.fast_paths.get("graphs"):
+            kernels.append("graphs")
         logger.info(
             "%s runs on %s in %s (kernels: %s, acceptance: %s). Its cache holds %d tokens in %.0f MiB.",
-            *(
-                name,
-                runtime.device,
-                runtime.dtype,
-                runtime.kernels + extras,
-                runtime.acceptance_backend,
-            ),
-            *(blocks * BLOCK_SLOTS, blocks * self.model.cache_shape.block_bytes / 2**20),
+            name,
+            runtime.device,
+            runtime.dtype,
+            ", ".join(kernels),
+            runtime.acceptance_backend,
+            self.cache.block_count * BLOCK_SLOTS,
+            self.cache.block_count * self.model.cache_spec.block_bytes / 2**20,
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -15,50 +15,79 @@ from draftwire_accept.reference import ReferenceBackend
 
 logger = logging.getLogger(__name__)
 
-_CHECKED_VOCABULARY = 5000
+# Large enough to span several of the GPU kernels' chunks, and not a multiple of their size.
+_CHECKED_VOCAB_SIZE = 5000
+# The check's requests need a few distinct tokens.
+_MIN_CHECKED_VOCAB_SIZE = 8
+_LOGPROB_TOLERANCE = 1e-4
+
+NativeBackendLoader = Callable[[torch.device], Backend]
+"""Returns a device's native backend, or raises OSError if it has none."""
 
 
-def agree(ours: Sequence[Outcome], theirs: Sequence[Outcome]) -> bool:
-    """Tokens must be equal, and logprobs close. Tokens of equal logprob may come in any order."""
+def _decisions(outcomes: Sequence[Outcome]) -> list[object]:
+    return [(outcome.path, outcome.token_ids, outcome.failure) for outcome in outcomes]
 
-    def numbers(outcomes: Sequence[Outcome]) -> list[float]:
-        each = (own for outcome in outcomes for own in outcome.logprobs)
-        return [value for own in each for value in (own.logprob, *(top for _, top in own.top))]
 
-    if [own[:3] for own in ours] != [own[:3] for own in theirs]:
+def _logprob_values(outcomes: Sequence[Outcome]) -> list[float]:
+    values = []
+    for outcome in outcomes:
+        for logprobs in outcome.logprobs:
+            values.append(logprobs.logprob)
+            values += [logprob for _, logprob in logprobs.top]
+    return values
+
+
+def agree(actual: Sequence[Outcome], expected: Sequence[Outcome]) -> bool:
+    """Says whether two backends chose the same tokens, with close logprobs.
+
+    The ids of the top logprobs are not compared, because tied tokens may come in any order.
+    """
+    if _decisions(actual) != _decisions(expected):
         return False
-    mine, other = numbers(ours), numbers(theirs)
-    close = (math.isclose(a, b, abs_tol=1e-4) for a, b in zip(mine, other, strict=True))
-    return len(mine) == len(other) and all(close)
+    actual_values = _logprob_values(actual)
+    expected_values = _logprob_values(expected)
+    return len(actual_values) == len(expected_values) and all(
+        math.isclose(a, b, abs_tol=_LOGPROB_TOLERANCE)
+        for a, b in zip(actual_values, expected_values, strict=True)
+    )
 
 
 def check_against_reference(
-    backend: Backend, device: torch.device, vocabulary: int = _CHECKED_VOCABULARY
+    backend: Backend, device: torch.device, vocabulary: int = _CHECKED_VOCAB_SIZE
 ) -> None:
-    """Raises unless `backend` agrees with the reference, which runs on the CPU, on every kernel."""
+    """Raises unless `backend` agrees with the reference on requests that reach every kernel.
+
+    The reference runs on the CPU.
+    """
     variants = (
         SamplingParams(temperature=0, top_logprobs=3),
         SamplingParams(temperature=1.5, seed=1, logit_bias={0: 2}),
         SamplingParams(temperature=0.9, top_k=40, top_p=0.9, seed=2, repetition_penalty=1.2),
     )
+    # Each request has two rows: its root's, and one guess's.
     logits = 3 * torch.randn(6, vocabulary, generator=torch.Generator().manual_seed(0))
-    guess, odd_ids = int(logits[0].argmax()), {-1: b"\xaa" * -(-vocabulary // 8)}
+    guess = int(logits[0].argmax())
+    only_odd_ids = {-1: b"\xaa" * -(-vocabulary // 8)}
     requests = [
-        AcceptRequest(params, [1, 2, 3], 2, [guess], [-1], odd_ids if params.top_k else {})
+        AcceptRequest(params, [1, 2, 3], 2, [guess], [-1], only_odd_ids if params.top_k else {})
         for params in variants
     ]
-    reference, on_device = ReferenceBackend(), logits.to(device)
-    ours, theirs = (
-        [[own.token_id for own in row] for row in ranker.rank(rows, requests, [[-1, 0]] * 3, 3)]
-        for ranker, rows in ((backend, on_device), (reference, logits))
-    )
-    halved = logits.bfloat16()
-    accepted = backend.accept(halved.to(device), requests), reference.accept(halved, requests)
-    if ours != theirs or not agree(*accepted):
+    reference = ReferenceBackend()
+
+    def ranked_ids(ranker: Backend, rows: torch.Tensor) -> list[list[int]]:
+        ranked = ranker.rank(rows, requests, nodes=[[-1, 0]] * len(requests), count=3)
+        return [[candidate.token_id for candidate in row] for row in ranked]
+
+    ranks_alike = ranked_ids(backend, logits.to(device)) == ranked_ids(reference, logits)
+    rounded = logits.bfloat16()
+    outcomes = backend.accept(rounded.to(device), requests)
+    if not (ranks_alike and agree(outcomes, reference.accept(rounded, requests))):
         raise RuntimeError("its results differ from the reference")
 
 
-def _native_backend(device: torch.device) -> Backend:
+def load_native_backend(device: torch.device) -> Backend:
+    """Returns the compiled backend for `device`, unchecked. Raises OSError if it is not built."""
     if device.type == "cpu":
         return CpuBackend()
     if not gpu.LIBRARY.exists():
@@ -68,10 +97,15 @@ def _native_backend(device: torch.device) -> Backend:
     return gpu.GpuBackend()
 
 
-def backend_for(device: torch.device, vocabulary: int = _CHECKED_VOCABULARY) -> Backend:
+def backend_for(
+    device: torch.device,
+    vocabulary: int = _CHECKED_VOCAB_SIZE,
+    load_native: NativeBackendLoader = load_native_backend,
+) -> Backend:
+    """Returns the native backend if it loads and passes its check, and otherwise the reference."""
     try:
-        backend = _native_backend(device)
-        check_against_reference(backend, device, max(vocabulary, 8))
+        backend = load_native(device)
+        check_against_reference(backend, device, max(vocabulary, _MIN_CHECKED_VOCAB_SIZE))
     except (AttributeError, OSError, RuntimeError, ValueError) as error:
         logger.warning(
             "No native acceptance on %s (%s). Using torch: the same tokens, chosen more slowly.",

@@ -67,7 +67,7 @@ def test_a_checkpoints_own_code_runs_only_when_trusted(copy, oracle, tmp_path):
 def test_a_pinned_revision_loads_from_the_cache_with_no_network(target):
     (weights,) = Checkpoint.find(DEFAULT_DRAFT).weight_files
     script = f"""
-from draftwire_engine.checkpoint import Checkpoint
+from draftwire_engine.loading.checkpoint import Checkpoint
 print(*Checkpoint.find({DEFAULT_DRAFT!r}, {weights.parent.name!r}).weight_files)
 Checkpoint.find({DEFAULT_DRAFT!r}, "0" * 40)
 """

@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from draftwire_engine.attention.interface import LayerOptions, TorchAttention
+from draftwire_engine.attention.interface import LayerOptions
+from draftwire_engine.attention.reference import TorchAttention
 from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.cache.blocks import blocks_for
-from draftwire_engine.cache.kv_cache import CacheShape, KVCache
+from draftwire_engine.cache.kv_cache import KVCache
+from draftwire_engine.cache.spec import CacheSpec, PagedKVSpec
 from draftwire_engine.cpu.attention import NativeAttention
 from draftwire_engine.cpu.layers import RMSNorm
 from draftwire_engine.cpu.matrix import Matrix
@@ -86,25 +88,20 @@ def test_native_attention_equals_masked_sdpa(kernels):
         kv_heads, group, dim = rng.randint(1, 3), rng.choice([1, 3, 4]), rng.choice([16, 48, 80])
         options = LayerOptions(0.3, rng.choice([0, 1, 5, 20]), rng.choice([0, 1.5]))
         batch = Batch(random_segments(rng))
-        ours, theirs = (
-            KVCache(
-                CacheShape(1, kv_heads * group, kv_heads, dim, dim, torch.float32),
-                24,
-                torch.device("cpu"),
-            )
-            for _ in "ab"
-        )
-        theirs.keys.copy_(ours.keys.normal_())
-        theirs.values.copy_(ours.values.normal_())
+        spec = CacheSpec({0: PagedKVSpec(kv_heads * group, kv_heads, dim, dim, torch.float32)})
+        ours = KVCache(spec, 24, torch.device("cpu"))
+        theirs = KVCache(spec, 24, torch.device("cpu"))
+        theirs.layers[0].keys.copy_(ours.layers[0].keys.normal_())
+        theirs.layers[0].values.copy_(ours.layers[0].values.normal_())
         inputs = [
             torch.randn(1, len(batch.token_ids), n, dim).transpose(1, 2)
             for n in (kv_heads * group, kv_heads, kv_heads)
         ]
         torch.testing.assert_close(
-            NativeAttention(kernels, ours, batch)(*inputs, options),
-            TorchAttention(theirs, batch)(*inputs, options),
+            NativeAttention(kernels, ours, batch)(0, *inputs, options),
+            TorchAttention(theirs, batch)(0, *inputs, options),
             rtol=1e-4,
             atol=1e-4,
         )
-        assert torch.equal(ours.keys, theirs.keys)
-        assert torch.equal(ours.values, theirs.values)
+        assert torch.equal(ours.layers[0].keys, theirs.layers[0].keys)
+        assert torch.equal(ours.layers[0].values, theirs.layers[0].values)

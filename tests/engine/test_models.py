@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from draftwire_engine import devices
-from draftwire_engine.attention import interface
+from draftwire_engine import devices, families
+from draftwire_engine.attention import reference
 from draftwire_engine.batch import Segment
-from draftwire_engine.cpu import decoder, library
+from draftwire_engine.cpu import library
 from draftwire_engine.errors import StartupError
 from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.loader import load_model
@@ -120,14 +120,14 @@ def test_bfloat16_activations_stay_near_stock(zoo):
 
 def test_large_keys_in_bfloat16_are_not_taken_for_a_fault(zoo, tmp_path):
     folder = Path(shutil.copytree(zoo.model("qwen2", dtype=torch.bfloat16), tmp_path / "model"))
-    tensors = {name: own.clone() for name, own in load_file(folder / "model.safetensors").items()}
-    for name, size in (
-        ("q", 66),
-        ("k", 170),
-    ):  # as in Qwen2's first layer, on the slowest frequency
+    tensors = {
+        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
+    }
+    # As in Qwen2's first layer, on the slowest frequency.
+    for name, size in (("q", 66), ("k", 170)):
         tensors[f"model.layers.0.self_attn.{name}_proj.bias"][7::8] = size
     save_file(tensors, folder / "model.safetensors")
-    assert load(folder, "bfloat16").cache_shape.dtype == torch.bfloat16
+    assert load(folder, "bfloat16").dtype == torch.bfloat16
 
 
 def test_float32_weights_are_not_rounded_when_the_config_misnames_them(zoo, tmp_path):
@@ -167,14 +167,17 @@ def test_attention_sinks_are_refused(zoo):
 def test_a_model_that_differs_from_stock_is_refused_at_load(zoo, monkeypatch):
     monkeypatch.setenv(library.OVERRIDE, "torch")
     monkeypatch.setattr(
-        interface._Sequence, "mask", lambda self, window: torch.ones_like(self._masks[0])
+        reference.SegmentMetadata, "mask", lambda self, window: torch.ones_like(self._masks[0])
     )
     with pytest.raises(StartupError, match="differ from stock"):
         load(zoo.model())
 
 
 def test_a_fused_decoder_that_differs_from_stock_gives_way(zoo, kernels, monkeypatch, caplog):
-    monkeypatch.setattr(decoder, "_MODEL_TYPES", {"granite"})  # it scales its residuals
+    # Granite scales its residuals, which the fused decoder does not.
+    monkeypatch.setitem(
+        families.FAMILIES, "granite", families.Family("Granite", (), fused_decoder=True)
+    )
     folder = zoo.model("granite", residual_multiplier=0.3)
     assert_equals_stock(load(folder), folder)
     assert "runs unfused" in caplog.text
@@ -211,3 +214,24 @@ def test_broken_checkpoints_name_the_cause(zoo, tmp_path):
 def test_an_absent_device_is_refused(name):
     with pytest.raises(StartupError, match=f"--device {name}"):
         devices.choose_device(name)
+    with pytest.raises(StartupError, match=f"--draft-device {name}"):
+        devices.choose_device(name, "--draft-device")
+
+
+@pytest.mark.parametrize(
+    ("error", "raised", "message"),
+    [
+        (TypeError("a bug"), TypeError, "^a bug$"),
+        (torch.OutOfMemoryError("no room"), StartupError, "does not fit on cpu: no room"),
+    ],
+)
+def test_a_bug_or_a_lack_of_memory_is_not_called_an_unsupported_model(
+    zoo, monkeypatch, error, raised, message
+):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setenv(library.OVERRIDE, "torch")
+    monkeypatch.setattr(reference.TorchAttention, "__call__", fail)
+    with pytest.raises(raised, match=message):
+        load(zoo.model())

@@ -5,11 +5,10 @@ import importlib.util
 import pytest
 import torch
 
-from draftwire_accept import backends
 from draftwire_accept.gpu import GpuBackend
-from draftwire_engine.gpu import fast_paths
-from draftwire_speculation.proposers.draft_model import DraftModel
-from draftwire_verifier.core import cost_model
+from draftwire_engine.gpu.runtime import GpuRuntime
+from draftwire_engine.loading import loader
+from draftwire_engine.runner import Runner
 from tests.support.devices import Tape, real_gpu
 from tests.support.programs import require
 
@@ -21,15 +20,16 @@ def device(request, monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("Triton compiles for the GPU in this process")
     require(importlib.util.find_spec("triton"), "Triton is not installed")
-    from draftwire_engine.gpu import forward
-
     library = request.getfixturevalue("stand_in_library")
-    monkeypatch.setattr(backends, "_native_backend", lambda device: GpuBackend(library, "hip"))
-    monkeypatch.setattr(fast_paths, "serves", lambda device: True)
-    monkeypatch.setattr(forward, "GraphRecorder", lambda: Tape.record)
-    monkeypatch.setattr(forward, "BUCKETS", (2, 8, 12))
+    stand_in = GpuRuntime(
+        make_recorder=lambda: Tape.record,
+        graph_sizes=(2, 8, 12),
+        load_acceptance=lambda device: GpuBackend(library, "hip"),
+    )
+    # The services load their models themselves, so the stand-in becomes the loader's default.
+    monkeypatch.setattr(loader, "runtime_for", lambda device: stand_in)
+    # The interpreter is too slow for the passes that the services time at start-up.
     monkeypatch.setattr(
-        cost_model, "measure", lambda *_: cost_model.PassCosts({1: 0.01, 64: 0.02})
-    )  # slow here
-    monkeypatch.setattr(DraftModel, "_time", lambda self, rows: 1e-4 * rows)
+        Runner, "time_pass", lambda self, segments: 0.01 + 1e-4 * len(segments[0].token_ids)
+    )
     return torch.device("cpu")

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from draftwire_engine.attention.interface import LayerOptions
 from draftwire_engine.batch import Segment
 from draftwire_engine.cache.blocks import blocks_for
-from draftwire_engine.cache.kv_cache import CacheShape
+from draftwire_engine.cache.spec import PagedKVSpec
 from draftwire_engine.gpu.metadata import tree_spans
 from tests.support.devices import real_gpu
 from tests.support.programs import ROOT, require
@@ -44,7 +44,7 @@ def test_random_batches_equal_sdpa(device, seed):
     if device.type == "cuda":  # the interpreter has no bfloat16 arithmetic
         tolerances[torch.bfloat16] = 4e-2
     dtype, dims = rng.choice(list(tolerances)), rng.choice([(16, 16), (6, 6), (80, 48), (128, 128)])
-    shape = CacheShape(1, kv_heads * rng.choice([1, 3, 4, 8]), kv_heads, *dims, dtype)
+    shape = PagedKVSpec(kv_heads * rng.choice([1, 3, 4, 8]), kv_heads, *dims, dtype)
     options = LayerOptions(
         dims[0] ** -0.5, rng.choice([0, 0, 1, 8, 70]), rng.choice([0.0, 0.0, 2.0])
     )
@@ -52,10 +52,10 @@ def test_random_batches_equal_sdpa(device, seed):
     ours, theirs = (AttentionProblem(shape, segments, device) for _ in range(2))
     tolerance = tolerances[dtype]
     torch.testing.assert_close(
-        ours.run("triton", options), theirs.run("torch", options), rtol=tolerance, atol=tolerance
+        ours.run_triton(options), theirs.run_torch(options), rtol=tolerance, atol=tolerance
     )
-    assert torch.equal(ours.cache.keys, theirs.cache.keys)
-    assert torch.equal(ours.cache.values, theirs.cache.values)
+    assert torch.equal(ours.cache.layers[0].keys, theirs.cache.layers[0].keys)
+    assert torch.equal(ours.cache.layers[0].values, theirs.cache.layers[0].values)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -64,10 +64,10 @@ def test_a_guess_that_overflows_spoils_only_the_rows_that_see_it(device, tensor,
     from draftwire_engine.gpu.checks import AttentionProblem
 
     tree = Segment([0], 3, [0] * 5, (-1, -1, 0, 1))
-    problem = AttentionProblem(CacheShape(1, 2, 1, 16, 16, torch.float32), [tree], device)
-    problem.cache.values[0, 0, 0, 8:] = math.nan  # what an earlier request left
+    problem = AttentionProblem(PagedKVSpec(2, 1, 16, 16, torch.float32), [tree], device)
+    problem.cache.layers[0].values[0, 0, 8:] = math.nan  # what an earlier request left
     problem.inputs[tensor][0, 0, 1, 3] = bad
-    output = problem.run("triton", LayerOptions(0.25, 0, 0.0))[0]
+    output = problem.run_triton(LayerOptions(0.25, 0, 0.0))[0]
     assert output.isfinite().all((1, 2)).tolist() == [True, False, True, False, True]
 
 
@@ -79,7 +79,9 @@ def test_a_span_holds_exactly_a_nodes_descendants(picks):
         line = [node]
         while parents[line[-1]] >= 0:
             line.append(parents[line[-1]])
-        assert {own for own, (start, end) in enumerate(spans) if start <= order < end} == set(line)
+        assert {other for other, (start, end) in enumerate(spans) if start <= order < end} == set(
+            line
+        )
 
 
 def test_the_kernels_compile_for_gfx942_and_sm_90_within_their_limits(tmp_path):
@@ -96,7 +98,9 @@ def test_the_last_blocks_of_a_cache_past_two_to_the_31st_element():
     device = real_gpu()
     from draftwire_engine.gpu.checks import AttentionProblem
 
-    shape, last = CacheShape(1, 32, 8, 128, 128, torch.bfloat16), 2**31 // (8 * 16 * 128) + 2
+    shape, last = PagedKVSpec(32, 8, 128, 128, torch.bfloat16), 2**31 // (8 * 16 * 128) + 2
     problem = AttentionProblem(shape, [Segment([last, 0, last - 1], 40, [0] * 3, (-1, -1))], device)
-    ours, theirs = (problem.run(name, LayerOptions(0.09, 0, 0.0)) for name in ("triton", "torch"))
+    options = LayerOptions(0.09, 0, 0.0)
+    ours = problem.run_triton(options)
+    theirs = problem.run_torch(options)
     torch.testing.assert_close(ours, theirs, rtol=4e-2, atol=4e-2)

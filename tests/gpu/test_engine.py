@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from draftwire_engine.cache import budget
+from draftwire_engine import budget
 from draftwire_engine.errors import StartupError
 from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.loader import load_model
@@ -64,7 +64,7 @@ def test_a_step_reads_back_once(device, target, oracle):
     expected = oracle.logits(PROMPT + truths[0][:-1])[len(PROMPT) - 1 :].log_softmax(-1)[
         range(8), truths[0]
     ]
-    logprobs = [own.logprob for verdict in runs[0].verdicts for own in verdict.logprobs]
+    logprobs = [entry.logprob for verdict in runs[0].verdicts for entry in verdict.logprobs]
     assert logprobs == pytest.approx(expected.tolist(), abs=1e-3)
 
 
@@ -96,7 +96,8 @@ def test_a_fast_path_that_fails_its_check_is_turned_off_loudly_or_is_fatal(
         folder = zoo.model(
             rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
         )
-    runner = (bench := bench_on(device, folder)).target.runner
+    bench = bench_on(device, folder)
+    runner = bench.target.runner
     assert sorted(name for name, is_on in runner.fast_paths.items() if not is_on) == off
     assert f"FAST PATH OFF: {broken}" in caplog.text
     assert bench.generate(PROMPT, max_tokens=3, **SAMPLED).output == Oracle(folder).generate(

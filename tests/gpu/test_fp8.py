@@ -53,7 +53,9 @@ def source(zoo):
 
 def quantised_copy(source, folder, quantization):
     folder = Path(shutil.copytree(source, folder))
-    tensors = {name: own.clone() for name, own in load_file(folder / "model.safetensors").items()}
+    tensors = {
+        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
+    }
     for name in [name for name in tensors if name.endswith("proj.weight")]:
         weight = tensors[name].float()
         weight[0, 0] = -0.0
@@ -109,7 +111,7 @@ def convince_transformers(monkeypatch):
 
 
 def assert_narrow_and_near(model, source):
-    assert fp8.narrow_weights(model.forward.module) == 2 * (2 * 64 * (64 + 32) + 3 * 64 * 96)
+    assert fp8.count_fp8_weights(model.forward.module) == 2 * (2 * 64 * (64 + 32) + 3 * 64 * 96)
     logits, stock = paged_logits(model).float().cpu(), Oracle(source).logits(IDS)
     assert (logits - stock).norm() < 0.3 * stock.norm()
 
@@ -136,8 +138,8 @@ def test_weights_load_through_the_quantizer_and_stay_8_bit(
 @pytest.mark.gpu
 def test_compressed_tensors_on_a_real_device(source, tmp_path):
     device, checkpoint = real_gpu(), quantised_copy(source, tmp_path / "m", compressed())
-    if objection := fp8.device_objection(checkpoint.config, device, 1):
-        pytest.skip(objection)
+    if reason := fp8.unsupported_device_reason(checkpoint.config, device, 1):
+        pytest.skip(reason)
     assert_narrow_and_near(load_model(checkpoint, device), source)
 
 

@@ -93,7 +93,7 @@ def test_no_rank_outlives_a_killed_service(zoo):
     with two_ranks(zoo.model("qwen3", tie_word_embeddings=True)) as (service, follower):
         service.process.kill()
         _, alive = psutil.wait_procs([follower], timeout=30)
-        assert all(own.status() == psutil.STATUS_ZOMBIE for own in alive)
+        assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="ranks on the CPU need the GPUs hidden")

@@ -1,4 +1,4 @@
-"""The GPU path's two homes: a real device, and the CPU under Triton's interpreter and our stand-ins."""
+"""Runs the GPU path in tests: on a real device, or on the CPU with Triton's interpreter and stand-ins."""
 
 import subprocess
 import threading
@@ -21,7 +21,7 @@ _WAITS = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten._uniq
 
 
 def real_gpu():
-    """Builds the extension if this checkout has not."""
+    """Returns the first GPU, or skips the test. It builds the extension if that is missing."""
     if not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     device = torch.device("cuda", 0)
@@ -60,7 +60,7 @@ def launches_through(launch):
 
 
 def take_turns(*runners):
-    """The interpreter and the stand-in runtime serve one thread at a time."""
+    """Makes runners share a lock, as the interpreter and the stand-in serve one thread at a time."""
     lock = threading.Lock()
 
     def locked(function, *arguments):
@@ -136,4 +136,8 @@ def reads_back():
             yield reads
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    reads += [str(own.message) for own in caught if "called a synchronizing" in str(own.message)]
+    reads += [
+        str(warning.message)
+        for warning in caught
+        if "called a synchronizing" in str(warning.message)
+    ]

@@ -9,8 +9,7 @@ import sys
 
 import torch
 
-from draftwire_engine import devices, distributed
-from draftwire_engine.cache import budget
+from draftwire_engine import budget, devices, distributed
 from draftwire_engine.cache.blocks import blocks_for
 from draftwire_engine.errors import StartupError
 from draftwire_engine.loading.checkpoint import Checkpoint

@@ -1,73 +1,84 @@
-"""The tensors of the paged cache."""
+"""The tensors of the paged KV cache, allocated from a `CacheSpec`."""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
-from draftwire_engine.cache.blocks import BLOCK_SLOTS
+from draftwire_engine.cache.blocks import BLOCK_SLOTS, physical_slot
+from draftwire_engine.cache.spec import CacheSpec, PagedKVSpec
 from draftwire_engine.devices import pinned_for
 from draftwire_engine.memory import huge_pages
 
-
-@dataclass(frozen=True)
-class CacheShape:
-    layers: int
-    heads: int
-    kv_heads: int
-    key_dim: int
-    value_dim: int
-    dtype: torch.dtype
-    transposed_keys: bool = (
-        True  # in memory, so that a CPU's vector of scores needs no horizontal sum
-    )
-
-    @property
-    def block_bytes(self) -> int:
-        slot = self.layers * self.kv_heads * (self.key_dim + self.value_dim)
-        return slot * BLOCK_SLOTS * self.dtype.itemsize
-
-
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if device.type == "cpu":
-        return huge_pages(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
-    return torch.zeros(shape, dtype=dtype, device=device)
-
-
 Move = tuple[int, int]
-"""From one place to another. A place is block * BLOCK_SLOTS + the slot in that block."""
+"""Copies one token's keys and values, in every layer, from one physical slot to another."""
 
 
 def moves_for(blocks: Sequence[int], trunk: int, path: Sequence[int]) -> list[Move]:
-    """What brings a path through a tree into consecutive slots."""
+    """Returns the moves that put a path through a tree into the slots that follow the trunk."""
+    return [
+        (physical_slot(blocks, trunk + node), physical_slot(blocks, trunk + depth))
+        for depth, node in enumerate(path)
+        if node != depth
+    ]
 
-    def place(node: int) -> int:
-        block, slot = divmod(trunk + node, BLOCK_SLOTS)
-        return blocks[block] * BLOCK_SLOTS + slot
 
-    return [(place(node), place(depth)) for depth, node in enumerate(path) if node != depth]
+class PagedKV(NamedTuple):
+    """One layer's part of the cache."""
+
+    keys: torch.Tensor  # [blocks, num_kv_heads, BLOCK_SLOTS, key_dim]
+    values: torch.Tensor  # [blocks, num_kv_heads, BLOCK_SLOTS, value_dim]
 
 
 class KVCache:
-    """`keys` and `values` are [layers, blocks, kv_heads, BLOCK_SLOTS, dim]."""
+    """Holds each layer's tensors in `layers`, by the layer's index.
 
-    def __init__(self, shape: CacheShape, block_count: int, device: torch.device) -> None:
-        outer = (shape.layers, block_count, shape.kv_heads)
+    Layers of one shape are views of one stacked tensor, so that `move` costs a few operations
+    however many layers there are.
+    """
+
+    def __init__(self, spec: CacheSpec, block_count: int, device: torch.device) -> None:
+        self.spec = spec
         self.block_count = block_count
-        if shape.transposed_keys:
-            self.keys = _zeros((*outer, shape.key_dim, BLOCK_SLOTS), shape.dtype, device).mT
+        self.device = device
+        self.layers: dict[int, PagedKV] = {}
+        # Each is [layers, blocks, num_kv_heads, BLOCK_SLOTS, dim].
+        self._stacks: list[torch.Tensor] = []
+
+        indices_by_shape: dict[PagedKVSpec, list[int]] = defaultdict(list)
+        for layer_index, layer in spec.layers.items():
+            indices_by_shape[replace(layer, sliding_window=0)].append(layer_index)
+        for layer, layer_indices in indices_by_shape.items():
+            self._allocate(layer, layer_indices)
+
+    def _allocate(self, layer: PagedKVSpec, layer_indices: Sequence[int]) -> None:
+        outer = (len(layer_indices), self.block_count, layer.num_kv_heads)
+        if self.spec.transposed_keys:
+            keys = self._zeros((*outer, layer.key_dim, BLOCK_SLOTS), layer.dtype).mT
         else:
-            self.keys = _zeros((*outer, BLOCK_SLOTS, shape.key_dim), shape.dtype, device)
-        self.values = _zeros((*outer, BLOCK_SLOTS, shape.value_dim), shape.dtype, device)
+            keys = self._zeros((*outer, BLOCK_SLOTS, layer.key_dim), layer.dtype)
+        values = self._zeros((*outer, BLOCK_SLOTS, layer.value_dim), layer.dtype)
+        self._stacks += [keys, values]
+        for position, layer_index in enumerate(layer_indices):
+            self.layers[layer_index] = PagedKV(keys[position], values[position])
+
+    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if self.device.type == "cpu":
+            return huge_pages(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+        return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def move(self, moves: Sequence[Move]) -> None:
+        """Makes all the moves at once: every source is read before any destination is written."""
         if not moves:
             return
-        device = self.keys.device
-        places = pinned_for(device, torch.tensor(moves).T).to(device, non_blocking=True)
-        (from_block, to_block), (from_slot, to_slot) = places // BLOCK_SLOTS, places % BLOCK_SLOTS
-        for tensor in (self.keys, self.values):
-            tensor[:, to_block, :, to_slot] = tensor[:, from_block, :, from_slot]
+        slots = pinned_for(self.device, torch.tensor(moves).T)  # [2, moves]
+        slots = slots.to(self.device, non_blocking=True)
+        from_block, to_block = slots // BLOCK_SLOTS
+        from_offset, to_offset = slots % BLOCK_SLOTS
+        for stack in self._stacks:
+            stack[:, to_block, :, to_offset] = stack[:, from_block, :, from_offset]

@@ -1,4 +1,4 @@
-"""Paged attention through the native kernel."""
+"""The attention backend that calls the native CPU kernel."""
 
 from __future__ import annotations
 
@@ -6,25 +6,33 @@ from array import array
 
 import torch
 
-from draftwire_engine.attention.interface import LayerOptions
+from draftwire_engine.attention.interface import LayerOptions, with_contiguous_heads
 from draftwire_engine.batch import Batch
-from draftwire_engine.cache.blocks import BLOCK_SLOTS
-from draftwire_engine.cache.kv_cache import CacheShape, KVCache
+from draftwire_engine.cache.kv_cache import KVCache
+from draftwire_engine.cache.spec import CacheSpec
 from draftwire_engine.cpu.library import AttentionLayout, BatchLayout, Kernels, Strided
 
 
-def fits_kernel(kernels: Kernels, shape: CacheShape) -> bool:
-    return shape.key_dim == shape.value_dim and shape.key_dim % kernels.lanes == 0
+def fits_kernel(kernels: Kernels, spec: CacheSpec) -> bool:
+    """Says whether every layer's keys and values have one size, in whole SIMD vectors."""
+    return all(
+        layer.key_dim == layer.value_dim and layer.key_dim % kernels.lanes == 0
+        for layer in spec.layers.values()
+    )
 
 
 class NativeBatch:
+    """A batch as the kernels read it. `layout` points into arrays that this object keeps alive."""
+
     def __init__(self, batch: Batch) -> None:
-        sequences, blocks, parents = array("i"), array("i"), array("i")
+        sequences = array("i")
+        blocks = array("i")
+        parents = array("i")
         first_row = 0
         for segment in batch.segments:
-            if segment.end_slot > len(segment.blocks) * BLOCK_SLOTS:
-                raise ValueError("a segment's rows run past its blocks")
+            segment.check_blocks()
             rows = len(segment.token_ids)
+            # The fields of Batch::Sequence in csrc/kernels.h.
             sequences.extend(
                 (first_row, rows, segment.first_slot, segment.trunk, len(blocks), len(parents))
             )
@@ -36,17 +44,16 @@ class NativeBatch:
         self.layout = BatchLayout(*addresses, len(batch.segments), first_row)
 
 
-def attention_layout(
-    cache: KVCache, layer: int, heads: int, options: LayerOptions
-) -> AttentionLayout:
-    _, _, kv_heads, _, head_dim = cache.values.shape
-    offset = layer * cache.values.stride(0) * cache.values.itemsize
+def attention_layout(cache: KVCache, layer_index: int, options: LayerOptions) -> AttentionLayout:
+    """Describes one layer's cache and options to the kernel."""
+    spec = cache.spec.layers[layer_index]
+    keys, values = cache.layers[layer_index]
     return AttentionLayout(
-        cache.keys.data_ptr() + offset,
-        cache.values.data_ptr() + offset,
-        heads,
-        kv_heads,
-        head_dim,
+        keys.data_ptr(),
+        values.data_ptr(),
+        spec.num_heads,
+        spec.num_kv_heads,
+        spec.key_dim,
         options.sliding_window,
         options.scale,
         options.softcap,
@@ -54,19 +61,28 @@ def attention_layout(
 
 
 class NativeAttention:
+    """The attention backend for CPUs. The kernel reads the cache in place, in float32."""
+
     def __init__(self, kernels: Kernels, cache: KVCache, batch: Batch) -> None:
-        self._kernels, self._cache, self._batch = kernels, cache, NativeBatch(batch)
-        self._layers = iter(range(len(cache.keys)))
+        self._kernels = kernels
+        self._cache = cache
+        self._batch = NativeBatch(batch)
 
     def __call__(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: LayerOptions
+        self,
+        layer_index: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        options: LayerOptions,
     ) -> torch.Tensor:
-        _, heads, rows, head_dim = query.shape
-        layout = attention_layout(self._cache, next(self._layers), heads, options)
-        inputs = [x if x.stride(3) == 1 else x.contiguous() for x in (query, key, value)]
+        _, num_heads, rows, head_dim = query.shape
+        layout = attention_layout(self._cache, layer_index, options)
+        # This list keeps any copies alive while the kernel reads them.
+        inputs = [with_contiguous_heads(tensor) for tensor in (query, key, value)]
         strided = [Strided(x.data_ptr(), x.stride(2), x.stride(1)) for x in inputs]
-        out = query.new_empty(1, rows, heads, head_dim)
+        output = query.new_empty(1, rows, num_heads, head_dim)
         self._kernels.attend(
-            layout, self._batch.layout, *strided, out.data_ptr(), torch.get_num_threads()
+            layout, self._batch.layout, *strided, output.data_ptr(), torch.get_num_threads()
         )
-        return out
+        return output

@@ -1,13 +1,14 @@
-"""A Llama-shaped model's whole forward pass as one native call."""
+"""The fused decoder: the whole forward pass of a Llama-shaped model as one native call."""
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from draftwire_engine import families
 from draftwire_engine.attention.interface import LayerOptions
 from draftwire_engine.batch import Batch
 from draftwire_engine.cache.kv_cache import KVCache
@@ -15,25 +16,30 @@ from draftwire_engine.cpu.attention import NativeBatch, attention_layout
 from draftwire_engine.cpu.library import DecoderLayout, LayerLayout
 from draftwire_engine.cpu.packer import Packer
 
-_MODEL_TYPES = {"llama", "mistral", "qwen2", "qwen3"}
-
 
 def can_fuse(module: Any) -> bool:
-    return module.config.model_type in _MODEL_TYPES and module.config.hidden_act == "silu"
+    return (
+        families.has_fused_decoder(module.config.model_type) and module.config.hidden_act == "silu"
+    )
 
 
 class FusedDecoder:
-    def __init__(self, module: Any, packer: Packer, options: Sequence[LayerOptions]) -> None:
+    """A `Forward` that packs a transformers model's weights, and runs csrc/decoder.cpp on them."""
+
+    def __init__(
+        self, module: Any, packer: Packer, layer_options: Mapping[int, LayerOptions]
+    ) -> None:
         body = module.model
         self._decode = packer.kernels.decode
-        self._options, self._heads = options, module.config.num_attention_heads
+        self._layer_options = layer_options
         self._embeddings = body.embed_tokens.weight
-        self._owned: list[object] = []  # all that the layouts point to
+        # The layouts hold raw pointers, so everything that they point to is kept here.
+        self._keep_alive: list[object] = []
         self._layers = (LayerLayout * len(body.layers))(
             *(self._pack_layer(layer, packer) for layer in body.layers)
         )
-        head = packer.linears(module.lm_head)
-        self._owned.append(head)
+        head = packer.pack_linears(module.lm_head)
+        self._keep_alive.append(head)
         self._layout = DecoderLayout(
             self._layers,
             self._address(body.norm.weight),
@@ -47,18 +53,19 @@ class FusedDecoder:
         self._bound_cache: KVCache | None = None
 
     def _address(self, vector: torch.Tensor) -> int:
-        self._owned.append(vector)
+        self._keep_alive.append(vector)
         return vector.data_ptr()
 
     def _pack_layer(self, layer: Any, packer: Packer) -> LayerLayout:
-        attention, mlp = layer.self_attn, layer.mlp
+        attention = layer.self_attn
+        mlp = layer.mlp
         matrices = {
-            "qkv": packer.linears(attention.q_proj, attention.k_proj, attention.v_proj),
-            "attention_out": packer.linears(attention.o_proj),
-            "gate_up": packer.linears(mlp.gate_proj, mlp.up_proj, gated=True),
-            "down": packer.linears(mlp.down_proj),
+            "qkv": packer.pack_linears(attention.q_proj, attention.k_proj, attention.v_proj),
+            "attention_out": packer.pack_linears(attention.o_proj),
+            "gate_up": packer.pack_linears(mlp.gate_proj, mlp.up_proj, gated=True),
+            "down": packer.pack_linears(mlp.down_proj),
         }
-        self._owned.append(matrices)
+        self._keep_alive.append(matrices)
         norms = {
             "attention_norm": layer.input_layernorm,
             "mlp_norm": layer.post_attention_layernorm,
@@ -72,17 +79,19 @@ class FusedDecoder:
 
     def __call__(self, cache: KVCache, batch: Batch) -> torch.Tensor:
         if cache is not self._bound_cache:
-            for index, options in enumerate(self._options):
-                self._layers[index].attention = attention_layout(cache, index, self._heads, options)
+            for index, options in self._layer_options.items():
+                self._layers[index].attention = attention_layout(cache, index, options)
             self._bound_cache = cache
+        # [rows, hidden_size]
         hidden = self._embeddings.index_select(0, torch.tensor(batch.token_ids)).float()
-        native, kept = NativeBatch(batch), array("i", batch.logits_indices)
-        logits = torch.empty(len(kept), self._layout.head.outputs, dtype=torch.float32)
+        native_batch = NativeBatch(batch)
+        logits_indices = array("i", batch.logits_indices)
+        logits = torch.empty(len(logits_indices), self._layout.head.outputs, dtype=torch.float32)
         self._decode(
             self._layout,
-            native.layout,
+            native_batch.layout,
             hidden.data_ptr(),
-            *kept.buffer_info(),
+            *logits_indices.buffer_info(),
             logits.data_ptr(),
             torch.get_num_threads(),
         )

@@ -14,7 +14,9 @@ from draftwire_engine.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-VARIANTS = ("baseline", "avx2", "avx512")  # indexed by dw_host_level()
+# The builds of the kernels, indexed by what dw_host_level() returns.
+VARIANTS = ("baseline", "avx2", "avx512")
+# The environment variable that forces one of the builds, or "torch" for none.
 OVERRIDE = "DRAFTWIRE_CPU_KERNELS"
 
 
@@ -69,16 +71,31 @@ def _open(name: str) -> ctypes.CDLL:
 
 
 class Kernels:
+    """The C functions of one build of the kernels. The last argument of each is a thread count."""
+
     def __init__(self, name: str) -> None:
         library = _open(name)
         self.name = name
+        # The number of floats in a SIMD vector.
         self.lanes: int = library.dw_lanes()
+        # What must be added to int8 weights, where the dot product takes them as unsigned.
         self.int8_offset: int = library.dw_int8_offset()
-        self.multiply, self.attend = library.dw_multiply, library.dw_attend
-        self.rms_norm, self.decode = library.dw_rms_norm, library.dw_decode
-        pointer, batch = c_void_p, POINTER(BatchLayout)
+        self.multiply = library.dw_multiply
+        self.attend = library.dw_attend
+        self.rms_norm = library.dw_rms_norm
+        self.decode = library.dw_decode
+        pointer = c_void_p
+        batch = POINTER(BatchLayout)
         self.multiply.argtypes = (POINTER(MatrixLayout), pointer, c_int, pointer, c_int)
-        self.attend.argtypes = (POINTER(AttentionLayout), batch, *[Strided] * 3, pointer, c_int)
+        self.attend.argtypes = (
+            POINTER(AttentionLayout),
+            batch,
+            Strided,
+            Strided,
+            Strided,
+            pointer,
+            c_int,
+        )
         self.rms_norm.argtypes = (pointer, pointer, c_int, c_int, c_float, pointer, c_int)
         self.decode.argtypes = (
             POINTER(DecoderLayout),
@@ -92,11 +109,12 @@ class Kernels:
 
 
 def host_variants() -> tuple[str, ...]:
-    """The builds that this processor runs, the fastest last. Raises OSError if none was built."""
+    """Returns the builds that this processor runs, the fastest last. Raises OSError if unbuilt."""
     return VARIANTS[: _open("baseline").dw_host_level() + 1]
 
 
 def load_kernels() -> Kernels | None:
+    """Returns the fastest build that this processor runs, or None if the model must run on torch."""
     wanted = os.environ.get(OVERRIDE)
     if wanted == "torch":
         return None

@@ -1,47 +1,57 @@
-"""Repacks a model's weights one matrix at a time."""
+"""Repacks a model's weights for the CPU kernels, one matrix at a time."""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from draftwire_engine.cpu.library import Kernels
 from draftwire_engine.cpu.matrix import Matrix
-from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.memory import Arena, MappedFiles
 
 logger = logging.getLogger(__name__)
 
+# The bytes that are packed between releases, and so the most that is held twice.
 _RELEASE_EVERY = 256 << 20
 
 
 class Packer:
-    """Releases the checkpoint's pages as it goes, so that memory peaks near one copy of the weights."""
+    """Turns weights into `Matrix` objects, and logs its progress.
 
-    def __init__(self, kernels: Kernels, checkpoint: Checkpoint, quantise: bool) -> None:
+    It releases the checkpoint's pages as it goes, so memory peaks near one copy of the weights.
+    """
+
+    def __init__(
+        self, kernels: Kernels, name: str, weight_files: Sequence[Path], *, quantise: bool
+    ) -> None:
         self.kernels = kernels
-        self._name, self._quantise = checkpoint.name, quantise
-        self._arena, self._source = Arena(), MappedFiles(checkpoint.weight_files)
-        self._total = sum(path.stat().st_size for path in checkpoint.weight_files)
-        self._done, self._next_release = 0, 0
+        self._name = name
+        self._quantise = quantise
+        self._arena = Arena()
+        self._source = MappedFiles(weight_files)
+        self._total_bytes = sum(path.stat().st_size for path in weight_files)
+        self._packed_bytes = 0
+        self._next_release = 0
 
-    def matrix(
+    def pack(
         self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
     ) -> Matrix:
-        if self._done >= self._next_release:
+        if self._packed_bytes >= self._next_release:
             self._source.release()
-            self._next_release = self._done + _RELEASE_EVERY
-            percent = min(100, 100 * self._done // self._total)
+            self._next_release = self._packed_bytes + _RELEASE_EVERY
+            percent = min(100, 100 * self._packed_bytes // self._total_bytes)
             logger.info("Packing %s for %s: %d%%", self._name, self.kernels.name, percent)
-        self._done += weight.nbytes
+        self._packed_bytes += weight.nbytes
         return Matrix(self.kernels, self._arena, weight, bias, gated=gated, quantise=self._quantise)
 
-    def linears(self, *layers: nn.Linear, gated: bool = False) -> Matrix:
-        """Layers that read the same input, as one matrix."""
+    def pack_linears(self, *layers: nn.Linear, gated: bool = False) -> Matrix:
+        """Packs layers that read the same input as one matrix, with their outputs side by side."""
         if len(layers) == 1:
-            return self.matrix(layers[0].weight, layers[0].bias)
+            return self.pack(layers[0].weight, layers[0].bias)
         weight = torch.cat([layer.weight for layer in layers])
         bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-        return self.matrix(weight, bias, gated=gated)
+        return self.pack(weight, bias, gated=gated)

@@ -1,9 +1,10 @@
-"""Puts a model on a GPU's fast paths. Each is first compared with its reference on that device."""
+"""Puts a model on a GPU's fast paths. Each is first compared with its reference on that device.
+
+The modules that need Triton are imported inside the checks, so a missing Triton is a failed check.
+"""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,113 +12,126 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from draftwire_engine import distributed
+from draftwire_engine import distributed, families
 from draftwire_engine.cache.kv_cache import KVCache
-from draftwire_engine.errors import StartupError
-from draftwire_engine.loading.probe import MismatchError, Probe
+from draftwire_engine.errors import MismatchError
+from draftwire_engine.fast_paths import FastPaths, check_fast_path
+from draftwire_engine.gpu.runtime import GpuRuntime
 from draftwire_engine.model import Forward, Model
-
-logger = logging.getLogger(__name__)
+from draftwire_engine.probe import Probe
 
 _WITHOUT_TRITON = "It runs on masked SDPA, with no graphs"
-# Matched by name, since a look-alike may scale where no check sees it.
-_NORMS = {
-    f"{family}RMSNorm" for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
-}
 
 
-def serves(device: torch.device) -> bool:
-    return device.type == "cuda"
+def install_fast_paths(
+    reference: Model, module: Any, probe: Probe, runtime: GpuRuntime, *, graphs: bool
+) -> Model:
+    """Returns `reference` with fused norms and Triton attention, as far as they pass their checks.
+
+    Graphs need the cache, so they are captured later, by the model's `bind_to_cache`.
+    """
+    reference = replace(reference, load_acceptance=runtime.load_acceptance)
+    fast_paths = dict(reference.fast_paths)
+    # With a padding id, GPT-2 would read the token ids back from the device, to warn of padding.
+    module.config.pad_token_id = None
+    _fuse_norms(reference, module, probe, fast_paths)
+
+    model = reference
+
+    def switch_to_triton() -> None:
+        nonlocal model
+        model = _on_triton(reference, module, probe)
+
+    if not check_fast_path(fast_paths, "attention", switch_to_triton, fallback=_WITHOUT_TRITON):
+        if graphs:
+            fast_paths["graphs"] = False
+        return replace(reference, fast_paths=fast_paths)
+    bind = partial(_bind_to_cache, model, reference.forward, probe, runtime, graphs)
+    return replace(model, fast_paths=fast_paths, bind_to_cache=bind)
 
 
-def _passes(paths: dict[str, bool], name: str, fallback: str, check: Callable[[], None]) -> bool:
-    """Records the result in `paths`. All ranks come to the same one."""
-    try:
-        check()
-        problem = None
-    except Exception as error:  # a compiler or driver can raise anything
-        if distributed.size() > 1 and not isinstance(error, MismatchError):
-            hint = "; --no-graphs leaves them out" if name == "graphs" else ""
-            raise StartupError(  # the other ranks may be waiting in a collective, and cannot vote
-                f"the check of {name} failed on one rank: {error}{hint}"
-            ) from error
-        problem = f"{type(error).__name__}: {error}"
-        logger.debug("The check of %s failed.", name, exc_info=True)
-    paths[name] = bool(distributed.least(problem is None))
-    if not paths[name]:
-        logger.warning(
-            "FAST PATH OFF: %s failed its check (%s). %s, more slowly.",
-            *(name, problem or "on another rank", fallback),
-        )
-    return paths[name]
-
-
-def _one_kernel_norm(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
+def _fused_rms_norm(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
     return F.rms_norm(hidden, layer.weight.shape, layer.weight, layer.variance_epsilon)
 
 
-def tune(model: Model, module: Any, probe: Probe, *, graphs: bool) -> Model:
-    paths, tuned = dict(model.fast_paths), model
-    module.config.pad_token_id = None  # or GPT-2 would read the ids back, to warn of padding
-    # Under tensor parallelism some norms have a wrapper, which must stay.
-    norms = [m for m in module.modules() if type(m).__name__ in _NORMS and "forward" not in vars(m)]
-
-    def fuse_norms() -> None:
-        for layer in norms:
-            layer.forward = partial(_one_kernel_norm, layer)
-        probe.check(model)
-
-    def use_triton() -> None:
-        nonlocal tuned
-        from draftwire_engine.gpu.attention import Tiling
-        from draftwire_engine.gpu.checks import check_attention
-        from draftwire_engine.gpu.forward import EagerForward
-
-        shape = replace(model.cache_shape, transposed_keys=False)
-        problem = None
-        try:
-            check_attention(shape, probe.layers, model.device)
-        except Exception as error:
-            problem = error
-        if not distributed.least(problem is None):  # before a pass, which needs every rank
-            raise MismatchError(problem or "it failed on another rank")
-        tuned = replace(
-            model, forward=EagerForward(module, Tiling(shape)), cache_shape=shape, kernels="triton"
-        )
-        probe.check(tuned)
-
-    if norms and not _passes(paths, "norms", "They run on transformers' code", fuse_norms):
+def _fuse_norms(model: Model, module: Any, probe: Probe, fast_paths: FastPaths) -> None:
+    """Makes each RMSNorm one kernel, and undoes that if the model then fails its check."""
+    # Under tensor parallelism some norms already have a wrapper as their `forward`, which must stay.
+    norms = [
+        layer
+        for layer in module.modules()
+        if families.replaceable_kind(layer) == families.RMS_NORM and "forward" not in vars(layer)
+    ]
+    if not norms:
+        return
+    for layer in norms:
+        layer.forward = partial(_fused_rms_norm, layer)
+    check = partial(probe.check, model)
+    if not check_fast_path(fast_paths, "norms", check, fallback="They run on transformers' code"):
         for layer in norms:
             del layer.forward
-    if not _passes(paths, "attention", _WITHOUT_TRITON, use_triton):
-        return replace(model, fast_paths=paths | ({"graphs": False} if graphs else {}))
-    return replace(
-        tuned, fast_paths=paths, bind=partial(_bind, tuned, model.forward, probe, graphs)
+
+
+def _on_triton(reference: Model, module: Any, probe: Probe) -> Model:
+    """Returns the model with Triton attention. Raises if the kernels or the whole model differ."""
+    from draftwire_engine.gpu.attention import Tiling
+    from draftwire_engine.gpu.checks import check_attention
+    from draftwire_engine.gpu.forward import EagerForward
+
+    # All layers have the first one's shape, since the probe refuses other models.
+    layer = reference.cache_spec.first_layer
+    problem = None
+    try:
+        check_attention(layer, probe.layer_options.values(), reference.device)
+    except Exception as error:
+        problem = error
+    # The ranks vote now, because the forward pass below needs all of them.
+    if not distributed.all_reduce_min(problem is None):
+        raise MismatchError(problem or "it failed on another rank")
+    model = replace(
+        reference,
+        forward=EagerForward(module, Tiling(layer)),
+        cache_spec=replace(reference.cache_spec, transposed_keys=False),
+        kernels="triton",
     )
+    probe.check(model)
+    return model
 
 
-def _bind(
+def _bind_to_cache(
     model: Model,
-    fallback: Forward,
+    reference_forward: Forward,
     probe: Probe,
+    runtime: GpuRuntime,
     graphs: bool,
     cache: KVCache,
-    paths: dict[str, bool],
+    fast_paths: FastPaths,
 ) -> Forward:
-    from draftwire_engine.gpu import forward
+    """Checks Triton attention on the real cache, captures graphs, and returns the best that passed."""
+    from draftwire_engine.gpu.forward import EagerForward, GraphForward
 
-    # Triton compiles other code for a cache past 2 GiB, so the real one is checked too.
-    if not _passes(paths, "attention", _WITHOUT_TRITON, lambda: probe.check(model, cache)):
-        paths |= {"graphs": False} if graphs else {}
-        return fallback
-    if not graphs:
-        return model.forward
-    replayed = model.forward
+    # Triton compiles different code for a cache past 2 GiB, so the earlier check is not enough.
+    check = partial(probe.check, model, cache)
+    if not check_fast_path(fast_paths, "attention", check, fallback=_WITHOUT_TRITON):
+        if graphs:
+            fast_paths["graphs"] = False
+        return reference_forward
 
-    def capture() -> None:
-        nonlocal replayed
-        assert isinstance(model.forward, forward.EagerForward)
-        replayed = forward.ReplayedForward(model.forward, cache, forward.GraphRecorder())
-        probe.check(replace(model, forward=replayed), cache)
+    forward = model.forward
 
-    return replayed if _passes(paths, "graphs", "Passes run eagerly", capture) else model.forward
+    def switch_to_graphs() -> None:
+        nonlocal forward
+        assert isinstance(model.forward, EagerForward)
+        captured = GraphForward(model.forward, cache, runtime)
+        probe.check(replace(model, forward=captured), cache)
+        forward = captured
+
+    if graphs and check_fast_path(
+        fast_paths,
+        "graphs",
+        switch_to_graphs,
+        fallback="Passes run eagerly",
+        advice="--no-graphs leaves them out",
+    ):
+        return forward
+    return model.forward

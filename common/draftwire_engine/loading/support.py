@@ -1,4 +1,4 @@
-"""Which models the engine can run, judged from their configuration."""
+"""Decides from a model's configuration alone whether the engine can run it, and at what length."""
 
 from __future__ import annotations
 
@@ -17,12 +17,15 @@ _RECURRENT_TYPES = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mam
 
 
 class UnsupportedModelError(StartupError):
+    """The engine refuses a model. The message names the model, its type and the reason."""
+
     def __init__(self, name: str, config: Any, reason: str) -> None:
         super().__init__(f"{name} ({config.model_type}) is not supported: {reason}")
 
 
-def _objection(config: Any, own_class: Any) -> str | None:
-    model_class: Any = own_class or MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+def unsupported_reason(config: Any, remote_class: Any) -> str | None:
+    """Returns why no device can run the model, or None."""
+    model_class: Any = remote_class or MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if config.is_encoder_decoder or model_class is None:
         return "it is not a decoder-only language model"
     layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
@@ -35,20 +38,34 @@ def _objection(config: Any, own_class: Any) -> str | None:
         return f"it has {names} layers, and only full and sliding attention are implemented"
     if not model_class.is_backend_compatible():
         return "its code does not take a custom attention function"
-    if objection := fp8.format_objection(config):
-        return objection
+    if reason := fp8.unsupported_format_reason(config):
+        return reason
     if not getattr(config.get_text_config(), "max_position_embeddings", None):
         return "its configuration has no max_position_embeddings"
     return None
 
 
-def check_config(name: str, config: Any, own_class: Any = None) -> None:
-    """`own_class` is the model's class, if the checkpoint brings its own code."""
-    if reason := _objection(config, own_class):
+def unsupported_sharding_reason(config: Any, ranks: int) -> str | None:
+    """Returns why the model cannot be sharded over `ranks` tensor-parallel ranks, or None."""
+    if ranks == 1:
+        return None
+    text = config.get_text_config()
+    if not getattr(text, "base_model_tp_plan", None):
+        return "transformers has no tensor-parallel plan for it"
+    num_kv_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    if num_kv_heads % ranks:
+        return f"--tensor-parallel {ranks} does not divide its {num_kv_heads} key heads"
+    return None
+
+
+def check_config(name: str, config: Any, remote_class: Any = None) -> None:
+    """Refuses a model that cannot run. `remote_class` is its class, if it comes with remote code."""
+    if reason := unsupported_reason(config, remote_class):
         raise UnsupportedModelError(name, config, reason)
 
 
 def context_length(config: Any, wanted: int | None = None) -> int:
+    """Returns the context length to serve: `wanted`, or by default the model's longest."""
     longest = _longest_context(config)
     if wanted and wanted > longest:
         raise StartupError(
@@ -70,12 +87,3 @@ def _longest_context(config: Any) -> int:
         length,
     )
     return length
-
-
-def expected_sliding_layers(config: Any) -> int:
-    """How many layers the configuration gives a window shorter than the context."""
-    text = config.get_text_config()
-    window = getattr(text, "sliding_window", None)
-    if not window or window >= text.max_position_embeddings:
-        return 0
-    return list(getattr(text, "layer_types", None) or ()).count("sliding_attention")

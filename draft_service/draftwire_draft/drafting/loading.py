@@ -25,7 +25,7 @@ class LoadedDraft:
 def load_draft(config: DraftConfig) -> LoadedDraft | None:
     if config.draft_model is None:
         return None
-    device = devices.choose_device(config.or_default("draft_device"))
+    device = devices.choose_device(config.or_default("draft_device"), "--draft-device")
     devices.claim(device, config.draft_threads)
     checkpoint = Checkpoint.find(
         config.draft_model, config.draft_revision, **config.checkpoint_permissions

@@ -1,0 +1,122 @@
+"""Paged attention with tree masks in plain torch: the reference for the CPU and GPU kernels."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from draftwire_engine.attention.interface import LayerOptions
+from draftwire_engine.batch import Batch, Segment
+from draftwire_engine.cache.blocks import BLOCK_SLOTS, blocks_for
+from draftwire_engine.cache.kv_cache import KVCache
+
+
+class SegmentMetadata:
+    """A segment's cache indices and attention masks, built once for all layers."""
+
+    def __init__(self, segment: Segment, device: torch.device) -> None:
+        self.segment = segment
+        self._blocks = torch.tensor(segment.blocks[: blocks_for(segment.end_slot)], device=device)
+        new_slots = torch.arange(segment.first_slot, segment.end_slot, device=device)
+        self._new_blocks = self._blocks[new_slots // BLOCK_SLOTS]
+        self._new_offsets = new_slots % BLOCK_SLOTS
+
+        rows = len(segment.token_ids)
+        nodes = len(segment.parents)
+        ancestry = torch.eye(nodes, dtype=torch.bool)  # [node, itself or an ancestor]
+        for node, parent in enumerate(segment.parents):
+            if parent >= 0:
+                ancestry[node] |= ancestry[parent]
+
+        # The mask is causal, except that within the tree a node sees only its ancestors.
+        visible = torch.ones(rows, segment.end_slot, dtype=torch.bool).tril(segment.first_slot)
+        if new_nodes := min(nodes, rows):
+            visible[-new_nodes:, segment.trunk :] = ancestry[-new_nodes:]
+        # The masks by sliding window, with 0 for none.
+        self._masks = {0: visible.to(device)}
+
+        positions = torch.arange(segment.end_slot)
+        positions[segment.trunk :] = segment.trunk + ancestry.sum(1) - 1
+        self._positions = positions.to(device)  # [slots]
+
+    def mask(self, sliding_window: int) -> torch.Tensor:
+        """Returns which slots each new row sees, as [rows, slots]."""
+        if sliding_window not in self._masks:
+            distance = self._positions[self.segment.first_slot :, None] - self._positions
+            self._masks[sliding_window] = self._masks[0] & (distance < sliding_window)
+        return self._masks[sliding_window]
+
+    def write_and_gather(self, cache: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        """Caches `new` [heads, rows, dim], and returns a copy of all slots, [heads, slots, dim]."""
+        cache[self._new_blocks, :, self._new_offsets] = new.transpose(0, 1)
+        return cache[self._blocks].transpose(0, 1).flatten(1, 2)[:, : self.segment.end_slot]
+
+
+def _attend(
+    query: torch.Tensor,  # [num_heads, rows, key_dim]
+    keys: torch.Tensor,  # [num_kv_heads, slots, key_dim]
+    values: torch.Tensor,  # [num_kv_heads, slots, value_dim]
+    mask: torch.Tensor,  # [rows, slots]
+    options: LayerOptions,
+) -> torch.Tensor:
+    """Returns [num_heads, rows, value_dim]. SDPA has no soft-capping, so that case is written out."""
+    if not options.softcap:
+        return F.scaled_dot_product_attention(
+            query[None], keys[None], values[None], mask, scale=options.scale, enable_gqa=True
+        )[0]
+    grouped = query.unflatten(0, (len(keys), -1))  # [num_kv_heads, group, rows, key_dim]
+    scores = (grouped @ keys[:, None].mT).float() * options.scale
+    scores = (options.softcap * torch.tanh(scores / options.softcap)).where(mask, -math.inf)
+    return (scores.softmax(-1).to(values.dtype) @ values[:, None]).flatten(0, 1)
+
+
+def _clear_overflowed_guesses(
+    keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor, trunk: int
+) -> torch.Tensor:
+    """Zeroes what is not finite in a tree's slots, and returns the rows that see any, [rows, 1].
+
+    A mask gives a slot a weight of zero, which does not hide NaN. Without this, one guess that
+    overflowed would spoil the rows of its siblings too.
+    """
+    tree_keys = keys[:, trunk:]
+    tree_values = values[:, trunk:]
+    finite = tree_keys.isfinite().all((0, 2)) & tree_values.isfinite().all((0, 2))  # [nodes]
+    tree_keys.nan_to_num_(0, 0, 0)
+    tree_values.nan_to_num_(0, 0, 0)
+    return (mask[:, trunk:] & ~finite).any(1, keepdim=True)
+
+
+class TorchAttention:
+    """The attention backend for any device. It gathers each sequence's blocks and runs masked SDPA."""
+
+    def __init__(self, cache: KVCache, batch: Batch) -> None:
+        self._cache = cache
+        self._segments = [SegmentMetadata(segment, cache.device) for segment in batch.segments]
+
+    def __call__(
+        self,
+        layer_index: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        options: LayerOptions,
+    ) -> torch.Tensor:
+        layer = self._cache.layers[layer_index]
+        outputs = []
+        first_row = 0
+        for metadata in self._segments:
+            segment = metadata.segment
+            rows = slice(first_row, first_row + len(segment.token_ids))
+            first_row = rows.stop
+            keys = metadata.write_and_gather(layer.keys, key[0, :, rows])
+            values = metadata.write_and_gather(layer.values, value[0, :, rows])
+            mask = metadata.mask(options.sliding_window)
+            if segment.parents:
+                spoiled = _clear_overflowed_guesses(keys, values, mask, segment.trunk)
+                output = _attend(query[0, :, rows], keys, values, mask, options)
+                outputs.append(output.masked_fill(spoiled, math.nan))
+            else:
+                outputs.append(_attend(query[0, :, rows], keys, values, mask, options))
+        return torch.cat(outputs, dim=1).transpose(0, 1)[None].contiguous()

@@ -1,0 +1,58 @@
+"""The model families whose modules the fast paths may replace.
+
+A family need not be listed to be served: it then keeps transformers' code for these modules.
+Modules are matched by class name and not by structure, because a look-alike may clamp or scale
+in a way that the start-up check's short prompt does not reveal.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import nn
+
+# The kinds of module that have a fast path, named as their class names end in transformers.
+RMS_NORM = "RMSNorm"
+MLP = "MLP"
+EXPERTS = "Experts"
+SCALED_EMBEDDING = "TextScaledWordEmbedding"
+
+_LLAMA_STYLE = (RMS_NORM, MLP, EXPERTS)
+
+
+@dataclass(frozen=True)
+class Family:
+    """What the fast paths know about one model family."""
+
+    # How its class names begin, as "Llama" does in `LlamaRMSNorm`.
+    class_prefix: str
+    # The kinds of its modules that compute exactly what the fast paths compute.
+    replaceable: tuple[str, ...] = _LLAMA_STYLE
+    # Whether the CPU's fused decoder can run its whole forward pass.
+    fused_decoder: bool = False
+
+
+# By the configuration's `model_type`.
+FAMILIES = {
+    "llama": Family("Llama", fused_decoder=True),
+    "mistral": Family("Mistral", fused_decoder=True),
+    "qwen2": Family("Qwen2", fused_decoder=True),
+    "qwen3": Family("Qwen3", fused_decoder=True),
+    "mixtral": Family("Mixtral"),
+    "qwen3_moe": Family("Qwen3Moe"),
+    "gemma2": Family("Gemma2", replaceable=(SCALED_EMBEDDING,)),
+    "gemma3_text": Family("Gemma3", replaceable=(SCALED_EMBEDDING,)),
+}
+
+
+def replaceable_kind(layer: nn.Module) -> str | None:
+    """Returns the kind of `layer`, such as `RMS_NORM`, if a fast path may replace it."""
+    for family in FAMILIES.values():
+        for kind in family.replaceable:
+            if type(layer).__name__ == family.class_prefix + kind:
+                return kind
+    return None
+
+
+def has_fused_decoder(model_type: str) -> bool:
+    return model_type in FAMILIES and FAMILIES[model_type].fused_decoder

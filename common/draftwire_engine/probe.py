@@ -1,0 +1,172 @@
+"""Start-up checks that run the model: to learn what its layers cache, and to compare it with stock."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from draftwire_engine.attention import interface
+from draftwire_engine.attention.interface import LayerOptions
+from draftwire_engine.batch import Batch, Segment
+from draftwire_engine.cache.kv_cache import KVCache
+from draftwire_engine.cache.spec import CacheSpec, PagedKVSpec
+from draftwire_engine.errors import MismatchError, UnsupportedFeatureError
+from draftwire_engine.model import Forward, Model, call_module, input_tensors
+from draftwire_engine.quantization import fp8
+
+# Enough for a prefill of three tokens and a path of three through a tree.
+_PROMPT_LENGTH = 6
+# Errors are relative to the logits' spread. A wrong mask or position gives an error near 1.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+# Rounding activations to 8 bits magnifies any difference.
+_FP8_TOLERANCE = 0.3
+
+
+class _AttentionCall(NamedTuple):
+    layer_index: int
+    spec: PagedKVSpec
+    options: LayerOptions
+
+
+class Probe:
+    """Records a stock model's logits and what its layers ask of attention, for later checks.
+
+    Create it before any module is replaced. It leaves the model switched to the engine's
+    attention, and raises `UnsupportedFeatureError` if the model cannot run on that.
+    """
+
+    def __init__(self, module: Any, device: torch.device, context_length: int) -> None:
+        self._device = device
+        self._context_length = context_length
+        self._is_fp8 = fp8.count_fp8_weights(module) > 0
+        embeddings = module.get_input_embeddings().weight.shape[0]
+        length = min(_PROMPT_LENGTH, context_length)
+        # Any fixed ids will do, as long as they differ from each other.
+        self._prompt = [(index * 37 + 11) % embeddings for index in range(length)]
+        self._stock_logits = self._run_stock(module)  # [prompt, vocab_size]
+
+        calls = self._trace_attention(module)
+        _refuse_unsupported(calls, module.config)
+        indices = {call.layer_index for call in calls}
+        if len(indices) < len(calls) or interface.NO_LAYER_INDEX in indices:
+            interface.number_layers_by_call(module)
+            calls = self._trace_attention(module)
+        self.cache_spec = CacheSpec({call.layer_index: call.spec for call in calls})
+        self.layer_options = {call.layer_index: call.options for call in calls}
+
+    def _run_stock(self, module: Any) -> torch.Tensor:
+        # Eager attention rounds its scores to 16 bits, which Qwen2's large keys do not survive.
+        # SDPA does not round them, but it leaves out soft-capping.
+        softcap = getattr(module.config.get_text_config(), "attn_logit_softcapping", None)
+        if module._supports_sdpa and not softcap:
+            module.set_attn_implementation("sdpa")
+        prompt = torch.tensor([self._prompt], device=self._device)
+        logits: torch.Tensor = module(prompt, use_cache=False).logits[0]
+        return logits
+
+    def _trace_attention(self, module: Any) -> list[_AttentionCall]:
+        """Runs one token through the model, on an attention backend that only records its calls."""
+        calls = []
+
+        def record(
+            layer_index: int,
+            query: torch.Tensor,
+            key: torch.Tensor,
+            value: torch.Tensor,
+            options: LayerOptions,
+        ) -> torch.Tensor:
+            _, num_heads, rows, _ = query.shape
+            spec = PagedKVSpec(
+                num_heads=num_heads,
+                num_kv_heads=key.shape[1],
+                key_dim=key.shape[3],
+                value_dim=value.shape[3],
+                dtype=key.dtype,
+                sliding_window=options.sliding_window,
+            )
+            calls.append(_AttentionCall(layer_index, spec, options))
+            return query.new_zeros(1, rows, num_heads, spec.value_dim)
+
+        module.set_attn_implementation(interface.IMPLEMENTATION)
+        batch = Batch([Segment((), 0, self._prompt[:1], logits_indices=(0,))])
+        call_module(module, *input_tensors(batch, self._device), record)
+        return calls
+
+    def model_for(self, forward: Forward) -> Model:
+        """Returns the probed model, run by `forward`. It has not been checked yet."""
+        return Model(
+            forward=forward,
+            cache_spec=self.cache_spec,
+            device=self._device,
+            dtype=self.cache_spec.first_layer.dtype,
+            context_length=self._context_length,
+            vocab_size=self._stock_logits.shape[1],
+        )
+
+    def check(
+        self, model: Model, cache: KVCache | None = None, tolerance: float | None = None
+    ) -> None:
+        """Raises `MismatchError` if the logits of `model` are far from stock transformers'.
+
+        It overwrites the first and last blocks of `cache`.
+        """
+        cache = cache or KVCache(model.cache_spec, 2, self._device)
+        if cache.block_count < 2:
+            raise ValueError("the check needs a cache of two blocks")
+        if tolerance is None:
+            tolerance = _FP8_TOLERANCE if self._is_fp8 else _TOLERANCES[model.dtype]
+        actual = _centred(self._run_paged(model, cache))
+        expected = _centred(self._stock_logits[-3:])
+        error = float((actual - expected).norm() / expected.norm().clamp(min=1e-12))
+        # Written this way round so that NaN fails too.
+        if not error <= tolerance:
+            raise MismatchError(
+                "its logits on a paged batch differ from stock transformers' "
+                f"(relative error {error:.2g})"
+            )
+
+    def _run_paged(self, model: Model, cache: KVCache) -> torch.Tensor:
+        """Returns the logits of the prompt's last three tokens.
+
+        The prompt arrives in two passes, beside another sequence, and ends as a path through a
+        tree. So a model that mixes rows anywhere but in attention gets different logits.
+        """
+        *prefix, root, child, grandchild = self._prompt
+        blocks = [cache.block_count - 1]
+        model.forward(cache, Batch([Segment(blocks, 0, prefix, logits_indices=(0,))]))
+        stray = self._prompt[0]
+        neighbour = Segment([0], 0, [stray])
+        tree = Segment(
+            blocks,
+            first_slot=len(prefix),
+            token_ids=[root, stray, child, grandchild],
+            parents=(-1, -1, 1),
+            logits_indices=(0, 2, 3),
+        )
+        return model.forward(cache, Batch([neighbour, tree]))
+
+
+def _centred(logits: torch.Tensor) -> torch.Tensor:
+    """Subtracts each row's mean, which has no effect on sampling."""
+    return logits.float() - logits.float().mean(-1, keepdim=True)
+
+
+def _refuse_unsupported(calls: list[_AttentionCall], config: Any) -> None:
+    if not calls:
+        raise UnsupportedFeatureError("its code does not take a custom attention function")
+    # The cache could hold such layers, but the Triton kernels take one tiling for all of them.
+    if len({replace(call.spec, sliding_window=0) for call in calls}) > 1:
+        raise UnsupportedFeatureError("its layers' keys and values differ in shape")
+    if sum(call.spec.sliding_window > 0 for call in calls) < _count_sliding_layers(config):
+        raise UnsupportedFeatureError("its sliding window exists only as a mask")
+
+
+def _count_sliding_layers(config: Any) -> int:
+    """Returns how many layers the configuration gives a window shorter than the context."""
+    text = config.get_text_config()
+    window = getattr(text, "sliding_window", None)
+    if not window or window >= text.max_position_embeddings:
+        return 0
+    return list(getattr(text, "layer_types", None) or ()).count("sliding_attention")
