@@ -68,6 +68,7 @@ def traced(services, recorder, monkeypatch):
 
 @pytest.fixture
 def log_lines(caplog):
+    caplog.set_level(logging.DEBUG, "draftwire")
     caplog.set_level(logging.DEBUG, "draftwire_serving")
     caplog.handler.setFormatter(JsonFormatter())
     return lambda: [json.loads(line) for line in caplog.text.splitlines()]
