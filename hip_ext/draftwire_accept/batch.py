@@ -1,4 +1,4 @@
-"""What goes into the acceptance operation and what comes out, the same for every backend."""
+"""The inputs and results of acceptance, which are the same for every backend."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+# A temperature below this means greedy decoding, as in vLLM. Dividing by it could overflow.
 GREEDY_BELOW = 1e-5
 
 
@@ -21,15 +22,19 @@ class SamplingParams:
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = 0
+    # Which of a request's `n` completions this is. Each gets different noise from the same seed.
     choice: int = 0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     min_tokens: int = 0
-    stop_ids: frozenset[int] = frozenset()  # masked until the output has `min_tokens`
-    banned_ids: frozenset[int] = frozenset()  # always masked
-    top_logprobs: int | None = None  # None: no logprobs at all
+    # These are masked until the output has `min_tokens` tokens.
+    stop_ids: frozenset[int] = frozenset()
+    # These are always masked.
+    banned_ids: frozenset[int] = frozenset()
+    # How many alternatives to report with each token's logprob. None reports no logprobs at all.
+    top_logprobs: int | None = None
 
     @property
     def greedy(self) -> bool:
@@ -48,11 +53,13 @@ class AcceptRequest:
     """
 
     params: SamplingParams
-    token_ids: Sequence[int]  # the prompt, then the output so far
+    # The prompt, and then the output so far.
+    token_ids: Sequence[int]
     prompt_length: int
     guesses: Sequence[int] = ()
-    parents: Sequence[int] = ()  # for each guess, -1 or an earlier guess
-    # By guess, -1 for the root: bit v % 8 of byte v // 8 is set if token v may follow.
+    # For each guess, the index of an earlier guess, or -1 for the root: the last committed token.
+    parents: Sequence[int] = ()
+    # Grammar masks by guess, with -1 for the root. Bit v % 8 of byte v // 8 is set if token v may follow.
     masks: Mapping[int, bytes] = field(default_factory=dict)
 
     @property
@@ -60,7 +67,7 @@ class AcceptRequest:
         return 1 + len(self.guesses)
 
     def path_to(self, node: int) -> list[int]:
-        """The guesses from the root down to `node`; none for -1."""
+        """Returns the indices of the guesses from the root down to `node`, and none for -1."""
         path = []
         while node >= 0:
             path.append(node)
@@ -68,7 +75,7 @@ class AcceptRequest:
         return path[::-1]
 
     def outcome(self, node: int, choice: int) -> Outcome:
-        """The outcome of a walk that ended at `node`, whose row chose `choice`."""
+        """Returns the outcome of a walk that ended at `node`, whose row chose a token or failed."""
         path = self.path_to(node)
         accepted = [self.guesses[index] for index in path]
         if choice < 0:
@@ -84,17 +91,23 @@ class Failure(enum.IntEnum):
 
 
 class Logprobs(NamedTuple):
-    """Under a row's raw logits."""
+    """One token's log-probability under the raw logits, before penalties, masks and temperature."""
 
     logprob: float
-    top: list[tuple[int, float]]  # the likeliest ids, with theirs
+    # The likeliest token ids, each with its log-probability.
+    top: list[tuple[int, float]]
 
 
 class Outcome(NamedTuple):
-    path: list[int]  # the accepted guesses, as indices into the window
-    token_ids: list[int]  # their tokens, then the target's own unless its row failed
+    """What one request commits after a forward pass."""
+
+    # The accepted guesses, as indices into the request's guesses.
+    path: list[int]
+    # Their tokens, and then the target's next token unless its row failed.
+    token_ids: list[int]
     failure: Failure | None
-    logprobs: Sequence[Logprobs] = ()  # for each token, if the request wants them
+    # One for each token, if the request wants them.
+    logprobs: Sequence[Logprobs] = ()
 
     @property
     def rows(self) -> list[int]:
@@ -103,16 +116,24 @@ class Outcome(NamedTuple):
 
 
 class Candidate(NamedTuple):
+    """A token that a draft might guess next."""
+
     token_id: int
-    noisy_logprob: float  # its log-probability at temperature 1, plus temperature times its noise
+    # Its log-probability at temperature 1, plus the temperature times its Gumbel noise.
+    noisy_logprob: float
 
 
 class Backend(Protocol):
+    """An implementation of sampling: `accept` serves the verifier, and `rank` serves drafts."""
+
     @property
     def name(self) -> str: ...
 
     def accept(self, logits: torch.Tensor, requests: Sequence[AcceptRequest]) -> list[Outcome]:
-        """Walks each request's window. `logits` is [the requests' rows, vocabulary]."""
+        """Walks down each request's tree for as long as a guess equals the target's token.
+
+        `logits` is [the requests' rows, vocab_size].
+        """
 
     def rank(
         self,
@@ -121,13 +142,13 @@ class Backend(Protocol):
         nodes: Sequence[Sequence[int]],
         count: int,
     ) -> list[list[Candidate]]:
-        """For drafts: the `count` best tokens to follow each of `nodes`, the best first.
+        """Returns the `count` best tokens to follow each of `nodes`, the best first.
 
         `nodes` lists guesses of each request, -1 for the root, and `logits` has a row for each.
         """
 
 
 def check_rows(logits: torch.Tensor, rows: int) -> None:
-    """Native code trusts the shape, so it is checked here."""
+    """Raises unless `logits` has `rows` contiguous rows. Native code trusts this shape."""
     if logits.ndim != 2 or logits.shape[0] != rows or logits.stride(1) != 1:
         raise ValueError(f"expected {rows} contiguous rows of logits, got {tuple(logits.shape)}")

@@ -17,6 +17,8 @@ LIBRARY = Path(__file__).with_name("libaccept_cpu.so")
 
 
 class CpuBackend:
+    """Runs csrc/accept_cpu.cpp, which never reads the rows behind a rejected guess."""
+
     name = "cpu"
 
     def __init__(self) -> None:
@@ -25,7 +27,8 @@ class CpuBackend:
             function.argtypes = (ctypes.POINTER(packing.Problem), ctypes.c_void_p, ctypes.c_int)
 
     def accept(self, logits: torch.Tensor, requests: Sequence[AcceptRequest]) -> list[Outcome]:
-        packed, endings = packing.pack(logits, requests), np.empty((len(requests), 2), np.int32)
+        packed = packing.pack(logits, requests)
+        endings = np.empty((len(requests), 2), np.int32)
         self._library.dw_accept(packed.problem, endings.ctypes.data, torch.get_num_threads())
         return with_logprobs(logits, requests, packing.outcomes(requests, endings))
 

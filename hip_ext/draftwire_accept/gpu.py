@@ -17,6 +17,7 @@ from draftwire_accept.build import library_name
 
 PLATFORM = "hip" if torch.version.hip else "cuda"
 LIBRARY = Path(__file__).with_name(library_name(PLATFORM))
+# One block of 256 threads combines a row, with a thread for each chunk of 2,048 tokens.
 MAX_VOCABULARY = 1 << 19
 
 
@@ -30,24 +31,39 @@ def share_torch_runtime() -> None:
 
 
 class GpuBackend:
-    """A call makes one copy to the device and one back, whatever the batch."""
+    """Runs csrc/accept.hip. Each call makes one copy to the device and one back."""
 
     def __init__(self, library: Path = LIBRARY, name: str = PLATFORM) -> None:
-        self.name, self._library = name, ctypes.CDLL(str(library))
-        self._library.dw_select.argtypes = (ctypes.POINTER(packing.Problem), *[ctypes.c_void_p] * 4)
+        self.name = name
+        self._library = ctypes.CDLL(str(library))
+        pointer = ctypes.c_void_p
+        self._library.dw_select.argtypes = (
+            ctypes.POINTER(packing.Problem),
+            pointer,
+            pointer,
+            pointer,
+            pointer,
+        )
         self._library.dw_scratch_bytes.restype = ctypes.c_int64
 
     def _select(
         self, logits: torch.Tensor, problem: packing.Problem, walks: int
     ) -> tuple[Any, Any]:
-        """Returns the endings of so many walks, and each row's own and best tokens."""
+        """Launches the kernels, and reads their results back. With no `walks`, it only ranks.
+
+        Returns each walk's ending as [walks, 2], and scored tokens as [rows, 1 + top_count]: first
+        the token that the row chose, and then its best tokens.
+        """
         if logits.shape[1] > MAX_VOCABULARY:
             raise ValueError(f"the extension takes {MAX_VOCABULARY} tokens, not {logits.shape[1]}")
-        rows, width = len(logits), 1 + problem.top_count
+        rows = len(logits)
+        width = 1 + problem.top_count
         scratch = logits.new_empty(self._library.dw_scratch_bytes(rows), dtype=torch.uint8)
+        # The endings and the scored tokens share one tensor, so that one copy brings both back.
         results = logits.new_empty((walks + rows * width, 2), dtype=torch.int32)
         stream = torch.cuda.current_stream(logits.device).cuda_stream if logits.is_cuda else None
-        endings, tops = results.data_ptr() if walks else None, results.data_ptr() + 8 * walks
+        endings = results.data_ptr() if walks else None
+        tops = results.data_ptr() + walks * results.stride(0) * results.itemsize
         if error := self._library.dw_select(problem, scratch.data_ptr(), endings, tops, stream):
             raise RuntimeError(f"the acceptance kernels did not launch: {self.name} error {error}")
         on_host = results.cpu().numpy()
@@ -56,13 +72,14 @@ class GpuBackend:
     def accept(self, logits: torch.Tensor, requests: Sequence[AcceptRequest]) -> list[Outcome]:
         packed = packing.pack(logits, requests)
         endings, tops = self._select(logits, packed.problem, len(requests))
-        outcomes, first_row = packing.outcomes(requests, endings), 0
+        outcomes = packing.outcomes(requests, endings)
+        first_row = 0
         for index, (request, outcome) in enumerate(zip(requests, outcomes, strict=True)):
-            if (count := request.params.top_logprobs) is not None:
-                count = min(count, logits.shape[1])
+            if request.params.top_logprobs is not None:
+                count = min(request.params.top_logprobs, logits.shape[1])
                 logprobs = [
-                    Logprobs(own[0], [(token, logprob) for logprob, token in best[:count]])
-                    for own, *best in tops[first_row:][outcome.rows].tolist()
+                    Logprobs(chosen_logprob, [(token, logprob) for logprob, token in best[:count]])
+                    for (chosen_logprob, _), *best in tops[first_row:][outcome.rows].tolist()
                 ]
                 outcomes[index] = outcome._replace(logprobs=logprobs)
             first_row += request.rows
@@ -76,4 +93,5 @@ class GpuBackend:
         count: int,
     ) -> list[list[Candidate]]:
         packed = packing.pack(logits, requests, nodes, count)
-        return packing.candidates(self._select(logits, packed.problem, 0)[1][:, 1:])
+        _, tops = self._select(logits, packed.problem, 0)
+        return packing.candidates(tops[:, 1:])

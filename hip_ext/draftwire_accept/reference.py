@@ -21,7 +21,7 @@ from draftwire_accept.noise import gumbel
 
 
 def adjust(raw: torch.Tensor, request: AcceptRequest, node: int) -> torch.Tensor:
-    """Masks, bias and penalties for the row that follows guess `node` (-1 for the root)."""
+    """Applies bias, penalties and masks to the row that follows guess `node` (-1 for the root)."""
     params = request.params
     logits = raw.to(torch.float32, copy=True)
     guessed = [request.guesses[index] for index in request.path_to(node)]
@@ -47,12 +47,16 @@ def adjust(raw: torch.Tensor, request: AcceptRequest, node: int) -> torch.Tensor
 
 
 def survivors(logits: torch.Tensor, scaled: torch.Tensor, params: SamplingParams) -> torch.Tensor:
-    """Which tokens pass top-k, top-p and min-p. Tokens tied at a threshold all pass."""
+    """Returns which tokens pass top-k, top-p and min-p. Tokens tied at a threshold all pass.
+
+    `scaled` is the logits less their maximum, over the temperature. All tensors are [vocab_size].
+    """
     keep = scaled.exp() >= params.min_p
     if not params.top_k and params.top_p == 1:
         return keep
     descending, order = logits.sort(descending=True)
-    larger = torch.searchsorted(-descending, -logits)  # how many logits are strictly larger
+    # For each token, the number of logits that are strictly larger.
+    larger = torch.searchsorted(-descending, -logits)
     if params.top_k:
         in_top_k = larger < params.top_k
         keep &= in_top_k
@@ -64,7 +68,7 @@ def survivors(logits: torch.Tensor, scaled: torch.Tensor, params: SamplingParams
 
 
 def noisy_scores(logits: torch.Tensor, request: AcceptRequest, node: int) -> torch.Tensor:
-    """The scores whose argmax is a sample of the filtered distribution."""
+    """Returns scores whose argmax is a sample of the filtered distribution: the Gumbel-max trick."""
     params = request.params
     scaled = (logits - logits.max()) / logits.new_tensor(params.temperature)
     position = len(request.token_ids) + len(request.path_to(node))
@@ -73,14 +77,16 @@ def noisy_scores(logits: torch.Tensor, request: AcceptRequest, node: int) -> tor
 
 
 def failure_of(logits: torch.Tensor) -> Failure | None:
-    peak = float(logits.max())  # NaN if any logit is
+    """Returns why no token can be chosen from a row, or None."""
+    # The maximum is NaN if any logit is.
+    peak = float(logits.max())
     if math.isfinite(peak):
         return None
     return Failure.ALL_MASKED if peak == -math.inf else Failure.NOT_FINITE
 
 
 def select(raw: torch.Tensor, request: AcceptRequest, node: int) -> int:
-    """The token that follows guess `node`, or a `Failure`. The lowest id wins a tie."""
+    """Returns the token that follows guess `node`, or a `Failure`. The lowest id wins a tie."""
     logits = adjust(raw, request, node)
     if failure := failure_of(logits):
         return failure
@@ -90,10 +96,12 @@ def select(raw: torch.Tensor, request: AcceptRequest, node: int) -> int:
 
 def walk(rows: torch.Tensor, request: AcceptRequest) -> Outcome:
     """Accepts each guess that equals the target's token. Rows that it does not reach are not read."""
-    reached, choice = -1, select(rows[0], request, -1)
+    reached = -1
+    choice = select(rows[0], request, -1)
     for node, (guess, parent) in enumerate(zip(request.guesses, request.parents, strict=True)):
         if parent == reached and guess == choice:
-            reached, choice = node, select(rows[node + 1], request, node)
+            reached = node
+            choice = select(rows[node + 1], request, node)
     return request.outcome(reached, choice)
 
 
@@ -102,17 +110,19 @@ def _logprobs(rows: torch.Tensor, outcome: Outcome, count: int) -> list[Logprobs
     chosen = logprobs[list(range(len(logprobs))), outcome.token_ids].tolist()
     values, ids = logprobs.topk(min(count, logprobs.shape[1]))
     return [
-        Logprobs(logprob, list(zip(*top, strict=True)))
-        for logprob, *top in zip(chosen, ids.tolist(), values.tolist(), strict=True)
+        Logprobs(logprob, list(zip(top_ids, top_values, strict=True)))
+        for logprob, top_ids, top_values in zip(chosen, ids.tolist(), values.tolist(), strict=True)
     ]
 
 
 def with_logprobs(
     logits: torch.Tensor, requests: Sequence[AcceptRequest], outcomes: list[Outcome]
 ) -> list[Outcome]:
+    """Adds logprobs to the outcomes of the requests that want them, in place."""
     first_row = 0
     for index, (request, outcome) in enumerate(zip(requests, outcomes, strict=True)):
-        if (count := request.params.top_logprobs) is not None:
+        count = request.params.top_logprobs
+        if count is not None:
             outcomes[index] = outcome._replace(
                 logprobs=_logprobs(logits[first_row:], outcome, count)
             )
@@ -132,10 +142,12 @@ def _candidates(
         scores = noisy_scores(logits, request, node) * request.params.temperature
     noisy_logprob, ids = (scores - log_total).topk(min(count, len(scores)))
     pairs = zip(ids.tolist(), noisy_logprob.tolist(), strict=True)
-    return [Candidate(*pair) for pair in pairs if pair[1] > -math.inf]
+    return [Candidate(token_id, score) for token_id, score in pairs if score > -math.inf]
 
 
 class ReferenceBackend:
+    """The backend for any device. It works a row at a time, so it is slow."""
+
     name = "torch"
 
     def accept(self, logits: torch.Tensor, requests: Sequence[AcceptRequest]) -> list[Outcome]:
@@ -152,6 +164,13 @@ class ReferenceBackend:
         nodes: Sequence[Sequence[int]],
         count: int,
     ) -> list[list[Candidate]]:
-        wanted = [(request, n) for request, own in zip(requests, nodes, strict=True) for n in own]
+        wanted = [
+            (request, node)
+            for request, request_nodes in zip(requests, nodes, strict=True)
+            for node in request_nodes
+        ]
         check_rows(logits, len(wanted))
-        return [_candidates(row, *pair, count) for row, pair in zip(logits, wanted, strict=True)]
+        return [
+            _candidates(row, request, node, count)
+            for row, (request, node) in zip(logits, wanted, strict=True)
+        ]

@@ -27,10 +27,12 @@ def random_options(rng, vocabulary):
 
 def random_batch(seed, most_requests=4):
     """Trees in which about half of the guesses are the target's own choice, so that walks go deep."""
-    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    rng = random.Random(seed)
+    generator = torch.Generator().manual_seed(seed)
     vocabulary = rng.choice([5, 31, 64, 257, 700, 2049, 4101])
     dtype = rng.choice([torch.float32, torch.bfloat16, torch.float16])
-    rows, requests = [], []
+    rows = []
+    requests = []
     for _ in range(rng.randint(1, most_requests)):
         history = [rng.randrange(vocabulary) for _ in range(rng.randint(1, 20))]
         params = SamplingParams(

@@ -34,6 +34,8 @@ def test_native_philox_matches_the_published_vectors(counter, key, expected):
 
 
 def test_noise_is_keyed_by_both_halves_of_the_seed_the_choice_and_the_position():
-    seed, choice, position = 0xFEDCBA9876543210, 3, 77
+    seed = 0xFEDCBA9876543210
+    choice = 3
+    position = 77
     expected = [oracle.gumbel(seed, choice, position, token) for token in range(11)]
     assert noise.gumbel(seed, choice, position, 11).tolist() == pytest.approx(expected, abs=1e-4)

@@ -19,7 +19,7 @@ GREEDY = SamplingParams(temperature=0)
 
 
 def first_tokens(backend, row, params):
-    requests = [AcceptRequest(own, [0], 1) for own in params]
+    requests = [AcceptRequest(variant, [0], 1) for variant in params]
     return [
         outcome.token_ids[0] for outcome in backend.accept(row.expand(len(requests), -1), requests)
     ]
@@ -30,7 +30,8 @@ def test_native_backends_equal_the_reference(backend):
     deepest = 0
     for seed in range(40 if backend.name == "hip" else 300):
         logits, requests = random_batch(seed)
-        ours, expected = (own.accept(logits, requests) for own in (backend, ReferenceBackend()))
+        ours = backend.accept(logits, requests)
+        expected = ReferenceBackend().accept(logits, requests)
         assert agree(ours, expected), seed
         deepest = max(deepest, *(len(outcome.path) for outcome in expected))
         for rows, outcome in zip(logits.split([r.rows for r in requests]), ours, strict=True):
@@ -45,7 +46,8 @@ def test_native_backends_equal_the_reference(backend):
 def test_the_reference_equals_the_rule_written_out():
     for seed in range(300):
         rng = random.Random(seed)
-        options, history = random_options(rng, 40), [rng.randrange(40) for _ in range(12)]
+        options = random_options(rng, 40)
+        history = [rng.randrange(40) for _ in range(12)]
         row = (
             (3 * torch.randn(40, generator=torch.Generator().manual_seed(seed))).bfloat16().float()
         )
@@ -64,7 +66,9 @@ def test_ranking_equals_the_reference_and_leads_with_the_selected_token(backend)
         )
         nodes = [range(-1, len(request.guesses)) for request in requests]
         wanted = [
-            (request, node) for request, own in zip(requests, nodes, strict=True) for node in own
+            (request, node)
+            for request, wanted in zip(requests, nodes, strict=True)
+            for node in wanted
         ]
         native, reference = (
             b.rank(logits, requests, nodes, 4) for b in (backend, ReferenceBackend())
@@ -111,11 +115,9 @@ def test_a_tiny_temperature_on_float16_does_not_overflow(backend):
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_a_bad_row_fails_only_the_walk_that_reaches_it(backend, bad):
-    good, broken, one_bad = (
-        torch.tensor([0.0, 1, 0]),
-        torch.full((3,), bad),
-        torch.tensor([9, 1, bad]),
-    )
+    good = torch.tensor([0.0, 1, 0])
+    broken = torch.full((3,), bad)
+    one_bad = torch.tensor([9, 1, bad])
     requests = [
         AcceptRequest(GREEDY, [0], 1),
         AcceptRequest(GREEDY, [0], 1, [2], [-1]),  # behind a rejected guess

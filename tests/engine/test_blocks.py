@@ -40,7 +40,11 @@ def test_a_prefix_is_evicted_from_its_end():
 
 def test_random_use_loses_no_block_and_never_shares_the_wrong_contents():
     for seed in range(30):
-        rng, allocator, live, contents, hits = random.Random(seed), BlockAllocator(12), {}, {}, 0
+        rng = random.Random(seed)
+        allocator = BlockAllocator(12)
+        live = {}
+        contents = {}
+        hits = 0
         for _ in range(300):
             action = rng.random()
             if action < 0.35 or not live:

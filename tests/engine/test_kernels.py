@@ -27,10 +27,13 @@ def seeded_on_two_threads():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gated", [False, True])
 def test_products_equal_float64_at_any_shape(kernels, dtype, gated):
-    rng, arena = random.Random(0), Arena()
+    rng = random.Random(0)
+    arena = Arena()
     for rows in [*range(15), 25, 70]:
-        inputs, outputs = rng.randint(1, 130), 2 * rng.randint(1, 60)
-        weight, x = torch.randn(outputs, inputs).to(dtype), torch.randn(rows, inputs)
+        inputs = rng.randint(1, 130)
+        outputs = 2 * rng.randint(1, 60)
+        weight = torch.randn(outputs, inputs).to(dtype)
+        x = torch.randn(rows, inputs)
         bias = torch.randn(outputs) if rows % 2 else torch.zeros(outputs)
         expected = F.linear(x.double(), weight.double(), bias.double())
         if gated:
@@ -57,24 +60,30 @@ def test_a_row_has_the_same_bits_alone_in_a_batch_and_on_one_thread(kernels, qua
 
 
 def test_eight_bit_products_are_close_even_beside_an_outlier(kernels):
-    weight, x = torch.randn(70, 333), torch.randn(9, 333)
-    weight[:, 5], x[:, 5], x[8] = 0, 30, 0
+    weight = torch.randn(70, 333)
+    x = torch.randn(9, 333)
+    weight[:, 5] = 0
+    x[:, 5] = 30
+    x[8] = 0
     error = Matrix(kernels, Arena(), weight, quantise=True)(x) - x @ weight.T
     assert error.norm() < 0.04 * (x @ weight.T).norm()
     assert not error[8].any()
 
 
 def test_rms_norm(kernels):
-    weight, x = torch.randn(53), torch.randn(2, 20, 53)
+    weight = torch.randn(53)
+    x = torch.randn(2, 20, 53)
     torch.testing.assert_close(
         RMSNorm(kernels, weight, 1e-3)(x), F.rms_norm(x, (53,), weight, 1e-3)
     )
 
 
 def random_segments(rng):
-    free, segments = rng.sample(range(24), 24), []
+    free = rng.sample(range(24), 24)
+    segments = []
     for _ in range(rng.randint(1, 3)):
-        trunk, nodes = rng.randint(1, 70), rng.choice([0, 3, 20])
+        trunk = rng.randint(1, 70)
+        nodes = rng.choice([0, 3, 20])
         first_slot = rng.randrange(trunk + nodes)
         parents = [rng.randint(max(-1, node - 3), node - 1) for node in range(nodes)]
         blocks = [free.pop() for _ in range(blocks_for(trunk + nodes))]
@@ -85,7 +94,9 @@ def random_segments(rng):
 def test_native_attention_equals_masked_sdpa(kernels):
     for seed in range(120):
         rng = random.Random(seed)
-        kv_heads, group, dim = rng.randint(1, 3), rng.choice([1, 3, 4]), rng.choice([16, 48, 80])
+        kv_heads = rng.randint(1, 3)
+        group = rng.choice([1, 3, 4])
+        dim = rng.choice([16, 48, 80])
         options = LayerOptions(0.3, rng.choice([0, 1, 5, 20]), rng.choice([0, 1.5]))
         batch = Batch(random_segments(rng))
         spec = CacheSpec({0: PagedKVSpec(kv_heads * group, kv_heads, dim, dim, torch.float32)})

@@ -29,7 +29,8 @@ def load(folder, *arguments, **options):
 
 def paged_logits(model):
     """The logits of IDS, from two chunks, a tree that crosses a block, and a commit of its path."""
-    runner, blocks = Runner(model, 1 << 20, 8), [5, 1, 3]
+    runner = Runner(model, 1 << 20, 8)
+    blocks = [5, 1, 3]
     neighbour = Segment([0], 0, IDS[30:37], (), (6,))
     first = runner.forward([Segment(blocks, 0, IDS[:9], (), range(9))])
     second = runner.forward([neighbour, Segment(blocks, 9, IDS[9:13], (), range(4))])[1:]
@@ -113,7 +114,8 @@ def test_other_families_and_head_sizes_work(zoo, family, options):
 
 def test_bfloat16_activations_stay_near_stock(zoo):
     folder = zoo.model(dtype=torch.bfloat16)
-    logits, stock = paged_logits(load(folder, "bfloat16")), Oracle(folder).logits(IDS)
+    logits = paged_logits(load(folder, "bfloat16"))
+    stock = Oracle(folder).logits(IDS)
     assert logits.dtype == torch.bfloat16
     assert (logits - stock).norm() < 0.1 * stock.norm()
 

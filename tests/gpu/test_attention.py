@@ -23,7 +23,8 @@ from tests.support.programs import ROOT, require
 
 def random_segments(rng):
     """Prefills, decodes and trees, some of whose nodes are cached already, on shuffled blocks."""
-    free, segments = rng.sample(range(64), 64), []
+    free = rng.sample(range(64), 64)
+    segments = []
     for _ in range(rng.randint(1, 3)):
         parents = [
             rng.randint(max(-1, node - 4), node - 1) for node in range(rng.choice([0, 3, 20]))
@@ -39,11 +40,13 @@ def random_segments(rng):
 def test_random_batches_equal_sdpa(device, seed):
     from draftwire_engine.gpu.checks import AttentionProblem
 
-    rng, kv_heads = random.Random(seed), 1 + seed % 2
+    rng = random.Random(seed)
+    kv_heads = 1 + seed % 2
     tolerances = {torch.float32: 2e-5, torch.float16: 5e-3}
     if device.type == "cuda":  # the interpreter has no bfloat16 arithmetic
         tolerances[torch.bfloat16] = 4e-2
-    dtype, dims = rng.choice(list(tolerances)), rng.choice([(16, 16), (6, 6), (80, 48), (128, 128)])
+    dtype = rng.choice(list(tolerances))
+    dims = rng.choice([(16, 16), (6, 6), (80, 48), (128, 128)])
     shape = PagedKVSpec(kv_heads * rng.choice([1, 3, 4, 8]), kv_heads, *dims, dtype)
     options = LayerOptions(
         dims[0] ** -0.5, rng.choice([0, 0, 1, 8, 70]), rng.choice([0.0, 0.0, 2.0])
@@ -98,7 +101,8 @@ def test_the_last_blocks_of_a_cache_past_two_to_the_31st_element():
     device = real_gpu()
     from draftwire_engine.gpu.checks import AttentionProblem
 
-    shape, last = PagedKVSpec(32, 8, 128, 128, torch.bfloat16), 2**31 // (8 * 16 * 128) + 2
+    shape = PagedKVSpec(32, 8, 128, 128, torch.bfloat16)
+    last = 2**31 // (8 * 16 * 128) + 2
     problem = AttentionProblem(shape, [Segment([last, 0, last - 1], 40, [0] * 3, (-1, -1))], device)
     options = LayerOptions(0.09, 0, 0.0)
     ours = problem.run_triton(options)

@@ -61,7 +61,8 @@ def quantised_copy(source, folder, quantization):
         weight[0, 0] = -0.0
         if quantization is FINE_GRAINED:
             scales = weight.abs().unflatten(0, (-1, 16)).unflatten(2, (-1, 16)).amax((1, 3)) / 448
-            tensors[f"{name}_scale_inv"], spread = scales, scales.kron(torch.ones(16, 16))
+            tensors[f"{name}_scale_inv"] = scales
+            spread = scales.kron(torch.ones(16, 16))
         else:
             tensors[f"{name}_scale"] = spread = weight.abs().amax(1, keepdim=True) / 448
         tensors[name] = (weight / spread).to(torch.float8_e4m3fn)
@@ -112,7 +113,8 @@ def convince_transformers(monkeypatch):
 
 def assert_narrow_and_near(model, source):
     assert fp8.count_fp8_weights(model.forward.module) == 2 * (2 * 64 * (64 + 32) + 3 * 64 * 96)
-    logits, stock = paged_logits(model).float().cpu(), Oracle(source).logits(IDS)
+    logits = paged_logits(model).float().cpu()
+    stock = Oracle(source).logits(IDS)
     assert (logits - stock).norm() < 0.3 * stock.norm()
 
 
@@ -137,7 +139,8 @@ def test_weights_load_through_the_quantizer_and_stay_8_bit(
 
 @pytest.mark.gpu
 def test_compressed_tensors_on_a_real_device(source, tmp_path):
-    device, checkpoint = real_gpu(), quantised_copy(source, tmp_path / "m", compressed())
+    device = real_gpu()
+    checkpoint = quantised_copy(source, tmp_path / "m", compressed())
     if reason := fp8.unsupported_device_reason(checkpoint.config, device, 1):
         pytest.skip(reason)
     assert_narrow_and_near(load_model(checkpoint, device), source)

@@ -10,7 +10,7 @@ struct Arguments {
   Problem problem;
   RowScratch* scratches;
   Ending* endings;  // [request_count]; null when ranking
-  Scored* tops;     // [logit_rows, 1 + top_count]: the row's own token, then the best
+  Scored* tops;     // [logit_rows, 1 + top_count]: the token that the row chose, then its best
   int32_t splits, level;
 
   DW_FUNCTION Chunk chunk(int block) const { return Chunk(problem, scratches, splits, block); }
@@ -61,7 +61,8 @@ __global__ void __launch_bounds__(kThreads) sample_chunks(const Arguments argume
   if (threadIdx.x == 0) chunk.scratch.samples[chunk.split] = best;
 }
 
-// A block for each request. Its threads walk in step, and combine each row that they reach.
+// Walks the trees, with a block for each request. Its threads walk in step, and combine the chunks of
+// each row that they reach.
 __global__ void __launch_bounds__(kThreads) walk_windows(const Arguments arguments) {
   const Request& request = arguments.problem.requests[blockIdx.x];
   const Ending ending = walk(arguments.problem, request, [&](int row) {
@@ -88,7 +89,8 @@ DW_FUNCTION bool is_summarised(const Arguments& arguments, const Chunk& chunk) {
   return !arguments.endings || (chunk.request.wants_logprobs && chunk.scratch.choice >= 0);
 }
 
-// A chunk's mass and best tokens: of the raw logits for logprobs, and of the final scores for ranking.
+// Finds a chunk's softmax mass and its best tokens. These are of the raw logits for logprobs, and of
+// the final scores for ranking.
 __global__ void __launch_bounds__(kThreads) summarise_chunks(const Arguments arguments) {
   const Chunk chunk = arguments.chunk(blockIdx.x);
   if (!is_summarised(arguments, chunk)) return;
@@ -114,25 +116,27 @@ __global__ void __launch_bounds__(kThreads) summarise_chunks(const Arguments arg
   for (int place = 0; place < arguments.problem.top_count; ++place) {
     Scored next = nothing();
     DW_UNROLL for (int i = 0; i < kThreadTokens; ++i) {
-      const Scored own{kept.scores.at[i], chunk.first_token + i};
-      const bool is_behind = own.score < last.score || (own.score == last.score && own.token > last.token);
-      if (is_behind && own.token < arguments.problem.vocabulary) next = better(next, own);
+      const Scored candidate{kept.scores.at[i], chunk.first_token + i};
+      const bool is_behind =
+          candidate.score < last.score || (candidate.score == last.score && candidate.token > last.token);
+      if (is_behind && candidate.token < arguments.problem.vocabulary) next = better(next, candidate);
     }
     last = block_best(next);
     if (threadIdx.x == 0) chunk.scratch.tops[chunk.split][place] = last;
   }
 }
 
-// A block for each row, and a thread for each chunk's sorted list.
+// Merges the chunks' best tokens, with a block for each row and a thread for each chunk's sorted list.
 __global__ void __launch_bounds__(kThreads) merge_summaries(const Arguments arguments) {
   const Problem& problem = arguments.problem;
   const Chunk whole = arguments.whole_row(blockIdx.x);
   if (!is_summarised(arguments, whole)) return;
   const RowScratch& scratch = whole.scratch;
   const bool has_chunk = int(threadIdx.x) < whole.splits;
-  const float own = has_chunk ? scratch.largest[threadIdx.x] : -INFINITY;
-  const float largest = block_best({own, 0}).score;
-  const float log_mass = logf(block_sum(own > -INFINITY ? scratch.masses[threadIdx.x] * expf(own - largest) : 0));
+  const float chunk_max = has_chunk ? scratch.largest[threadIdx.x] : -INFINITY;
+  const float largest = block_best({chunk_max, 0}).score;
+  const float log_mass =
+      logf(block_sum(chunk_max > -INFINITY ? scratch.masses[threadIdx.x] * expf(chunk_max - largest) : 0));
 
   Scored* out = arguments.tops + int64_t{whole.logit_row} * (1 + problem.top_count);
   if (threadIdx.x == 0 && arguments.endings) {
@@ -151,14 +155,15 @@ __global__ void __launch_bounds__(kThreads) merge_summaries(const Arguments argu
 
 DW_EXPORT int64_t dw_scratch_bytes(int32_t logit_rows) { return int64_t{logit_rows} * sizeof(RowScratch); }
 
-// Accepts, or with no `endings` ranks. `problem` is on the host; all that it points to, and the other
-// buffers, are on the device. Returns a hipError_t.
+// Accepts guesses, or ranks candidates if `endings` is null. `problem` is on the host. All that it points
+// to, and the other buffers, are on the device. Returns a hipError_t.
 DW_EXPORT int dw_select(const Problem* problem, void* scratch, Ending* endings, Scored* tops, hipStream_t stream) {
   const int splits = (problem->vocabulary + kChunkTokens - 1) / kChunkTokens;
   if (splits > kMostSplits || problem->top_count > kMostTop) return hipErrorInvalidValue;
   Arguments arguments{*problem, static_cast<RowScratch*>(scratch), endings, tops, splits, 0};
   const int chunks = problem->logit_rows * splits;
-  hipError_t error = hipSuccess;  // each launch's own result: hipGetLastError is sticky in HIP 7
+  // Each launch's result is taken directly, because hipGetLastError is sticky in HIP 7.
+  hipError_t error = hipSuccess;
   const auto launch = [&](void (*kernel)(Arguments), int blocks) {
     void* pointers[] = {&arguments};
     if (error != hipSuccess) return;

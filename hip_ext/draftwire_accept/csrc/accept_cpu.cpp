@@ -16,7 +16,7 @@ class AdjustedRow {
         row_(problem.rows[row_of(problem, logit_row)]),
         request_(problem.requests[row_.request]) {
     static thread_local std::vector<float> memory;
-    memory.resize(vocabulary_ + 3);  // whole quads
+    memory.resize(vocabulary_ + 3);  // noise comes four tokens at a time
     logits_ = memory.data();
     for (int token = 0; token < vocabulary_; ++token)
       logits_[token] = read_logit(problem, logit_row * problem.row_stride + token);
@@ -33,7 +33,7 @@ class AdjustedRow {
     peak_ = checked(peak);
   }
 
-  // Its token, or a Failure.
+  // Returns the token that this row chooses, or a Failure.
   int32_t select() const {
     if (peak_.token < 0 || request_.temperature == 0) return peak_.token;
     KeepBest keeper{nothing()};
@@ -42,7 +42,7 @@ class AdjustedRow {
   }
 
   void rank(Scored* kept, int count) const {
-    constexpr float kNegligible = -10;  // a fitness only steers guesses, so the far tail can go
+    constexpr float kNegligible = -10;  // these scores only steer guesses, so the far tail can go
     std::fill_n(kept, count, nothing());
     if (peak_.token < 0) return;
     KeepSeveral keeper{kept, count};
@@ -110,7 +110,7 @@ DW_EXPORT void dw_accept(const Problem* problem, Ending* endings, int threads) {
         walk(*problem, problem->requests[index], [&](int row) { return AdjustedRow(*problem, row).select(); });
 }
 
-// ranked is [logit_rows, top_count]: each row's best tokens, with their fitness.
+// ranked is [logit_rows, top_count]: each row's best tokens, with their noisy logprobs.
 DW_EXPORT void dw_rank(const Problem* problem, Scored* ranked, int threads) {
 #pragma omp parallel for num_threads(threads) schedule(dynamic) if (problem->logit_rows > 1)
   for (int row = 0; row < problem->logit_rows; ++row)

@@ -12,7 +12,7 @@ constexpr int kMostTop = 20;
 // What the blocks of a row leave for the next launch.
 struct RowScratch {
   Weight histograms[kLevels][kBins];
-  Search searches[kLevels];  // as each level began
+  Search searches[kLevels];  // the state of the search as each level began
   Scored peaks[kMostSplits], samples[kMostSplits];
   float largest[kMostSplits], masses[kMostSplits];  // a chunk's sum of exp(value - largest)
   Scored tops[kMostSplits][kMostTop];
@@ -30,7 +30,7 @@ struct alignas(16) Wide {
 struct Chunk {
   const Problem& problem;
   const int splits, logit_row, split, row;
-  const int first_token;  // this thread's
+  const int first_token;  // the first of this thread's tokens
   const Request& request;
   RowScratch& scratch;
 
@@ -44,7 +44,7 @@ struct Chunk {
         request(whole.requests[whole.rows[row].request]),
         scratch(scratches[logit_row]) {}
 
-  // Past the vocabulary, minus infinity.
+  // Loads this thread's logits. Tokens past the vocabulary get minus infinity.
   DW_FUNCTION Values raw() const {
     Values values;
     const int64_t index = logit_row * problem.row_stride + first_token;
@@ -65,7 +65,7 @@ struct Chunk {
     return values;
   }
 
-  // Each launch works these out again: that moves fewer bytes than keeping them in float32 would.
+  // Each launch adjusts the logits again, which moves fewer bytes than keeping them in float32 would.
   DW_FUNCTION Values adjusted() const {
     Values values = raw();
     if (problem.rows[row].mask >= 0 && first_token < problem.vocabulary) {
@@ -108,10 +108,10 @@ struct Chunk {
     __shared__ Search result;
     const Search search = scratch.searches[level];
     const uint32_t bin = kBins - 1 - threadIdx.x;
-    const Weight own = scratch.histograms[level][bin];
-    const Scan scan = block_scan(own);
+    const Weight bin_weight = scratch.histograms[level][bin];
+    const Scan scan = block_scan(bin_weight);
     const Weight above = search.above + scan.before, allowance = allowance_at(request, search, level, scan.total);
-    if (above < allowance && (above + own >= allowance || bin == 0))
+    if (above < allowance && (above + bin_weight >= allowance || bin == 0))
       result = narrowed(search, level, bin, above, allowance);
     __syncthreads();
     return result;

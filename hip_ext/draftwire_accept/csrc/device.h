@@ -31,45 +31,45 @@ DW_FUNCTION Scored from_lane(Scored value, int distance) {
   return {score, from_lane(value.token, distance)};
 }
 
-// Every thread must call it, and every thread gets the result.
+// Reduces `value` over the block. Every thread must call it, and every thread gets the result.
 template <class T, class Combine>
-DW_FUNCTION T block_reduce(T own, Combine combine) {
+DW_FUNCTION T block_reduce(T value, Combine combine) {
   __shared__ T of_wave[kMostWaves];
   const int wave_size = warpSize;
-  for (int distance = wave_size / 2; distance > 0; distance /= 2) own = combine(own, from_lane(own, distance));
-  if (threadIdx.x % wave_size == 0) of_wave[threadIdx.x / wave_size] = own;
+  for (int distance = wave_size / 2; distance > 0; distance /= 2) value = combine(value, from_lane(value, distance));
+  if (threadIdx.x % wave_size == 0) of_wave[threadIdx.x / wave_size] = value;
   __syncthreads();
-  own = of_wave[0];
-  for (int wave = 1; wave < kThreads / wave_size; ++wave) own = combine(own, of_wave[wave]);
+  value = of_wave[0];
+  for (int wave = 1; wave < kThreads / wave_size; ++wave) value = combine(value, of_wave[wave]);
   __syncthreads();
-  return own;
+  return value;
 }
 
-DW_FUNCTION Scored block_best(Scored own) {
-  return block_reduce(own, [](Scored a, Scored b) { return better(a, b); });
+DW_FUNCTION Scored block_best(Scored value) {
+  return block_reduce(value, [](Scored a, Scored b) { return better(a, b); });
 }
 
-DW_FUNCTION float block_sum(float own) {
-  return block_reduce(own, [](float a, float b) { return a + b; });
+DW_FUNCTION float block_sum(float value) {
+  return block_reduce(value, [](float a, float b) { return a + b; });
 }
 
 struct Scan {
-  Weight before, total;  // of the lower threads, and of all
+  Weight before, total;  // the sums over the lower threads, and over all threads
 };
 
-DW_FUNCTION Scan block_scan(Weight own) {
+DW_FUNCTION Scan block_scan(Weight value) {
   __shared__ Weight of_wave[kMostWaves];
-  const int wave_size = warpSize, own_wave = threadIdx.x / wave_size;
+  const int wave_size = warpSize, this_wave = threadIdx.x / wave_size;
   Scan scan{0, 0};
   for (int distance = 1; distance < wave_size; distance *= 2) {
-    const Weight other = from_lane(own, distance);
+    const Weight other = from_lane(value, distance);
     if (threadIdx.x & distance) scan.before += other;
-    own += other;
+    value += other;
   }
-  if (threadIdx.x % wave_size == 0) of_wave[own_wave] = own;
+  if (threadIdx.x % wave_size == 0) of_wave[this_wave] = value;
   __syncthreads();
   for (int wave = 0; wave < kThreads / wave_size; ++wave) {
-    if (wave < own_wave) scan.before += of_wave[wave];
+    if (wave < this_wave) scan.before += of_wave[wave];
     scan.total += of_wave[wave];
   }
   __syncthreads();

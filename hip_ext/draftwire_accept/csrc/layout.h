@@ -23,7 +23,7 @@ enum Failure : int32_t { kNotFinite = -1, kAllMasked = -2 };
 struct Request {
   int32_t first_row, rows;
   int32_t first_entry, entries;
-  int32_t stops_masked_before;  // a position
+  int32_t stops_masked_before;  // stop ids are masked before this position
   int32_t top_k;                // 0 for none
   int32_t wants_logprobs;
   uint32_t seed_low, seed_high, choice;
@@ -47,16 +47,16 @@ struct Entry {
 };
 
 struct Problem {
-  enum Features : int32_t { kSampling = 1, kTopK = 2, kTopP = 4 };  // that any request uses
+  enum Features : int32_t { kSampling = 1, kTopK = 2, kTopP = 4 };  // set if any request uses them
   const void* logits;  // [logit_rows, row_stride], of which the first `vocabulary` count
   const Request* requests;
   const Row* rows;
   const Entry* entries;
-  const int32_t* selection;  // for ranking, the row of each row of logits; null if they are the same
+  const int32_t* selection;  // for ranking, each row of logits' index in `rows`; else null
   const uint8_t* masks;      // a bit for each token, set if it is allowed
   int64_t row_stride;
   int32_t data_type, vocabulary, request_count, logit_rows, features;
-  int32_t top_count;  // how many best tokens a row reports; -1 if no row reports even its own
+  int32_t top_count;  // how many best tokens a row reports; -1 if no row reports any logprob
 };
 
 }  // namespace draftwire

@@ -34,7 +34,7 @@ DW_FUNCTION float gumbel(uint32_t word) {
   return -logf(-log1pf(-uniform));
 }
 
-// Above gumbel(word), without a logarithm: the noise is below -log(uniform).
+// An upper bound on gumbel(word) that needs no logarithm: the noise is below -log(uniform).
 DW_FUNCTION float gumbel_bound(uint32_t word) {
 #if defined(__CUDACC__)
   return 0.7f * (__clz(word | 1) + 2);

@@ -12,7 +12,7 @@ struct Scored {
   int32_t token;
 };
 
-// The lowest id wins a tie.
+// Returns the token with the higher score. The lowest id wins a tie.
 DW_FUNCTION Scored better(Scored a, Scored b) {
   return b.score > a.score || (b.score == a.score && b.token < a.token) ? b : a;
 }
@@ -46,7 +46,7 @@ DW_FUNCTION int row_of(const Problem& problem, int logit_row) {
 
 DW_FUNCTION bool allowed_by(const uint8_t* mask, int token) { return mask[token / 8] >> token % 8 & 1; }
 
-// Masks, bias and penalties. A row's history is the committed tokens and its own path.
+// Applies masks, bias and penalties. A row's history is the committed tokens, then its path in the tree.
 DW_FUNCTION float adjust(const Problem& problem, const Request& request, int row, const Entry& entry, float logit) {
   const bool too_early = problem.rows[row].position < request.stops_masked_before;
   if (entry.flags & Entry::kBanned || (entry.flags & Entry::kStop && too_early)) return -INFINITY;
@@ -64,7 +64,7 @@ DW_FUNCTION Scored higher_peak(Scored peak, float logit, int token) {
   return logit <= peak.score ? peak : better(peak, {logit < INFINITY ? logit : INFINITY, token});
 }
 
-// A row's peak, with a Failure as its token if the row has no valid choice.
+// Returns a row's maximum, with a Failure as its token if the row has no valid choice.
 DW_FUNCTION Scored checked(Scored peak) {
   if (peak.score == INFINITY) peak.token = kNotFinite;
   if (peak.score == -INFINITY) peak.token = kAllMasked;

@@ -49,10 +49,10 @@ void keep_rows(float* rows, int64_t width, const int32_t* kept, int count) {
 
 }  // namespace
 
-// hidden[rows, width] holds the embeddings and is overwritten; logits is [kept_count, vocabulary].
-// kept_rows ascend.
-DW_EXPORT void dw_decode(const Decoder* decoder, const Batch* batch, float* hidden, const int32_t* kept_rows,
-                         int kept_count, float* logits, int threads) {
+// hidden[rows, width] holds the embeddings and is overwritten; logits is [logits_rows, vocabulary].
+// logits_indices lists the rows that get logits, in ascending order.
+DW_EXPORT void dw_decode(const Decoder* decoder, const Batch* batch, float* hidden, const int32_t* logits_indices,
+                         int logits_rows, float* logits, int threads) {
   const DecoderLayer& first = decoder->layers[0];
   const int64_t rows = batch->rows, width = decoder->width, qkv_width = first.qkv.outputs;
   const int head_dim = first.attention.head_dim;
@@ -89,12 +89,13 @@ DW_EXPORT void dw_decode(const Decoder* decoder, const Batch* batch, float* hidd
       const auto heads_from = [&](int head) { return Strided{qkv + head * head_dim, qkv_width, head_dim}; };
       attend(shape, *batch, heads_from(0), heads_from(shape.heads), heads_from(shape.heads + shape.kv_heads),
              inner);
-      if (index + 1 == decoder->layer_count && kept_count < rows) {  // the other rows are cached, and done
-        live_rows = kept_count;
+      // After the last attention every row is cached, so only the rows that get logits go on.
+      if (index + 1 == decoder->layer_count && logits_rows < rows) {
+        live_rows = logits_rows;
 #pragma omp single
         {
-          keep_rows(hidden, width, kept_rows, kept_count);
-          keep_rows(inner, layer.attention_out.inputs, kept_rows, kept_count);
+          keep_rows(hidden, width, logits_indices, logits_rows);
+          keep_rows(inner, layer.attention_out.inputs, logits_indices, logits_rows);
         }
       }
       multiply(layer.attention_out, inner, live_rows, hidden, true);
@@ -103,7 +104,7 @@ DW_EXPORT void dw_decode(const Decoder* decoder, const Batch* batch, float* hidd
       multiply(layer.down, inner, live_rows, hidden, true);
     }
     normalise(decoder->final_norm);
-    multiply(decoder->head, normed, kept_count, logits, false);
+    multiply(decoder->head, normed, logits_rows, logits, false);
   }
 }
 

@@ -7,7 +7,8 @@ DW_EXPORT int dw_lanes() { return kLanes; }
 
 DW_EXPORT int dw_int8_offset() { return kInt8Offset; }
 
-// 2 for the AVX-512 build, 1 for AVX2, else 0. Ask the baseline build, which runs anywhere.
+// Returns the best build that this processor runs: 2 for AVX-512, 1 for AVX2, else 0. Call it in the
+// baseline build, which runs anywhere.
 DW_EXPORT int dw_host_level() {
 #if defined(__x86_64__)
   __builtin_cpu_init();

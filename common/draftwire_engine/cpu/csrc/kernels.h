@@ -57,7 +57,7 @@ void multiply(const Matrix& matrix, const float* x, int rows, float* y, bool acc
 void attend(const Attention& layer, const Batch& batch, Strided queries, Strided keys,
             Strided values, float* out);
 
-// One row, on the calling thread.
+// Normalises one row, on the calling thread alone.
 void rms_norm(const float* x, const float* weight, int width, float epsilon, float* y);
 
 }  // namespace draftwire

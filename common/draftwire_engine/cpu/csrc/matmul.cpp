@@ -7,8 +7,8 @@
 namespace draftwire {
 namespace {
 
-// A row or two only wait for memory, and do best fetching a little ahead into the nearest cache.
-// More rows need that cache for their inputs, and a longer lead to ride out a slow fetch.
+// With a row or two the product only waits for memory, and is fastest if it prefetches a little ahead
+// into L1. More rows need L1 for their inputs, and a longer lead to ride out a slow fetch.
 constexpr int kFewRows = 2, kShortLead = 2048, kLongLead = 8192;  // leads in bytes
 
 // `ahead` is the next address to prefetch, and moves by `pace` for each line used.
@@ -75,7 +75,7 @@ struct FloatFormat {
   }
 };
 
-// For drafts only: 8-bit weights with a scale a column, against inputs with a scale a group.
+// For drafts only: 8-bit weights with a scale per column, times inputs with a scale per group.
 struct Int8Format {
   static constexpr int kMaxRows = kRegisters == 32 ? 6 : 3;
   static constexpr int kStepBytes = kPanelColumns * 4;
