@@ -20,6 +20,17 @@ from benchmarks.llama_cpp import LlamaCpp  # noqa: E402
 from benchmarks.rig import Rig  # noqa: E402
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
+
+
+def _choose_cases(named: tuple[str, ...], other_checkout: Path | None) -> list[str]:
+    """Returns the named cases, or all that can run. `checkouts` and its option go together."""
+    cases = list(named) or [case for case in CASES if other_checkout or case != "checkouts"]
+    if ("checkouts" in cases) != bool(other_checkout):
+        raise click.UsageError("the case checkouts and --other-checkout need each other")
+    if other_checkout and not (other_checkout / "cli" / "draftwire_cli").is_dir():
+        raise click.UsageError(f"{other_checkout} is not a checkout of Draftwire")
+    return cases
 
 
 @click.command()
@@ -34,6 +45,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     metavar="SERVER TARGET_GGUF DRAFT_GGUF",
     help="Adds it to one-stream.",
 )
+@click.option("--other-checkout", type=_FOLDER, help="A built checkout, for the case checkouts.")
 @click.option(
     "--json",
     "json_path",
@@ -46,21 +58,26 @@ def main(
     target_model: str,
     draft_model: str,
     llama_cpp: tuple[Path, Path, Path] | None,
+    other_checkout: Path | None,
     json_path: Path | None,
 ) -> None:
     """Measures CASES, or all of them. Run nothing else meanwhile."""
+    chosen = _choose_cases(cases, other_checkout)
     try:
         questions = [sample.text for sample in read_samples(prompts)]
     except PromptsError as error:
         raise click.BadParameter(str(error), param_hint="--prompts") from error
-    rig = Rig(target_model, draft_model, questions, LlamaCpp(*llama_cpp) if llama_cpp else None)
+    rival = LlamaCpp(*llama_cpp) if llama_cpp else None
+    rig = Rig(target_model, draft_model, questions, rival, other_checkout)
     results = json.loads(json_path.read_text()) if json_path and json_path.exists() else {}
     all_equal = True
-    for case in cases or CASES:
+    for case in chosen:
         print(f"\n{case}: {CASES[case].__doc__}", flush=True)
-        figures = results[case] = CASES[case](rig)
+        figures = CASES[case](rig)
+        results[case] = figures
         for name, value in figures.items():
-            print(f"  {name:<60}{value if isinstance(value, bool) else f'{value:.3f}'}", flush=True)
+            shown = value if isinstance(value, bool) else f"{value:.3f}"
+            print(f"  {name:<60}{shown}", flush=True)
         all_equal &= not any(value is False for value in figures.values())
         if json_path:
             json_path.write_text(json.dumps(results, indent=1) + "\n")

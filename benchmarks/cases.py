@@ -10,34 +10,31 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from opentelemetry import trace
 
 from benchmarks import editing, in_process
-from benchmarks.figures import Figures, against_plain, stream_rate
+from benchmarks.figures import Figures, against_plain, same_ids, stream_rate
 from benchmarks.llama_cpp import SPECULATIVE_SETTINGS
 from benchmarks.otlp import OtlpReceiver
 from benchmarks.proxy import Proxy
 from benchmarks.rig import Rig, memory_gib
+from benchmarks.timing import generate, generate_together, interleave, prefill_rate
 from draftwire import Client
-from draftwire_cli.evaluate.measure import (
-    Timing,
-    decode_rate,
-    generate,
-    generate_together,
-    interleave,
-    prefill_rate,
-)
+from draftwire_cli.evaluate.measure import Timing, decode_rate, speed_up
 
 Side = Callable[[Any], Timing]
 
 
 def _cold(client: Client, prompt: Sequence[int], **options: Any) -> Timing:
+    """Times a generation whose prompt cannot be in the prefix cache."""
     return generate(client, prompt, cache_salt=secrets.token_hex(8), **options)
 
 
 def _both(run: Callable[..., Timing], client: Client, **options: Any) -> dict[str, Side]:
+    """Returns the plain and the speculative side of one draft service."""
     return {
         "plain": partial(run, client, max_draft_tokens=0, **options),
         "speculative": partial(run, client, **options),
@@ -56,20 +53,54 @@ def one_stream(rig: Rig) -> Figures:
         if rig.llama_cpp:
             for name, flags in {"llama.cpp": (), **SPECULATIVE_SETTINGS}.items():
                 sides[name] = stack.enter_context(rig.llama_cpp.side(flags))
-        interleave(sides, [rig.long_text(24)])  # warms every side up
+        # This warms every side up.
+        interleave(sides, [rig.long_text(24)])
         timings = interleave(sides, rig.prompts)
         figures = against_plain(timings)
         figures["verifier's peak memory, GiB"] = memory_gib(verifier, "VmHWM")
 
-    figures |= {f"{name}: prefill tokens/s": prefill_rate(own) for name, own in timings.items()}
+    figures |= {f"{name}: prefill tokens/s": prefill_rate(runs) for name, runs in timings.items()}
     if rig.llama_cpp:
-        ours, theirs = timings["plain"], timings["llama.cpp"]
+        ours = timings["plain"]
+        theirs = timings["llama.cpp"]
         best = max(decode_rate(timings[name]) for name in SPECULATIVE_SETTINGS)
         figures["plain / llama.cpp"] = decode_rate(ours) / decode_rate(theirs)
         figures["prefill / llama.cpp"] = prefill_rate(ours) / prefill_rate(theirs)
         figures["speculative / llama.cpp's best"] = decode_rate(timings["speculative"]) / best
     outputs = [timing.outputs[0] for timing in timings["speculative"]]
     figures["ids equal transformers in float32"] = in_process.equals_stock(rig, outputs)
+    return figures
+
+
+def checkouts(rig: Rig) -> Figures:
+    """One greedy stream with nothing cached, on this checkout and on --other-checkout."""
+    assert rig.other_checkout
+    folders = {"this": Path(__file__).resolve().parents[1], "other": rig.other_checkout}
+    sides: dict[str, Side] = {}
+    with ExitStack() as stack:
+        for checkout, folder in folders.items():
+            services = rig.from_checkout(folder)
+            verifier = stack.enter_context(services.verifier(cache_gib=1))
+            client = stack.enter_context(services.client(verifier.address))
+            sides |= {f"{checkout}, {mode}": side for mode, side in _both(_cold, client).items()}
+            # A checkout that was not built falls back to torch, which would flatter the other.
+            runtime = verifier.model_info().runtime
+            print(f"  {checkout} is {folder}: {runtime.kernels}; {runtime.acceptance_backend}")
+        # This warms every side up.
+        interleave(sides, [rig.long_text(24)])
+        timings = interleave(sides, rig.prompts)
+
+    figures: Figures = {f"{name}: tokens/s": decode_rate(runs) for name, runs in timings.items()}
+    for mode in ("plain", "speculative"):
+        this = timings[f"this, {mode}"]
+        other = timings[f"other, {mode}"]
+        ratio, interval = speed_up(list(zip(this, other, strict=True))) or (0.0, None)
+        figures[f"{mode}: this / other"] = ratio
+        if interval:
+            figures[f"{mode}: this / other, 95% interval from"] = interval[0]
+            figures[f"{mode}: this / other, 95% interval to"] = interval[1]
+        figures[f"{mode}: prefill, this / other"] = prefill_rate(this) / prefill_rate(other)
+        figures[f"{mode}: ids equal the other's"] = same_ids(this, other)
     return figures
 
 
@@ -91,9 +122,8 @@ def many_streams(rig: Rig) -> Figures:
         rig.cache_prompts(client)
         sides = _both(generate_together, client)
         two = against_plain(interleave(sides, pairs))
-        return _prefixed("2 streams", two) | _prefixed(
-            "16 streams", against_plain(interleave(sides, [sixteen] * 6))
-        )
+        many = against_plain(interleave(sides, [sixteen] * 6))
+    return _prefixed("2 streams", two) | _prefixed("16 streams", many)
 
 
 def lookup_streams(rig: Rig) -> Figures:
@@ -123,7 +153,8 @@ def hard_conditions(rig: Rig) -> Figures:
             ),
             "100 ms round trip": stack.enter_context(rig.client(far)),
         }
-        rig.cache_prompts(clients["100 ms round trip"])  # a useless draft pays for its own prefill
+        # Only the good draft is warmed, since a useless one should pay for its prefill.
+        rig.cache_prompts(clients["100 ms round trip"])
         sides: dict[str, Side] = {
             name: partial(generate, client) for name, client in clients.items()
         }
@@ -131,7 +162,7 @@ def hard_conditions(rig: Rig) -> Figures:
         return against_plain(interleave(sides, rig.prompts))
 
 
-def own_cores(rig: Rig) -> Figures:
+def separate_cores(rig: Rig) -> Figures:
     """A core for each service and a 50 ms round trip, with and without drafting ahead."""
     verifier_core, draft_core, *_ = sorted(os.sched_getaffinity(0))
     with ExitStack() as stack:
@@ -153,29 +184,34 @@ def own_cores(rig: Rig) -> Figures:
 
 def prefix_cache(rig: Rig) -> Figures:
     """The first token after 1,000 cached and 32 new tokens."""
-    cached, uncached = [], []
+    cached = []
+    uncached = []
     with rig.verifier(cache_gib=2) as verifier, rig.client(verifier.address) as client:
         for offset in (0, 1100):
             prompt = rig.long_text(1032, offset)
             generate(client, prompt[:1000], max_tokens=2)
             cached.append(generate(client, prompt, max_tokens=4))
             uncached.append(_cold(client, prompt, max_tokens=4))
-    hit, miss = (statistics.mean(t.first_token - t.sent for t in own) for own in (cached, uncached))
+    hit = statistics.mean(timing.first_token - timing.sent for timing in cached)
+    miss = statistics.mean(timing.first_token - timing.sent for timing in uncached)
     return {
         "cached: seconds to the first token": hit,
         "uncached: seconds to the first token": miss,
         "uncached / cached": miss / hit,
-        "ids equal uncached": [t.outputs for t in cached] == [t.outputs for t in uncached],
+        "ids equal uncached": same_ids(cached, uncached),
     }
 
 
 def scaling(rig: Rig) -> Figures:
     """Ten times the streams, then ten times the context and output."""
     figures: Figures = {}
+    # Each size is the number of streams, the prompt's length and the output's length.
     growth = {"streams": ((2, 32, 20), (20, 32, 20)), "context": ((1, 200, 20), (1, 2000, 200))}
     for name, sizes in growth.items():
         with rig.verifier(cache_gib=3) as verifier, rig.client(verifier.address) as client:
-            seconds, memory, tokens = [], [], []
+            seconds = []
+            memory = []
+            tokens = []
             for streams, prompt, output in sizes:
                 prompts = [rig.long_text(prompt, 41 * index) for index in range(streams)]
                 salt = secrets.token_hex(8)
@@ -188,9 +224,8 @@ def scaling(rig: Rig) -> Figures:
             cache_gib = 3 * tokens[1] / verifier.model_info().cache_tokens
         figures[f"10 times the {name}: time"] = seconds[1] / seconds[0]
         figures[f"10 times the {name}: memory"] = memory[1] / memory[0]
-        figures[f"10 times the {name}: added memory / its tokens' cache"] = (
-            memory[1] - memory[0]
-        ) / cache_gib
+        added_gib = memory[1] - memory[0]
+        figures[f"10 times the {name}: added memory / its tokens' cache"] = added_gib / cache_gib
     return figures
 
 
@@ -205,7 +240,7 @@ def prediction(rig: Rig) -> Figures:
     reply = "".join(response.text for response in timings["plain"][0].responses).splitlines()
     lines = editing.FUNCTION.splitlines()
     return against_plain(timings) | {
-        "lines unchanged": sum(own in reply for own in lines) / len(lines)
+        "lines unchanged": sum(line in reply for line in lines) / len(lines)
     }
 
 
@@ -234,7 +269,7 @@ def tracing(rig: Rig) -> Figures:
             "traced": partial(under_a_trace, exporting, True),
         }
         timings = interleave(sides, rig.prompts * 2)
-    rates = {name: decode_rate(own) for name, own in timings.items()}
+    rates = {name: decode_rate(runs) for name, runs in timings.items()}
     return {f"{name}: tokens/s": rate for name, rate in rates.items()} | {
         "traced / unsampled": rates["traced"] / rates["unsampled"],
         "traced / no telemetry": rates["traced"] / rates["no telemetry"],
@@ -244,11 +279,12 @@ def tracing(rig: Rig) -> Figures:
 
 CASES: dict[str, Callable[[Rig], Figures]] = {
     "one-stream": one_stream,
+    "checkouts": checkouts,
     "sampled": sampled,
     "many-streams": many_streams,
     "lookup-streams": lookup_streams,
     "hard-conditions": hard_conditions,
-    "own-cores": own_cores,
+    "own-cores": separate_cores,
     "prefix-cache": prefix_cache,
     "scaling": scaling,
     "prediction": prediction,

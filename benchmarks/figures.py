@@ -1,4 +1,4 @@
-"""Names the figures of sides that took turns."""
+"""Computes named figures from the timings of sides that took turns."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ Figures = dict[str, float | bool]
 
 
 def round_profile(name: str, timings: Sequence[Timing]) -> Figures:
-    """The average round after the first token."""
+    """Returns the figures of the average round after the first token."""
     finishes = [finish for timing in timings for finish in timing.finishes]
     rounds = sum(finish.target_passes - 1 for finish in finishes)
     return {
@@ -23,23 +23,31 @@ def round_profile(name: str, timings: Sequence[Timing]) -> Figures:
 
 
 def stream_rate(timings: Sequence[Timing]) -> float:
-    """One stream's tokens a second, by the verifier's clock. A batch's rate is set by its slowest."""
+    """Returns one stream's tokens a second, by the verifier's clock.
+
+    A batch's rate would hide it, since that is set by the slowest stream.
+    """
     finishes = [finish for timing in timings for finish in timing.finishes]
-    seconds = sum(to_seconds(own.verify_time) + to_seconds(own.wait_time) for own in finishes)
+    seconds = sum(
+        to_seconds(finish.verify_time) + to_seconds(finish.wait_time) for finish in finishes
+    )
     return sum(timing.later_tokens for timing in timings) / seconds
 
 
+def same_ids(timings: Sequence[Timing], others: Sequence[Timing]) -> bool:
+    return [timing.outputs for timing in timings] == [timing.outputs for timing in others]
+
+
 def against_plain(timings: Mapping[str, list[Timing]]) -> Figures:
-    """Rates for every side. Our own sides are also checked against, and divided by, "plain"."""
+    """Returns every side's rate. Draftwire's sides are also compared with the one called "plain"."""
     plain = timings["plain"]
     figures: Figures = {}
-    for name, own in timings.items():
-        figures[f"{name}: tokens/s"] = decode_rate(own)
-        if own[0].finishes:
-            figures |= round_profile(name, own)
-        if own[0].finishes and own is not plain:
-            figures[f"{name} / plain"] = decode_rate(own) / decode_rate(plain)
-            figures[f"{name}: ids equal plain"] = [t.outputs for t in own] == [
-                t.outputs for t in plain
-            ]
+    for name, runs in timings.items():
+        figures[f"{name}: tokens/s"] = decode_rate(runs)
+        is_draftwire = bool(runs[0].finishes)
+        if is_draftwire:
+            figures |= round_profile(name, runs)
+        if is_draftwire and name != "plain":
+            figures[f"{name} / plain"] = decode_rate(runs) / decode_rate(plain)
+            figures[f"{name}: ids equal plain"] = same_ids(runs, plain)
     return figures

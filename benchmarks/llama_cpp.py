@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from benchmarks.timing import OUTPUT_TOKENS
 from draftwire_cli.evaluate.baseline import BaselineError, Server, events
-from draftwire_cli.evaluate.measure import OUTPUT_TOKENS, Timing
+from draftwire_cli.evaluate.measure import Timing
 from draftwire_cli.pair import free_address
 
 SPECULATIVE_SETTINGS = {
@@ -28,33 +29,38 @@ def _is_ready(server: Server) -> bool:
 
 
 def _generate(server: Server, prompt: Sequence[int]) -> Timing:
-    """By its own route, which takes the same ids as our sides and can leave its cache out."""
+    """Times a generation on llama.cpp's native route, which takes token ids and can skip its cache."""
     options = {"n_predict": OUTPUT_TOKENS, "temperature": 0, "cache_prompt": False, "stream": True}
     sent = time.perf_counter()
-    with server.open("/completion", {"prompt": list(prompt), **options}) as response:
-        arrivals = list(events(response))
-    (first, _), (last, final) = arrivals[0], arrivals[-1]
+    with server.open("/completion", {"prompt": list(prompt), **options}) as lines:
+        arrivals = list(events(lines))
+    first, _ = arrivals[0]
+    last, final = arrivals[-1]
     output = [token for _, event in arrivals for token in event["tokens"]]
     return Timing(len(prompt), [output], sent, first, last, final["tokens_predicted"] - 1)
 
 
 @dataclass(frozen=True)
 class LlamaCpp:
+    """The paths of llama.cpp's server and of the two models as GGUF files."""
+
     server: Path
     target: Path
     draft: Path
 
     @contextmanager
     def side(self, speculation: Sequence[str] = ()) -> Iterator[Callable[[Sequence[int]], Timing]]:
+        """Starts the server with these extra flags, and yields a function that times a prompt."""
         address = free_address()
-        server, (host, port) = Server(f"http://{address}"), address.split(":")
+        server = Server(f"http://{address}")
+        host, port = address.split(":")
         command = [str(self.server), "-m", str(self.target), "-c", "4096", "-np", "1"]
         command += ["-t", str(len(os.sched_getaffinity(0))), "--host", host, "--port", port]
         if speculation:
             command += ["-md", str(self.draft), "--spec-type", "draft-simple", *speculation]
-        environment = {
-            k: v for k, v in os.environ.items() if k != "GOMP_SPINCOUNT"
-        }  # ours, not its
+        # The spin count is tuned for our services, so llama.cpp keeps its default.
+        environment = dict(os.environ)
+        environment.pop("GOMP_SPINCOUNT", None)
         silent = subprocess.DEVNULL
         with subprocess.Popen(command, stdout=silent, stderr=silent, env=environment) as process:
             try:

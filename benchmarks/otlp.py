@@ -12,8 +12,10 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 
 class OtlpReceiver:
+    """A gRPC collector on a loopback port. It keeps each span with its service's name."""
+
     def __init__(self) -> None:
-        self.spans: list[tuple[str, Span]] = []  # each with its service's name
+        self.spans: list[tuple[str, Span]] = []
         self.metric_names: set[str] = set()
         self._server = grpc.server(ThreadPoolExecutor(1))
         services: Any = trace_service_pb2_grpc, metrics_service_pb2_grpc
@@ -23,13 +25,14 @@ class OtlpReceiver:
 
     def Export(self, request: Any, context: object) -> Any:
         if isinstance(request, metrics_service_pb2.ExportMetricsServiceRequest):
-            for scope in (own for each in request.resource_metrics for own in each.scope_metrics):
-                self.metric_names |= {metric.name for metric in scope.metrics}
+            for resource in request.resource_metrics:
+                for scope in resource.scope_metrics:
+                    self.metric_names |= {metric.name for metric in scope.metrics}
             return metrics_service_pb2.ExportMetricsServiceResponse()
-        for each in request.resource_spans:
-            names = {entry.key: entry.value.string_value for entry in each.resource.attributes}
-            for scope in each.scope_spans:
-                self.spans += [(names["service.name"], span) for span in scope.spans]
+        for resource in request.resource_spans:
+            names = {entry.key: entry.value.string_value for entry in resource.resource.attributes}
+            for spans_of_scope in resource.scope_spans:
+                self.spans += [(names["service.name"], span) for span in spans_of_scope.spans]
         return trace_service_pb2.ExportTraceServiceResponse()
 
     def __enter__(self) -> Self:

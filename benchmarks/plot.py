@@ -10,7 +10,8 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-_OURS, _OTHER = "#1b7f5c", "#8a8f98"
+_OURS = "#1b7f5c"
+_OTHER = "#8a8f98"
 _RATE = ": tokens/s"
 
 
@@ -19,7 +20,9 @@ def plot(results: dict[str, dict[str, float]], path: Path) -> None:
     rates, costs = figure.subplots(1, 2)
 
     sides = {
-        k.removesuffix(_RATE): v for k, v in results["one-stream"].items() if k.endswith(_RATE)
+        name.removesuffix(_RATE): rate
+        for name, rate in results["one-stream"].items()
+        if name.endswith(_RATE)
     }
     names = sorted(sides, key=sides.__getitem__)
     labels = [name if "llama" in name else f"Draftwire, {name}" for name in names]
@@ -28,9 +31,10 @@ def plot(results: dict[str, dict[str, float]], path: Path) -> None:
     rates.set(title="One greedy stream", xlabel="tokens a second")
 
     profile = results["profile"]
-    passes = {
-        int(m[1]): ms for k, ms in profile.items() if (m := re.fullmatch(r"pass of (\d+), ms", k))
-    }
+    passes = {}
+    for name, milliseconds in profile.items():
+        if match := re.fullmatch(r"pass of (\d+), ms", name):
+            passes[int(match[1])] = milliseconds
     costs.plot(list(passes), list(passes.values()), "o-", color=_OURS, label="a pass of the target")
     costs.axhline(
         profile["reading the weights, ms"],

@@ -21,11 +21,12 @@ def _hang_up(peer: socket.socket) -> None:
 
 
 class Proxy:
-    """`address` leads to `destination`."""
+    """Listens at `address` and forwards to `destination`, adding `round_trip` seconds of delay."""
 
     def __init__(self, destination: str, round_trip: float = 0.0) -> None:
         host, _, port = destination.rpartition(":")
-        self._destination, self._delay = (host, int(port)), round_trip / 2
+        self._destination = (host, int(port))
+        self._delay = round_trip / 2
         self._server = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._server.getsockname()[1]}"
         self._peers: set[socket.socket] = set()
@@ -34,7 +35,7 @@ class Proxy:
         _spawn(self._accept)
 
     def silence(self) -> None:
-        """Connections stay open, and nothing arrives."""
+        """Stops forwarding, and leaves the connections open."""
         self._flowing.clear()
 
     def reset(self) -> None:
@@ -79,9 +80,13 @@ class Proxy:
         _spawn(receive)
         with suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while (packet := in_flight.get()) and self._flowing.wait() and packet[1]:
-                time.sleep(max(0.0, packet[0] - time.monotonic()))
-                sink.sendall(packet[1])
+            while True:
+                due, data = in_flight.get()
+                self._flowing.wait()
+                if not data:
+                    break
+                time.sleep(max(0.0, due - time.monotonic()))
+                sink.sendall(data)
         _hang_up(sink)
         self._peers.discard(sink)
         sink.close()

@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from benchmarks.llama_cpp import LlamaCpp
+from benchmarks.timing import generate
 from draftwire import Client
-from draftwire_cli.evaluate.measure import generate
 from draftwire_cli.pair import Service, free_address
 from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_serving.config import DraftConfig, VerifierConfig
 
+_PACKAGE_FOLDERS = ("cli", "common", "draft_service", "hip_ext", "verifier_service")
+
 
 @dataclass(frozen=True)
 class Rig:
+    """The models and prompts of a run. It starts services, each through the command `launcher`."""
+
     target_model: str
     draft_model: str
     questions: Sequence[str]
     llama_cpp: LlamaCpp | None
+    other_checkout: Path | None = None
     launcher: Sequence[str] = ()
+
+    def from_checkout(self, folder: Path) -> Rig:
+        """Returns a rig whose services run the code in `folder`.
+
+        Their settings travel in `DRAFTWIRE_*` variables, which every version reads.
+        """
+        path = os.pathsep.join(str(folder / name) for name in _PACKAGE_FOLDERS)
+        return replace(self, launcher=(*self.launcher, "env", f"PYTHONPATH={path}"))
 
     def _pinned(self, core: int | None) -> list[str]:
         return [*self.launcher, *(() if core is None else ("taskset", "--cpu-list", str(core)))]
@@ -35,7 +49,7 @@ class Rig:
         return [render(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
 
     def long_text(self, length: int, offset: int = 0) -> list[int]:
-        """The prompts end to end, repeated as needed."""
+        """Returns `length` ids of the prompts laid end to end, and repeated as needed."""
         ids = [token for prompt in self.prompts for token in prompt]
         return [ids[(offset + index) % len(ids)] for index in range(length)]
 
@@ -52,7 +66,7 @@ class Rig:
     def client(
         self, verifier_address: str, core: int | None = None, **flags: Any
     ) -> Iterator[Client]:
-        """A client of a new draft service."""
+        """Starts a draft service with these flags, and yields a client of it."""
         settings: dict[str, Any] = {"draft_model": self.draft_model, **flags}
         config = DraftConfig(verifier_address=verifier_address, listen=free_address(), **settings)
         with Service(config, "warning", launcher=self._pinned(core)) as service:
@@ -68,6 +82,6 @@ class Rig:
 
 
 def memory_gib(service: Service, field: str) -> float:
-    """VmHWM is the peak resident size since the process began, and VmRSS the current one."""
+    """Returns a process's resident size: its peak for "VmHWM", and its present one for "VmRSS"."""
     lines = Path(f"/proc/{service.process.pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 2**20

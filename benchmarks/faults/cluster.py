@@ -21,6 +21,7 @@ from draftwire_serving.config import DraftConfig, VerifierConfig
 ALPHABET = string.ascii_letters + "éß水火🙂🙃 \n"
 FAULTS = ("kill", "freeze", "drain", "cut off")
 STALL_SECONDS = 4.0
+# These gauges must be zero when a service is idle.
 _HELD = (
     "draftwire_kv_cache_usage",
     "draftwire_draft_cache_usage",
@@ -32,7 +33,7 @@ _HELD = (
 
 @torch.no_grad()
 def save_pair(target: Path, draft: Path) -> None:
-    """A random Llama over bytes, so that characters span tokens, and a blurred copy as its draft."""
+    """Saves a random Llama over bytes, so that characters span tokens, and a noisy copy as its draft."""
     pieces = [f"<0x{byte:02X}>" for byte in sorted(set(ALPHABET.encode()))]
     backend = Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, [], byte_fallback=True))
     backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
@@ -50,8 +51,11 @@ def save_pair(target: Path, draft: Path) -> None:
 
 
 class Node:
+    """One service's process and the network before it, which can suffer a fault and be healed."""
+
     def __init__(self, config: VerifierConfig | DraftConfig, stack: ExitStack) -> None:
-        self._config, self._process = config, stack.enter_context(ExitStack())
+        self._config = config
+        self._process = stack.enter_context(ExitStack())
         self.network = stack.enter_context(Proxy(config.listen))
         self._start()
         stack.callback(lambda: self.service.process.send_signal(signal.SIGCONT))
@@ -83,7 +87,8 @@ class Cluster:
     """Two verifiers with small caches, so that they also preempt, and two draft services."""
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
-        target, draft = folder / "target", folder / "draft"
+        target = folder / "target"
+        draft = folder / "draft"
         save_pair(target, draft)
 
         def shared() -> dict[str, Any]:

@@ -20,18 +20,25 @@ from benchmarks.rig import memory_gib
 from draftwire import Client, GenerateRequest, Reply, build_request
 
 ROUND_SIZE = 20
+# A generation that takes more seconds than this counts as hung.
 _DEADLINE = 120
+# After warming up, the allocator's own noise stays under this factor.
 _MEMORY_GROWTH = 1.03
 
 
 @dataclass
 class Report:
+    """What happened over all rounds."""
+
     outcomes: Counter[str] = field(default_factory=Counter)
     faults: Counter[str] = field(default_factory=Counter)
-    failovers: int = 0  # in calls that finished
-    resumed: int = 0  # generations that their client took to another draft service
+    # The changes of verifier, in the calls that finished.
+    failovers: int = 0
+    # The generations that their client took to another draft service.
+    resumed: int = 0
     leaks: list[str] = field(default_factory=list)
-    memory_mib: dict[str, list[int]] = field(default_factory=dict)  # after each round
+    # Each service's resident size after each round.
+    memory_mib: dict[str, list[int]] = field(default_factory=dict)
 
     def problems(self) -> list[str]:
         found = [f"{count} {name}" for name, count in self.outcomes.items() if name != "right"]
@@ -69,12 +76,17 @@ def random_request(rng: random.Random) -> GenerateRequest:
 
 
 class Round:
+    """A batch of random requests, run once undisturbed and once through faults."""
+
     def __init__(self, client: Client, rng: random.Random, report: Report) -> None:
-        self._client, self._rng, self._report = client, rng, report
+        self._client = client
+        self._rng = rng
+        self._report = report
         self._requests = [random_request(rng) for _ in range(ROUND_SIZE)]
         self._tokens = 0
 
     def _stream(self, request: GenerateRequest) -> Reply | str:
+        """Returns the reply, or in words how the generation failed."""
         responses = []
         try:
             for response in self._client.stream(request, timeout=_DEADLINE):
@@ -85,9 +97,8 @@ class Round:
             return "hung" if hung else f"lost to {error.code().name} ({error.details()})"
         reply = Reply.join(responses)
         # A resumed call counts only its own passes.
-        self._report.resumed += reply.finish.target_passes < sum(
-            bool(r.token_ids) for r in responses
-        )
+        passes = sum(bool(response.token_ids) for response in responses)
+        self._report.resumed += reply.finish.target_passes < passes
         return reply
 
     def play(self, faults: list[tuple[Node, str]]) -> None:
@@ -117,10 +128,13 @@ def _essence(reply: Reply) -> tuple[object, ...]:
 
 
 def run(rounds: int, seed: int, log: Callable[[str], None]) -> Report:
-    """Every four rounds have each fault once for each service. The first verifier and the first
-    draft service are only frozen and cut off, so that their memory can be followed throughout.
+    """Plays the rounds. Every four of them have each fault once for each service.
+
+    The first verifier and the first draft service are only frozen and cut off, so that their memory
+    can be followed throughout.
     """
-    rng, report = random.Random(seed), Report()
+    rng = random.Random(seed)
+    report = Report()
     with ExitStack() as stack:
         cluster = Cluster(Path(stack.enter_context(tempfile.TemporaryDirectory())), stack)
         client = stack.enter_context(Client(cluster.address, stall_timeout=STALL_SECONDS))

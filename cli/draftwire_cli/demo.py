@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import time
-from dataclasses import dataclass
+from functools import partial
 
 import click
 import grpc
@@ -11,36 +10,38 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from draftwire import Client, Prompt, Reply
+from draftwire import Client, GenerateResponse, Prompt
+from draftwire_cli.evaluate import measure
+from draftwire_cli.evaluate.measure import Timing, decode_rate
 from draftwire_cli.generate import failure
 from draftwire_cli.pair import Pair
-from draftwire_cli.terminal import INFO_LINE, printable
+from draftwire_cli.service_logs import LogEntry
+from draftwire_cli.terminal import printable
 
-_ACCEPTED, _CORRECTED = "green", "bold magenta"
-
-
-@dataclass(frozen=True)
-class Run:
-    reply: Reply
-    tokens_per_second: float | None  # from the first token on; None if that was the only pass
+_ACCEPTED_STYLE = "green"
+_CORRECTED_STYLE = "bold magenta"
 
 
 class Demo:
+    """Starts a pair, streams one reply with speculation and without, and compares the two."""
+
     def __init__(self) -> None:
         self._console = Console(highlight=False, soft_wrap=True)
         self._status = self._console.status("Starting the services")
         self._ready = False
 
     def log(self, line: str) -> None:
-        """Shows a service's progress in one line, and anything worse in full."""
-        if not (info := INFO_LINE.fullmatch(line)):
-            self._console.print(Text(printable(line), "yellow"))
+        """Shows a line of a service's JSON log: progress in the status line, and problems in full."""
+        entry = LogEntry.parse(line)
+        message = printable(entry.message)
+        if not entry.is_progress:
+            self._console.print(Text(message, "yellow"))
         elif self._ready:
             return
         elif self._console.is_terminal:
-            self._status.update(Text(info[1]))
+            self._status.update(Text(message))
         else:
-            self._console.print(Text(info[1]))
+            self._console.print(Text(message))
 
     def run(self, pair: Pair, question: str, max_tokens: int) -> None:
         has_template = self._download(pair)
@@ -54,9 +55,9 @@ class Demo:
                 self._console.print(Text.assemble(("\nPrompt: ", "bold"), printable(question)))
                 with Client(pair.draft.address) as client:
                     legend = (
-                        ("accepted guesses", _ACCEPTED),
+                        ("accepted guesses", _ACCEPTED_STYLE),
                         ", ",
-                        ("the target's own tokens", _CORRECTED),
+                        ("the target's own tokens", _CORRECTED_STYLE),
                     )
                     self._console.print(Text.assemble(("\nSpeculative: ", "bold"), *legend))
                     speculative = self._stream(client, prompt, max_tokens, plain=False)
@@ -67,7 +68,10 @@ class Demo:
         self._compare(speculative, plain)
 
     def _download(self, pair: Pair) -> bool:
-        """Here and not in the services, so that progress shows. Returns whether the target can chat."""
+        """Fetches the checkpoints, and returns whether the target has a chat template.
+
+        The services could fetch them too, but the user would not see the progress.
+        """
         self._console.print(Text(f"Fetching {' and '.join(name for name, _ in pair.models)}"))
         from draftwire_engine.loading.checkpoint import Checkpoint
 
@@ -87,50 +91,48 @@ class Demo:
             f"(kernels: {runtime.kernels}, acceptance: {runtime.acceptance_backend})."
         )
 
-    def _stream(self, client: Client, prompt: Prompt, max_tokens: int, plain: bool) -> Run:
-        responses, times = [], []
-        window = 0 if plain else None
-        for response in client.stream(
-            prompt, temperature=0, max_tokens=max_tokens, max_draft_tokens=window
-        ):
-            responses.append(response)
-            if response.token_ids:
-                times.append(time.perf_counter())
-            text, split = response.text.encode(), response.accepted_text_bytes
-            accepted, own = printable(text[:split].decode()), printable(text[split:].decode())
-            self._console.print(
-                Text.assemble((accepted, _ACCEPTED), (own, "" if plain else _CORRECTED)), end=""
-            )
+    def _stream(self, client: Client, prompt: Prompt, max_tokens: int, plain: bool) -> Timing:
+        timing = measure.generate(
+            client,
+            prompt,
+            on_response=partial(self._show, "" if plain else _CORRECTED_STYLE),
+            temperature=0,
+            max_tokens=max_tokens,
+            max_draft_tokens=0 if plain else None,
+        )
         self._console.print()
-        later_tokens = sum(len(response.token_ids) for response in responses[2:])
-        return Run(
-            Reply.join(responses), later_tokens / (times[-1] - times[0]) if later_tokens else None
+        return timing
+
+    def _show(self, corrected_style: str, response: GenerateResponse) -> None:
+        text = response.text.encode()
+        accepted = printable(text[: response.accepted_text_bytes].decode())
+        corrected = printable(text[response.accepted_text_bytes :].decode())
+        self._console.print(
+            Text.assemble((accepted, _ACCEPTED_STYLE), (corrected, corrected_style)), end=""
         )
 
-    def _compare(self, speculative: Run, plain: Run) -> None:
+    def _compare(self, speculative: Timing, plain: Timing) -> None:
         table = Table("", "tokens", "target passes", "guesses accepted", "tokens/s", box=None)
-        for name, run in (("speculative", speculative), ("plain", plain)):
-            usage, rate = run.reply.finish, run.tokens_per_second
-            guesses = (
-                f"{usage.accepted_tokens} of {usage.drafted_tokens}"
-                if usage.drafted_tokens
-                else "-"
-            )
+        for name, timing in (("speculative", speculative), ("plain", plain)):
+            (usage,) = timing.finishes
+            rate = decode_rate([timing])
             table.add_row(
                 name,
                 str(usage.output_tokens),
                 str(usage.target_passes),
-                guesses,
+                f"{usage.accepted_tokens} of {usage.drafted_tokens}"
+                if usage.drafted_tokens
+                else "-",
                 f"{rate:.1f}" if rate else "-",
             )
         self._console.print()
         self._console.print(table, soft_wrap=False)
-        if speculative.tokens_per_second and plain.tokens_per_second:
-            ratio = speculative.tokens_per_second / plain.tokens_per_second
+        ratio, _ = measure.speed_up([(speculative, plain)]) or (None, None)
+        if ratio:
             self._console.print(
                 f"\nSpeculative decoding ran at [bold]{ratio:.2f} times[/] the speed of plain."
             )
-        if speculative.reply.token_ids != plain.reply.token_ids:
+        if speculative.outputs != plain.outputs:
             raise click.ClickException(
                 "the two texts differ; in 16 bits, rounding can flip a near-tie"
             )

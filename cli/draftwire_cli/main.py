@@ -116,4 +116,4 @@ def demo(prompt: str, max_tokens: int, **values: Any) -> None:
     process.exit_on_signals(status=130)
     show = Demo()
     configs = pair_configs({**values, "listen": free_address(), "grace_period": 0})
-    show.run(Pair(*configs, on_log=show.log), prompt, max_tokens)
+    show.run(Pair(*configs, log_format="json", on_log=show.log), prompt, max_tokens)

@@ -2,7 +2,6 @@
 
 import re
 
-INFO_LINE = re.compile(r"\S+ \S+ INFO \S+: (.*)")  # of a service's log
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

@@ -2,9 +2,10 @@
 
 from benchmarks.figures import against_plain
 from benchmarks.proxy import Proxy
+from benchmarks.timing import interleave
 from draftwire import AsyncClient
 from draftwire.v1.generation_pb2 import GenerationFinish
-from draftwire_cli.evaluate.measure import Timing, interleave
+from draftwire_cli.evaluate.measure import Timing
 from tests.support.tiny import PROMPT
 
 

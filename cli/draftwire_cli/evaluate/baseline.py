@@ -1,87 +1,93 @@
-"""Any OpenAI-compatible server as a side, timed as our own sides are."""
+"""Times any OpenAI-compatible server from the client's side, as our own services are timed."""
 
 from __future__ import annotations
 
-import http.client
 import json
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+import httpx2
+
 from draftwire import GenerateResponse
+from draftwire_cli.evaluate.http import http_client
 from draftwire_cli.evaluate.measure import Timing, token_seconds
 
-_TIMEOUT = 600
-_NEUTRAL = {
-    "top_k": -1,
-    "min_p": 0,
-    "repetition_penalty": 1,
-}  # not OpenAI's, but servers default them
+# A loaded server on a CPU can take minutes over a long prompt.
+_TIMEOUT_SECONDS = 600
+_QUOTED_ERROR_BYTES = 300
+# These are not OpenAI's, but servers apply them by default, so we turn them off where we can.
+_NEUTRAL_SAMPLING = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
+# Reading a reply of an unexpected shape raises one of these.
+_SHAPE_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class BaselineError(Exception):
+    """The baseline cannot be measured. `status` is the HTTP status, if it refused a request."""
+
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
 
 
+def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Splits at newlines alone. `iter_lines` also splits at U+2028, which JSON strings may hold."""
+    unfinished = b""
+    for chunk in chunks:
+        *lines, unfinished = (unfinished + chunk).split(b"\n")
+        yield from lines
+    yield unfinished
+
+
 class Server:
+    """An HTTP server's base URL and API key."""
+
     def __init__(self, url: str, token: str | None = None) -> None:
-        self._url = urlsplit(url)
-        if (
-            self._url.scheme not in ("http", "https")
-            or not self._url.hostname
-            or self._url.username
-        ):
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
             raise BaselineError("it must be an http:// or https:// URL, with no password in it")
-        self._headers = {"content-type": "application/json"}
-        if token:
-            self._headers["authorization"] = f"Bearer {token}"
+        prefix = parts.path.rstrip("/").removesuffix("/v1")
+        self._base_url = f"{parts.scheme}://{parts.netloc}{prefix}"
+        self._headers = {"authorization": f"Bearer {token}"} if token else {}
+        self._client = http_client()
 
     @contextmanager
-    def open(
-        self, route: str, body: Mapping[str, Any] | None = None
-    ) -> Iterator[http.client.HTTPResponse]:
-        """What goes wrong in the block, a reply of the wrong shape included, is a `BaselineError`."""
-        url = self._url
-        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+    def open(self, route: str, body: Mapping[str, Any] | None = None) -> Iterator[Iterator[bytes]]:
+        """Sends a POST with `body`, or else a GET, and yields the reply's lines as they arrive.
+
+        Whatever goes wrong in the block, including a reply of the wrong shape, is a `BaselineError`.
+        """
         try:
-            with closing(kind(url.netloc, timeout=_TIMEOUT)) as connection:
-                path = url.path.rstrip("/").removesuffix("/v1") + route
-                connection.request(
-                    "POST" if body else "GET",
-                    path,
-                    json.dumps(body) if body else None,
-                    self._headers,
-                )
-                if (response := connection.getresponse()).status != 200:
-                    raise BaselineError(
-                        f"{route}: status {response.status}, {response.read(300).decode(errors='replace')}",
-                        response.status,
-                    )
-                yield response
-        except (
-            AttributeError,
-            LookupError,
-            OSError,
-            TypeError,
-            ValueError,
-            http.client.HTTPException,
-        ) as error:
+            with self._client.stream(
+                "POST" if body else "GET",
+                self._base_url + route,
+                json=body,
+                headers=self._headers,
+                timeout=_TIMEOUT_SECONDS,
+            ) as response:
+                status = response.status_code
+                if status != 200:
+                    start = next(response.iter_bytes(_QUOTED_ERROR_BYTES), b"")
+                    quoted = start.decode(errors="replace")
+                    raise BaselineError(f"{route}: status {status}, {quoted}", status)
+                yield _lines(response.iter_bytes())
+        except (httpx2.HTTPError, httpx2.InvalidURL, OSError, *_SHAPE_ERRORS) as error:
             raise BaselineError(f"{route}: {type(error).__name__}: {error}") from error
 
 
-def events(response: http.client.HTTPResponse) -> Iterator[tuple[float, Any]]:
-    """Each server-sent event, with the time that it came."""
-    for line in response:
-        if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-            yield time.perf_counter(), json.loads(line[5:])
+def events(lines: Iterable[bytes]) -> Iterator[tuple[float, Any]]:
+    """Yields the arrival time and the JSON of each server-sent event."""
+    for line in lines:
+        name, _, data = line.partition(b":")
+        if name == b"data" and data.strip() != b"[DONE]":
+            yield time.perf_counter(), json.loads(data)
 
 
-def _tokens_so_far(event: Mapping[str, Any], delta: Mapping[str, Any]) -> int:
-    """At a reply's first chunk. A server holds back the tokens that open a call."""
+def _tokens_in_first_chunk(event: Mapping[str, Any], delta: Mapping[str, Any]) -> int:
+    """Returns how many tokens a reply began with. Servers hold back those that open a tool call."""
     if count := (event.get("usage") or {}).get("completion_tokens"):
         return int(count)
     if delta.get("tool_calls"):
@@ -91,22 +97,82 @@ def _tokens_so_far(event: Mapping[str, Any], delta: Mapping[str, Any]) -> int:
     return 1
 
 
+def _text_of(delta: Mapping[str, Any]) -> str:
+    """Returns all that a chunk says: its reasoning, its content and its calls."""
+    parts = [delta.get("reasoning") or delta.get("reasoning_content"), delta.get("content")]
+    for call in delta.get("tool_calls") or ():
+        function = call.get("function") or {}
+        parts += [function.get("name"), function.get("arguments")]
+    return "".join(filter(None, parts))
+
+
+@dataclass
+class _StreamedReply:
+    """Collects the text and the arrival times of one reply's events."""
+
+    sent: float
+    text: str = ""
+    arrivals: list[float] = field(default_factory=list)
+    first_tokens: int = 1
+    # The latest value of each of the events' fields, such as "usage".
+    latest: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, arrival: float, event: Mapping[str, Any]) -> None:
+        self.latest |= {key: value for key, value in event.items() if value}
+        for choice in event.get("choices") or ():
+            delta = choice.get("delta") or {"content": choice.get("text")}
+            self.text += _text_of(delta)
+            has_content = any(value for key, value in delta.items() if key != "role")
+            # EOS is counted in the usage and has no text, so its time comes with the finish.
+            if has_content or choice.get("finish_reason") == "stop":
+                if not self.arrivals:
+                    self.first_tokens = _tokens_in_first_chunk(event, delta)
+                self.arrivals.append(arrival)
+
+    def timing(self) -> Timing:
+        usage = self.latest["usage"]
+        later_tokens = usage["completion_tokens"] - self.first_tokens
+        seconds = []
+        if later_tokens > 0:
+            # The API does not say how many tokens a chunk has, so each gets the mean.
+            chunks_per_token = (len(self.arrivals) - 1) / later_tokens
+            waits = token_seconds((arrival, 1) for arrival in self.arrivals)
+            seconds = [wait * chunks_per_token for wait in waits]
+        # llama.cpp's server reports its own decoding time.
+        reported_ms = self.latest.get("timings", {}).get("predicted_ms")
+        return Timing(
+            prompt_tokens=usage["prompt_tokens"],
+            outputs=[],
+            sent=self.sent,
+            first_token=self.arrivals[0],
+            last_token=self.arrivals[-1],
+            later_tokens=later_tokens,
+            token_seconds=seconds,
+            responses=[GenerateResponse(text=self.text)],
+            reported_seconds=reported_ms and reported_ms / 1e3,
+        )
+
+
 class Baseline:
+    """One model on another server. `is_neutral` is False if the server refuses vLLM's fields."""
+
     def __init__(self, server: Server, model: str | None) -> None:
         self._server = server
-        if model is None:
-            with server.open("/v1/models") as response:
-                names = [own["id"] for own in json.load(response)["data"]]
-            if len(names) != 1:
-                raise BaselineError(
-                    f"it serves {len(names)} models; name one with --baseline-model"
-                )
-        self.model: str = model or names[0]
-        self.is_neutral, self._has_answered = True, False
+        self.model = model or self._only_model()
+        self.is_neutral = True
+        self._has_answered = False
+
+    def _only_model(self) -> str:
+        with self._server.open("/v1/models") as lines:
+            names: list[str] = [card["id"] for card in json.loads(b"".join(lines))["data"]]
+        if len(names) != 1:
+            raise BaselineError(f"it serves {len(names)} models; name one with --baseline-model")
+        return names[0]
 
     def generate(self, body: Mapping[str, Any]) -> Timing:
+        """Times one request. If the very first is refused, it is tried with OpenAI's fields alone."""
         try:
-            timing = self._generate({**body, **_NEUTRAL} if self.is_neutral else body)
+            timing = self._generate({**body, **_NEUTRAL_SAMPLING} if self.is_neutral else body)
         except BaselineError as error:
             if self._has_answered or error.status not in (400, 422):
                 raise
@@ -117,55 +183,16 @@ class Baseline:
 
     def _generate(self, body: Mapping[str, Any]) -> Timing:
         route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        usage = {"include_usage": True} | (
-            {"continuous_usage_stats": True} if self.is_neutral else {}
-        )
-        streamed = {"model": self.model, "stream": True, "stream_options": usage}
-        first_tokens = 1
-        times, texts, last, sent = list[float](), [], dict[str, Any](), time.perf_counter()
-        with self._server.open(route, {**body, **streamed}) as response:
-            for at, event in events(response):
+        stream_options = {"include_usage": True}
+        if self.is_neutral:
+            stream_options["continuous_usage_stats"] = True
+        body = {**body, "model": self.model, "stream": True, "stream_options": stream_options}
+        reply = _StreamedReply(sent=time.perf_counter())
+        with self._server.open(route, body) as lines:
+            for arrival, event in events(lines):
                 if "error" in event:
                     raise BaselineError(f"{route}: {event['error']}")
-                last |= {key: value for key, value in event.items() if value}
-                for choice in event.get("choices") or ():
-                    delta = choice.get("delta") or {"content": choice.get("text")}
-                    calls = (own.get("function") or {} for own in delta.get("tool_calls") or ())
-                    texts += [
-                        delta.get("reasoning") or delta.get("reasoning_content"),
-                        delta.get("content"),
-                    ]
-                    texts += [call.get(part) for call in calls for part in ("name", "arguments")]
-                    # EOS is counted in the usage and has no text, so its time comes with the finish.
-                    if (
-                        any(delta[key] for key in delta if key != "role")
-                        or choice.get("finish_reason") == "stop"
-                    ):
-                        first_tokens = first_tokens if times else _tokens_so_far(event, delta)
-                        times.append(at)
-            if not (times and "usage" in last):
+                reply.add(arrival, event)
+            if not (reply.arrivals and "usage" in reply.latest):
                 raise BaselineError(f"{route}: its stream had no tokens or no usage")
-            later, own_ms = (
-                last["usage"]["completion_tokens"] - first_tokens,
-                last.get("timings", {}).get("predicted_ms"),
-            )
-            prompt_tokens = last["usage"]["prompt_tokens"]
-        # The API does not say how many tokens a chunk has, so each gets the mean.
-        seconds = [
-            wait * (len(times) - 1) / later
-            for wait in token_seconds((at, 1) for at in times)
-            if later > 0
-        ]
-        reply = [GenerateResponse(text="".join(filter(None, texts)))]
-        return Timing(
-            prompt_tokens,
-            [],
-            sent,
-            times[0],
-            times[-1],
-            later,
-            [],
-            seconds,
-            reply,
-            own_ms and own_ms / 1e3,
-        )
+            return reply.timing()

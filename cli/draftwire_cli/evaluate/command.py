@@ -1,4 +1,4 @@
-"""The command: its flags, its progress, and what it writes."""
+"""The flags of `draftwire evaluate`, and the checks of how they combine."""
 
 from __future__ import annotations
 
@@ -15,22 +15,36 @@ from draftwire_cli import flags
 from draftwire_cli.generate import take_credentials
 
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
+# The flags that apply with --address. The others configure services that we start ourselves.
 _WITH_A_DEPLOYMENT = {
-    *("address", "prompts", "max_prompts", "raw", "temperature", "max_tokens", "concurrency"),
-    *("baseline_url", "baseline_model", "baseline_token", "json_path", "html", "min_speedup"),
+    "address",
+    "baseline_model",
+    "baseline_token",
+    "baseline_url",
+    "concurrency",
+    "html",
+    "json_path",
+    "max_prompts",
+    "max_tokens",
+    "min_speedup",
+    "prompts",
+    "raw",
+    "temperature",
 }
 
 
 def _levels(text: str) -> list[int]:
-    levels = sorted({int(own) for own in text.split(",")})
+    """Parses --concurrency. One stream is always measured, so it is left out."""
+    levels = sorted({int(level) for level in text.split(",")})
     if not 1 <= levels[0] <= levels[-1] <= 256:
         raise ValueError("each must be from 1 to 256")
     return [level for level in levels if level > 1]
 
 
 def _check_flags(context: click.Context, values: dict[str, Any], access: set[str]) -> None:
+    """Refuses flags that would have no effect, and outputs that cannot be written."""
     given = {
-        own for own in values if context.get_parameter_source(own) == ParameterSource.COMMANDLINE
+        name for name in values if context.get_parameter_source(name) == ParameterSource.COMMANDLINE
     }
     if bool(values["address"]) == bool(values["target_model"]):
         raise click.UsageError("give --target-model, or the --address of a deployment")

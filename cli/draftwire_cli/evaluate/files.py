@@ -28,17 +28,25 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+# The first bytes of zip (xlsx), OLE (xls), Parquet and gzip files.
+_BINARY_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b")
 _DELIMITERS = (",", ";", "\t")
-_HEADER_WITHIN = 10  # rows that have anything in them
-_BLANK = re.compile(r"[\s\ufeff]*")  # joined files have a byte-order mark at each seam
+# A table's header may follow a title, but must be among this many rows that are not blank.
+_HEADER_WITHIN = 10
+# Files that were joined have a byte-order mark at each seam.
+_BLANK = re.compile(r"[\s\ufeff]*")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
+# A JSON file may be one object that holds its records under one of these names.
+_LIST_NAMES = ("prompts", "requests", "data")
 
-Records = Iterator[tuple[int, Any]]  # each with the line that it starts on
+# Each record and each row comes with the line that it starts on.
+Records = Iterator[tuple[int, Any]]
 Rows = list[tuple[int, list[str]]]
 
 
 def _decode(data: bytes) -> str:
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b")):
+    """Returns a file's text with plain newlines, in whichever Unicode encoding it was saved."""
+    if data.startswith(_BINARY_SIGNATURES):
         raise PromptsError(None, "it is a workbook or an archive; save it as CSV or JSON Lines")
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     if encoding == "utf-8-sig" and b"\0" in data[:2]:
@@ -59,10 +67,17 @@ def _decode(data: bytes) -> str:
 def _values(
     text: str, start: int, end: int, gap: re.Pattern[str]
 ) -> Iterator[tuple[int, int, Any]]:
-    """JSON values one after another, each with its line and its offset."""
-    decoder, line, counted = json.JSONDecoder(), 1, 0
-    while (start := (skipped.end() if (skipped := gap.match(text, start)) else start)) < end:
-        line, counted = line + text.count("\n", counted, start), start
+    """Yields the line, offset and value of each JSON value in a range, skipping `gap` between them."""
+    decoder = json.JSONDecoder()
+    line = 1
+    counted = 0
+    while True:
+        if skipped := gap.match(text, start):
+            start = skipped.end()
+        if start >= end:
+            return
+        line += text.count("\n", counted, start)
+        counted = start
         try:
             value, after = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -75,28 +90,29 @@ def _values(
 
 
 def _json_records(text: str) -> Records:
+    """Reads JSON Lines, a JSON array, or an object that holds a list of records."""
     values = list(_values(text, 0, len(text), _BLANK))
     if len(values) == 1:
         line, start, whole = values[0]
         if isinstance(whole, list) and not any(
-            isinstance(own, dict) and "role" in own for own in whole
+            isinstance(item, dict) and "role" in item for item in whole
         ):
             values = list(_values(text, start + 1, text.rindex("]"), _BETWEEN_ITEMS))
         elif isinstance(whole, dict):
-            lists = [
-                own for key, own in whole.items() if name_of(key) in ("prompts", "requests", "data")
-            ]
+            lists = [value for key, value in whole.items() if name_of(key) in _LIST_NAMES]
             if len(lists) == 1 and isinstance(lists[0], list):
                 values = [(line, start, item) for item in lists[0]]
     return ((line, value) for line, _, value in values)
 
 
 def _rows(text: str, delimiter: str, strict: bool) -> Rows:
+    """Returns the rows that are not blank, without their trailing empty cells."""
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     reader = csv.reader(
         io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict
     )
-    rows, line = [], 1
+    rows = []
+    line = 1
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
@@ -111,27 +127,24 @@ def _rows(text: str, delimiter: str, strict: bool) -> Rows:
 
 
 def _find_header(text: str, delimiters: tuple[str, ...]) -> tuple[str, int] | None:
-    """The delimiter and the line of the widest early row that names a prompt column."""
+    """Returns the delimiter and the line of the widest early row that names a prompt column."""
     candidates = []
     for preference, delimiter in enumerate(delimiters):
         rows = _rows(text, delimiter, strict=False)
         for line, cells in rows[:_HEADER_WITHIN]:
             if any(name_of(cell) in TEXT_NAMES for cell in cells):
                 # With one column, the right delimiter is the one that leaves every row whole.
-                overflow = sum(len(own) > len(cells) for at, own in rows if at > line)
+                overflow = sum(len(row) > len(cells) for row_line, row in rows if row_line > line)
                 is_title = cells == rows[0][1] and len(cells) == 1 and overflow > 0
                 width = 0 if is_title else sum(map(bool, cells))
-                candidates.append(
-                    (
-                        (overflow > len(rows) / 2, -width, overflow, line, preference),
-                        delimiter,
-                        line,
-                    )
-                )
+                mostly_overflows = overflow > len(rows) / 2
+                rank = (mostly_overflows, -width, overflow, line, preference)
+                candidates.append((rank, delimiter, line))
     return min(candidates)[1:] if candidates else None
 
 
 def _table_records(text: str, delimiter: str, header_line: int) -> Records:
+    """Reads the rows under a header as records."""
     (_, header), *rows = (
         row for row in _rows(text, delimiter, strict=True) if row[0] >= header_line
     )
@@ -142,31 +155,33 @@ def _table_records(text: str, delimiter: str, header_line: int) -> Records:
             raise PromptsError(
                 line, f"it has {len(cells)} cells under {len(header)} columns; quote the text"
             )
-        if list(map(name_of, cells)) == names:  # two exports, one after the other
+        # Two exports were joined, so the header comes again.
+        if list(map(name_of, cells)) == names:
             continue
         if len(cells) <= column or not cells[column]:
             raise PromptsError(line, f'its "{header[column]}" cell is empty')
-        yield (
-            line,
-            {n: own for n, own in zip(names, cells, strict=False) if n in COLUMN_NAMES and own},
-        )
+        named_cells = zip(names, cells, strict=False)
+        yield line, {name: cell for name, cell in named_cells if name in COLUMN_NAMES and cell}
 
 
 def _heads_a_table(text: str, delimiter: str, line: int) -> bool:
-    """In a file that may be plain text, where a prompt may be one word or have commas."""
+    """Returns whether `line` is a table's header, in a file that could also be plain text."""
     if delimiter == "\t" and "\t" in text:
         return True
     rows = _rows(text, delimiter, strict=False)
-    (first_line, first), widths = rows[0], {len(cells) for _, cells in rows[1:]}
+    first_line, first = rows[0]
+    widths = {len(cells) for _, cells in rows[1:]}
     return line == first_line and len(first) > 1 and len(first) in widths
 
 
 def _records(text: str, suffix: str) -> Records:
+    """Reads the text as JSON, as a table, or else as one prompt on each line."""
     is_table = suffix in (".csv", ".tsv", ".tab")
     looks_like_json = re.match(r'[\s\ufeff]*(\{\s*"|\[\s*[{"\[])', text) and not is_table
     if suffix in (".json", ".jsonl", ".ndjson") or looks_like_json:
         return _json_records(text)
-    stated = re.match(r"sep=(.)\n", text)  # Excel's own hint
+    # Excel can state the delimiter on the first line.
+    stated = re.match(r"sep=(.)\n", text)
     header = _find_header(text, (stated[1],) if stated else _DELIMITERS)
     if header and (is_table or stated or _heads_a_table(text, *header)):
         return _table_records(text, *header)
@@ -174,16 +189,21 @@ def _records(text: str, suffix: str) -> Records:
         raise PromptsError(
             1, f"no column is called {', '.join(TEXT_NAMES[:-1])} or {TEXT_NAMES[-1]}"
         )
-    lines = [(n, own.strip()) for n, own in enumerate(text.split("\n"), start=1) if own.strip()]
+    lines = [
+        (number, line.strip())
+        for number, line in enumerate(text.split("\n"), start=1)
+        if line.strip()
+    ]
     return iter(lines[1:] if lines and name_of(lines[0][1]) == "prompt" else lines)
 
 
 def read_samples(path: Path) -> list[Sample]:
-    """Raises `PromptsError` at the first thing that is wrong or ambiguous."""
+    """Returns a file's prompts. Raises `PromptsError` at the first thing that is wrong or ambiguous."""
     try:
         text = _decode(path.read_bytes())
     except OSError as error:
         raise PromptsError(None, str(error)) from None
-    if not (samples := [sample_from(*record) for record in _records(text, path.suffix.lower())]):
+    samples = [sample_from(line, record) for line, record in _records(text, path.suffix.lower())]
+    if not samples:
         raise PromptsError(None, "it has no prompts")
     return samples

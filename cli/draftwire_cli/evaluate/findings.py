@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from draftwire_cli.evaluate.measure import Timing, decode_rate, quantile, speed_up
 from draftwire_cli.evaluate.sides import BASELINE, DEPLOYED, LOOKUP, PLAIN
 from draftwire_cli.evaluate.trial import Divergence, Trial
 
-WORTHWHILE = 1.1  # a smaller gain is too near this kind of measurement's noise to pay for a service
+# A smaller gain is too near the noise of this kind of measurement to pay for a second service.
+WORTHWHILE = 1.1
+# Acceptance is reported for this many depths of a window.
 _POSITIONS = 8
-# Two steps of bfloat16 at the size of a large logit, and far more than float32's.
+# The largest gap between two tokens' scores that rounding can flip, by dtype. For bfloat16 it is two
+# steps at the size of a large logit. A deployment's dtype is unknown, so it gets the widest.
 _ROUNDING_MARGINS = {"float32": 1e-3, "": 0.25, "bfloat16": 0.25, "float16": 0.04}
 
 
 @dataclass(frozen=True)
 class Category:
+    """One side's figures on the prompts of one category."""
+
     prompts: int
     speed_up: float | None
     acceptance: float | None
@@ -26,31 +31,42 @@ class Category:
 
 @dataclass
 class Side:
+    """The figures and the verdict for one of the things that are compared."""
+
     name: str
     tokens_per_second: float
-    own_tokens_per_second: float | None  # what another server says of itself
-    first_token_seconds: float  # the median
+    # The rate that another server reports for itself.
+    own_tokens_per_second: float | None
+    # The median time to the first token.
+    first_token_seconds: float
     token_seconds_median: float | None
     token_seconds_p99: float | None
     speed_up: float | None
     speed_up_interval: tuple[float, float] | None
     tokens_per_pass: float | None
-    acceptance: float | None  # of the guesses verified
-    acceptance_by_position: list[float]  # of the windows verified
+    # The share of the verified guesses that were accepted.
+    acceptance: float | None
+    # For each depth, the share of the verified windows that were accepted so far.
+    acceptance_by_position: list[float]
     categories: dict[str, Category]
     added_memory_bytes: float | None
-    throughput: dict[int, float]  # tokens a second, by streams
-    gain_ends_at: int | None  # streams
+    # Tokens a second, by the number of concurrent streams.
+    throughput: dict[int, float]
+    # The fewest streams at which the gain is no longer worthwhile.
+    gain_ends_at: int | None
     equal_replies: int
     replies: int
     divergences: list[Divergence]
-    fault: bool  # a difference that rounding does not explain
+    # Whether a reply differs from plain decoding by more than rounding explains.
+    fault: bool
     pays: bool = False
     verdict: str = ""
 
 
 @dataclass(frozen=True)
 class Findings:
+    """All that a trial found."""
+
     target: str
     runtime: str
     prompts: int
@@ -64,11 +80,11 @@ class Findings:
     notes: list[str]
 
     def passes(self, names: Collection[str], min_speedup: float) -> bool:
-        """A gate of 1 or less asks only that speculation costs little."""
+        """Returns whether a named side meets --min-speedup. At 1 or less, it need not also pay."""
         return any(
-            (own.pays or min_speedup <= 1) and (own.speed_up or 0) >= min_speedup
-            for own in self.sides
-            if own.name in names
+            (side.pays or min_speedup <= 1) and (side.speed_up or 0) >= min_speedup
+            for side in self.sides
+            if side.name in names
         )
 
 
@@ -79,6 +95,7 @@ def _ratio(part: float, whole: float) -> float | None:
 def _pairs(
     trial: Trial, name: str, other: str, category: str | None = None
 ) -> list[tuple[Timing, Timing]]:
+    """Returns two sides' single-stream timings for each prompt, of one category or of all."""
     return [
         (timings[name], timings[other])
         for sample, timings in trial.alone
@@ -87,83 +104,103 @@ def _pairs(
 
 
 def _category(pairs: Sequence[tuple[Timing, Timing]]) -> Category:
-    finishes = [finish for own, _ in pairs for finish in own.finishes]
-    ours, theirs = ([pair[side] for pair in pairs] for side in (0, 1))
+    timings = [timing for timing, _ in pairs]
+    finishes = [finish for timing in timings for finish in timing.finishes]
+    accepted_tokens = sum(finish.accepted_tokens for finish in finishes)
+    drafted_tokens = sum(finish.drafted_tokens for finish in finishes)
+    decoding_passes = sum(finish.target_passes - 1 for finish in finishes)
     return Category(
-        len(pairs),
-        _ratio(decode_rate(ours), decode_rate(theirs)),
-        _ratio(sum(f.accepted_tokens for f in finishes), sum(f.drafted_tokens for f in finishes)),
-        _ratio(sum(own.later_tokens for own in ours), sum(f.target_passes - 1 for f in finishes)),
+        prompts=len(pairs),
+        speed_up=_ratio(decode_rate(timings), decode_rate([plain for _, plain in pairs])),
+        acceptance=_ratio(accepted_tokens, drafted_tokens),
+        tokens_per_pass=_ratio(sum(timing.later_tokens for timing in timings), decoding_passes),
     )
 
 
 def _wording(timing: Timing) -> str:
-    """All that was said, however a server marks and spaces its reasoning and calls."""
+    """Returns a reply's words in a form that does not depend on a server's markers and spacing."""
     parts = (
         response.reasoning
         + response.text
-        + "".join(own.name + own.arguments for own in response.tool_calls)
+        + "".join(call.name + call.arguments for call in response.tool_calls)
         for response in timing.responses
     )
     return re.sub(r"</?think>|\s", "", "".join(parts))
 
 
+def _acceptance_by_position(timings: Sequence[Timing]) -> list[float]:
+    responses = [response for timing in timings for response in timing.responses]
+    lengths = [response.accepted_tokens for response in responses if response.drafted_tokens]
+    if not lengths:
+        return []
+    return [sum(length > depth for length in lengths) / len(lengths) for depth in range(_POSITIONS)]
+
+
+def _gain_ends_at(
+    throughput: Mapping[int, float], plain_throughput: Mapping[int, float]
+) -> int | None:
+    for streams, rate in throughput.items():
+        if rate < WORTHWHILE * plain_throughput[streams]:
+            return streams
+    return None
+
+
 def _side(trial: Trial, name: str) -> Side:
     pairs = _pairs(trial, name, PLAIN)
-    timings, overall = [own for own, _ in pairs], _category(pairs)
-    seconds = [own for timing in timings for own in timing.token_seconds]
-    accepted = [
-        r.accepted_tokens for timing in timings for r in timing.responses if r.drafted_tokens
-    ]
+    timings = [timing for timing, _ in pairs]
+    overall = _category(pairs)
+    seconds = [wait for timing in timings for wait in timing.token_seconds]
     ratio, interval = speed_up(pairs) or (None, None)
-    levels = {1: {name: timings, PLAIN: [own for _, own in pairs]}, **trial.at_once}
-    rates = {
-        n: (decode_rate(own[name]), decode_rate(own[PLAIN]))
-        for n, own in levels.items()
-        if name in own
-    }
-    divergences, limit = trial.divergences.get(name, []), _ROUNDING_MARGINS[trial.sides.dtype]
-    labels = sorted({sample.category for sample, own in trial.alone if name in own} - {""})
-    differing = (
-        sum(_wording(a) != _wording(b) for a, b in pairs) if name == BASELINE else len(divergences)
-    )
+    labels = sorted({sample.category for sample, by_side in trial.alone if name in by_side} - {""})
+
+    throughput = {1: decode_rate(timings)}
+    plain_throughput = {1: decode_rate([plain for _, plain in pairs])}
+    for streams, by_side in trial.at_once.items():
+        if name in by_side:
+            throughput[streams] = decode_rate(by_side[name])
+            plain_throughput[streams] = decode_rate(by_side[PLAIN])
+
+    divergences = trial.divergences.get(name, [])
+    limit = _ROUNDING_MARGINS[trial.sides.dtype]
+    if name == BASELINE:
+        differing = sum(_wording(timing) != _wording(plain) for timing, plain in pairs)
+    else:
+        differing = len(divergences)
+
     return Side(
         name=name,
         tokens_per_second=decode_rate(timings),
         own_tokens_per_second=_ratio(
-            sum(t.later_tokens for t in timings), sum(t.own_seconds or 0 for t in timings)
+            sum(timing.later_tokens for timing in timings),
+            sum(timing.reported_seconds or 0 for timing in timings),
         ),
-        first_token_seconds=quantile([own.first_token - own.sent for own in timings], 0.5),
+        first_token_seconds=quantile([timing.first_token - timing.sent for timing in timings], 0.5),
         token_seconds_median=quantile(seconds, 0.5) if seconds else None,
         token_seconds_p99=quantile(seconds, 0.99) if seconds else None,
         speed_up=ratio,
         speed_up_interval=None if name == PLAIN else interval,
         tokens_per_pass=overall.tokens_per_pass,
         acceptance=overall.acceptance,
-        acceptance_by_position=[
-            sum(own > n for own in accepted) / len(accepted) for n in range(_POSITIONS) if accepted
-        ],
+        acceptance_by_position=_acceptance_by_position(timings),
         categories={label: _category(_pairs(trial, name, PLAIN, label)) for label in labels},
         added_memory_bytes=trial.added_bytes.get(name),
-        throughput={level: own for level, (own, _) in rates.items()},
-        gain_ends_at=next(
-            (n for n, (own, plain) in rates.items() if own < WORTHWHILE * plain and name != PLAIN),
-            None,
-        ),
+        throughput=throughput,
+        gain_ends_at=None if name == PLAIN else _gain_ends_at(throughput, plain_throughput),
         equal_replies=len(pairs) - differing,
         replies=len(pairs),
         divergences=divergences,
-        fault=any(own.margin is None or own.margin > limit for own in divergences),
+        fault=any(found.margin is None or found.margin > limit for found in divergences),
     )
 
 
 def _beats(trial: Trial, name: str, other: str) -> bool:
-    """By enough to matter, and not by the luck of the prompts."""
+    """Returns whether a side is faster by enough to matter, and not by the luck of the prompts."""
     ratio, interval = speed_up(_pairs(trial, name, other)) or (0, None)
     return ratio >= WORTHWHILE and (interval is None or interval[0] > 1)
 
 
 def _judge(trial: Trial, side: Side) -> tuple[bool, str]:
+    """Returns whether a candidate pays, and the verdict in words."""
     if side.fault:
         return (
             False,
@@ -201,11 +238,14 @@ def _recommend(best: Side | None, prompts: int) -> str:
 
 
 def conclude(trial: Trial, complete: bool) -> Findings:
+    """Computes every side's figures, judges the candidates, and recommends the fastest that pays."""
     sides = [_side(trial, name) for name in trial.names if _pairs(trial, name, PLAIN)]
     for side in sides:
         if side.name not in (PLAIN, BASELINE):
             side.pays, side.verdict = _judge(trial, side)
-    best = max((own for own in sides if own.pays), key=lambda own: own.speed_up or 0, default=None)
+    best = max(
+        (side for side in sides if side.pays), key=lambda side: side.speed_up or 0, default=None
+    )
     fallbacks = {
         f"{name} fell back to plain decoding ({finish.fallback})."
         for _, timings in trial.alone
@@ -214,15 +254,15 @@ def conclude(trial: Trial, complete: bool) -> Findings:
         if finish.fallback
     }
     return Findings(
-        trial.sides.target,
-        trial.sides.runtime,
-        len(trial.alone),
-        trial.temperature,
-        trial.max_tokens,
-        complete,
-        sides,
-        trial.sides.refused,
-        best.name if best else None,
-        _recommend(best, len(trial.alone)),
-        trial.notes + sorted(fallbacks),
+        target=trial.sides.target,
+        runtime=trial.sides.runtime,
+        prompts=len(trial.alone),
+        temperature=trial.temperature,
+        max_tokens=trial.max_tokens,
+        complete=complete,
+        sides=sides,
+        refused=trial.sides.refused,
+        recommended=best.name if best else None,
+        recommendation=_recommend(best, len(trial.alone)),
+        notes=trial.notes + sorted(fallbacks),
     )

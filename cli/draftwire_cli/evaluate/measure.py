@@ -1,12 +1,11 @@
-"""Times generations from the client's side. The project's benchmarks use it too."""
+"""Times generations from the client's side, and compares their rates."""
 
 from __future__ import annotations
 
 import random
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import pairwise
 from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
@@ -16,99 +15,96 @@ from draftwire.v1.generation_pb2 import GenerationFinish
 
 T = TypeVar("T")
 
-OUTPUT_TOKENS = 64
+# The bootstrap draws this many samples, which leaves 50 in each tail of a 95% interval.
 _RESAMPLES = 2000
 FEWEST_FOR_AN_INTERVAL = 3
 
 
 @dataclass(frozen=True)
 class Timing:
-    """One generation, or several that ran at once."""
+    """The times of one generation, or of several that ran at once, by `time.perf_counter`."""
 
     prompt_tokens: int
     outputs: list[list[int]]
     sent: float
     first_token: float
     last_token: float
-    later_tokens: int  # those after each stream's first
+    # The tokens that came after each stream's first response.
+    later_tokens: int
     finishes: list[GenerationFinish] = field(default_factory=list)
-    # Only of a single generation:
+    # The remaining fields are set only for a single generation.
     token_seconds: list[float] = field(default_factory=list)
     responses: list[GenerateResponse] = field(default_factory=list)
-    own_seconds: float | None = None  # another server's own account of its decoding
+    # The decoding time that another server reports for itself.
+    reported_seconds: float | None = None
 
 
 def token_seconds(arrivals: Iterable[tuple[float, int]]) -> list[float]:
-    """Tokens that arrive together share the wait for them."""
-    waits = ((at - before, count) for (before, _), (at, count) in pairwise(arrivals))
-    return [wait / count for wait, count in waits for _ in range(count)]
+    """Returns the wait for each token after the first arrival. Tokens that come together share it."""
+    seconds = []
+    for (previous, _), (arrival, count) in pairwise(arrivals):
+        seconds += [(arrival - previous) / count] * count
+    return seconds
 
 
-def generate(client: Client, prompt: Prompt, **options: Any) -> Timing:
-    settings: dict[str, Any] = {"temperature": 0, "max_tokens": OUTPUT_TOKENS, **options}
-    responses, arrivals, sent = [], [], time.perf_counter()
-    for response in client.stream(prompt, **settings):
+def generate(
+    client: Client,
+    prompt: Prompt,
+    on_response: Callable[[GenerateResponse], None] | None = None,
+    **options: Any,
+) -> Timing:
+    """Streams one generation and times it. `on_response` sees each response as it arrives."""
+    responses = []
+    arrivals = []
+    sent = time.perf_counter()
+    for response in client.stream(prompt, **options):
         responses.append(response)
         if response.token_ids:
             arrivals.append((time.perf_counter(), len(response.token_ids)))
-    reply, seconds = Reply.join(responses), token_seconds(arrivals)
-    span = arrivals[0][0], arrivals[-1][0]
+        if on_response:
+            on_response(response)
+    reply = Reply.join(responses)
+    seconds = token_seconds(arrivals)
     return Timing(
-        reply.finish.prompt_tokens,
-        [reply.token_ids],
-        sent,
-        *span,
-        len(seconds),
-        [reply.finish],
-        seconds,
-        responses,
+        prompt_tokens=reply.finish.prompt_tokens,
+        outputs=[reply.token_ids],
+        sent=sent,
+        first_token=arrivals[0][0],
+        last_token=arrivals[-1][0],
+        later_tokens=len(seconds),
+        finishes=[reply.finish],
+        token_seconds=seconds,
+        responses=responses,
     )
 
 
 def together(side: Callable[[T], Timing], items: Sequence[T]) -> Timing:
-    with ThreadPool(len(items)) as pool:  # unlike an executor's, its threads do not hold up Ctrl-C
+    """Runs `side` on all the items at once, and returns one timing for the batch."""
+    # Unlike an executor's threads, this pool's do not hold up Ctrl-C.
+    with ThreadPool(len(items)) as pool:
         runs = pool.map(side, items, chunksize=1)
     return Timing(
-        sum(run.prompt_tokens for run in runs),
-        [output for run in runs for output in run.outputs],
-        min(run.sent for run in runs),
-        min(run.first_token for run in runs),
-        max(run.last_token for run in runs),
-        sum(run.later_tokens for run in runs),
-        [finish for run in runs for finish in run.finishes],
+        prompt_tokens=sum(run.prompt_tokens for run in runs),
+        outputs=[output for run in runs for output in run.outputs],
+        sent=min(run.sent for run in runs),
+        first_token=min(run.first_token for run in runs),
+        last_token=max(run.last_token for run in runs),
+        later_tokens=sum(run.later_tokens for run in runs),
+        finishes=[finish for run in runs for finish in run.finishes],
     )
 
 
-def generate_together(client: Client, prompts: Sequence[Prompt], **options: Any) -> Timing:
-    return together(partial(generate, client, **options), prompts)
-
-
 def in_turn(names: Iterable[str], round_number: int) -> list[str]:
-    """The order rotates, so that no side always follows the same one."""
+    """Returns the sides' order for a round. It rotates, so that no side is always first."""
     order = list(names)
     shift = round_number % len(order)
     return order[shift:] + order[:shift]
 
 
-def interleave(
-    sides: Mapping[str, Callable[[T], Timing]], items: Sequence[T]
-) -> dict[str, list[Timing]]:
-    """Each side runs each item before any runs the next."""
-    timings = {name: list[Timing]() for name in sides}
-    for number, item in enumerate(items):
-        for name in in_turn(sides, number):
-            timings[name].append(sides[name](item))
-    return timings
-
-
 def decode_rate(timings: Sequence[Timing]) -> float:
-    """From the first token on. 0 if no reply had a second."""
-    seconds = sum(t.last_token - t.first_token for t in timings)
-    return sum(t.later_tokens for t in timings) / seconds if seconds else 0.0
-
-
-def prefill_rate(timings: Sequence[Timing]) -> float:
-    return sum(t.prompt_tokens for t in timings) / sum(t.first_token - t.sent for t in timings)
+    """Returns tokens a second from the first token on, or 0 if no reply had a second token."""
+    seconds = sum(timing.last_token - timing.first_token for timing in timings)
+    return sum(timing.later_tokens for timing in timings) / seconds if seconds else 0.0
 
 
 def quantile(values: Sequence[float], share: float) -> float:
@@ -119,13 +115,18 @@ def quantile(values: Sequence[float], share: float) -> float:
 def speed_up(
     pairs: Sequence[tuple[Timing, Timing]],
 ) -> tuple[float, tuple[float, float] | None] | None:
-    """Of each pair's first over its second, with a 95% interval from resampling whole pairs."""
+    """Returns the decode rate of the pairs' first members over that of their second, and its interval.
+
+    The 95% interval comes from resampling whole pairs, and is None if there are too few. Pairs in
+    which a member has no rate are left out, and if none remains the result is None.
+    """
 
     def ratio(chosen: Sequence[tuple[Timing, Timing]]) -> float:
-        ours, theirs = zip(*chosen, strict=True)
-        return decode_rate(ours) / decode_rate(theirs)
+        firsts, seconds = zip(*chosen, strict=True)
+        return decode_rate(firsts) / decode_rate(seconds)
 
-    if not (pairs := [pair for pair in pairs if all(decode_rate([own]) for own in pair)]):
+    pairs = [pair for pair in pairs if all(decode_rate([timing]) for timing in pair)]
+    if not pairs:
         return None
     if len(pairs) < FEWEST_FOR_AN_INTERVAL:
         return ratio(pairs), None

@@ -1,4 +1,4 @@
-"""One HTML file, with no script and nothing to fetch. The template escapes all that it is given."""
+"""Renders the report: one HTML file with no script and nothing to fetch. All its text is escaped."""
 
 from __future__ import annotations
 
@@ -15,15 +15,17 @@ from draftwire_cli.evaluate.measure import Timing
 from draftwire_cli.evaluate.sides import BASELINE, PLAIN
 from draftwire_cli.evaluate.trial import Trial
 
-_SAMPLES = 4
+_SAMPLE_REPLIES = 4
 _COLOURS = ("#7a808a", "#d9822b", "#1b7f5c", "#3d6fd1", "#a245b5", "#c23b4e", "#2a9db0")
 
 
 @dataclass(frozen=True)
 class Plot:
+    """A line chart, with a line for each side."""
+
     title: str
     x_label: str
-    lines: Mapping[str, Mapping[int, float]]  # by side
+    lines: Mapping[str, Mapping[int, float]]
     tick_form: str
 
     @property
@@ -32,36 +34,34 @@ class Plot:
 
     @property
     def top(self) -> float:
-        """A round number that four equal steps reach."""
+        """The top of the y axis: a round number that four equal steps reach."""
         step = max(1e-9, *(y for line in self.lines.values() for y in line.values())) / 4
         power = 10.0 ** math.floor(math.log10(step))
-        return 4 * power * next(own for own in (1, 2, 2.5, 5, 10) if own * power >= step)
+        return 4 * power * next(factor for factor in (1, 2, 2.5, 5, 10) if factor * power >= step)
 
 
 def _pieces(timing: Timing) -> Iterator[tuple[str, str]]:
-    """Each with its class in the page."""
+    """Yields a reply's text in pieces, each after its CSS class."""
     for response in timing.responses:
-        text, split = response.text.encode(), response.accepted_text_bytes
-        yield (
-            "aside",
-            response.reasoning + "".join(own.name + own.arguments for own in response.tool_calls),
-        )
-        yield "accepted", text[:split].decode()
-        yield "own", text[split:].decode()
+        calls = "".join(call.name + call.arguments for call in response.tool_calls)
+        text = response.text.encode()
+        yield "aside", response.reasoning + calls
+        yield "accepted", text[: response.accepted_text_bytes].decode()
+        yield "corrected", text[response.accepted_text_bytes :].decode()
 
 
 def render(findings: Findings, trial: Trial) -> str:
     sides = findings.sides
     by_position = {
-        own.name: dict(enumerate(own.acceptance_by_position, 1))
-        for own in sides
-        if own.acceptance_by_position
+        side.name: dict(enumerate(side.acceptance_by_position, 1))
+        for side in sides
+        if side.acceptance_by_position
     }
     plots = [
         Plot(
             "Tokens a second",
             "streams at once",
-            {own.name: own.throughput for own in sides},
+            {side.name: side.throughput for side in sides},
             "{:g}",
         ),
         Plot("Windows accepted to a position", "position", by_position, "{:.0%}"),
@@ -75,8 +75,9 @@ def render(findings: Findings, trial: Trial) -> str:
                 if name not in (PLAIN, BASELINE)
             },
         )
-        for sample, timings in trial.alone[:_SAMPLES]
+        for sample, timings in trial.alone[:_SAMPLE_REPLIES]
     ]
+    interval_ends = [(side.speed_up_interval or (0, side.speed_up or 1))[1] for side in sides]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
@@ -86,10 +87,8 @@ def render(findings: Findings, trial: Trial) -> str:
         tables=list(tables.tables(findings)),
         remarks=list(tables.remarks(findings)),
         short=tables.short_names(findings),
-        colours={own.name: _COLOURS[index % len(_COLOURS)] for index, own in enumerate(sides)},
-        fastest=max((own.speed_up_interval or (0, own.speed_up or 1))[1] for own in sides)
-        if sides
-        else 1,
+        colours={side.name: _COLOURS[index % len(_COLOURS)] for index, side in enumerate(sides)},
+        fastest=max(interval_ends, default=1),
         plots=[plot for plot in plots if len(plot.xs) > 1],
         samples=samples,
     )

@@ -1,4 +1,4 @@
-"""From checked flags to an exit status."""
+"""Runs `draftwire evaluate`: starts the sides, shows progress, and publishes the findings."""
 
 from __future__ import annotations
 
@@ -24,14 +24,18 @@ from draftwire_cli.evaluate.findings import Findings, conclude
 from draftwire_cli.evaluate.samples import PromptsError, Sample
 from draftwire_cli.evaluate.trial import Trial
 from draftwire_cli.generate import failure
-from draftwire_cli.terminal import INFO_LINE, printable
+from draftwire_cli.service_logs import LogEntry
+from draftwire_cli.terminal import printable
 
+# This is the shell's status for a process that SIGINT ended.
 _INTERRUPTED = 130
 
 
 def _samples(values: Mapping[str, Any]) -> tuple[list[Sample], list[str]]:
-    """With what the user should know about them."""
-    path, most, notes = values["prompts"] or BUILT_IN, values["max_prompts"], []
+    """Returns the prompts to measure, and notes about them for the user."""
+    path = values["prompts"] or BUILT_IN
+    most = values["max_prompts"]
+    notes = []
     try:
         samples = read_samples(path)
     except PromptsError as error:
@@ -49,7 +53,7 @@ def _samples(values: Mapping[str, Any]) -> tuple[list[Sample], list[str]]:
 
 
 class _Display:
-    """A bar on a terminal, and a line for each step elsewhere."""
+    """Shows progress: as a bar on a terminal, and elsewhere as a line for each step."""
 
     def __init__(self, stack: ExitStack) -> None:
         self._console = Console(stderr=True, highlight=False, soft_wrap=True)
@@ -59,11 +63,11 @@ class _Display:
         self._task = self._bar.add_task("Starting the services", total=None)
         self._measuring = False
 
-    def log(self, line: str) -> None:
-        if not (info := INFO_LINE.fullmatch(line)):
-            self._console.print(Text(printable(line), "yellow"))
+    def log(self, entry: LogEntry) -> None:
+        if not entry.is_progress:
+            self._console.print(Text(printable(entry.message), "yellow"))
         elif not self._measuring:
-            self._bar.update(self._task, description=printable(info[1]))
+            self._bar.update(self._task, description=printable(entry.message))
 
     def begin(self, steps: int) -> None:
         self._measuring = True
@@ -78,10 +82,11 @@ class _Display:
 def _show(findings: Findings) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
-        console.width = 200  # a log has no edge to wrap at
+        # A log has no edge to wrap at.
+        console.width = 200
     for title, header, rows in tables.tables(findings):
         columns = (
-            Column(Text(printable(own)), justify="right" if own else "left", overflow="fold")
+            Column(Text(printable(label)), justify="right" if label else "left", overflow="fold")
             for own in header
         )
         table = Table(*columns, box=None, pad_edge=False)
@@ -110,8 +115,9 @@ def _publish(trial: Trial, complete: bool, values: Mapping[str, Any]) -> Finding
 
 
 def run(values: Mapping[str, Any], credentials: Credentials) -> int:
+    """Runs the trial and returns the exit status. If it is cut short, it publishes what it has."""
     samples, notes = _samples(values)
-    models = [own for own in dict.fromkeys(values["drafts"]) if own != sides.LOOKUP]
+    models = [name for name in dict.fromkeys(values["drafts"]) if name != sides.LOOKUP]
     if clash := {sides.PLAIN, sides.BASELINE, sides.DEPLOYED} & set(models):
         raise click.UsageError(f"write a folder called {min(clash)} as ./{min(clash)}")
     trial: Trial | None = None
