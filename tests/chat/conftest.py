@@ -44,7 +44,8 @@ def target_with(tokenizer):
 
 @pytest.fixture(scope="package")
 async def services(zoo, tokenizer, tmp_path_factory):
-    folders, hermes = [], copy.copy(tokenizer)
+    folders = []
+    hermes = copy.copy(tokenizer)
     hermes.chat_template = HERMES
     for noise in (0.0, 0.1):
         source = zoo.model(noise=noise, vocab_size=len(tokenizer), max_position_embeddings=2048)

@@ -48,49 +48,51 @@ async def test_plain_and_streamed_chats_equal_grpc_for_each_choice(api, services
     ask = {
         "model": "alias",
         "messages": [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}],
-        **{"n": 2, "max_completion_tokens": 12, "logprobs": True, "user": "me", **shared},
+        "n": 2,
+        "max_completion_tokens": 12,
+        "logprobs": True,
+        "user": "me",
+        **shared,
         "extra_body": {"top_k": 50, "unknown_but_null": None},
     }
     whole = await api.chat.completions.create(**ask)
-    assert [own.message.content for own in whole.choices] == [own.text for own in truths]
+    assert [choice.message.content for choice in whole.choices] == [truth.text for truth in truths]
     assert truths[0].text != truths[1].text
     for choice, truth in zip(whole.choices, truths, strict=True):
         entries = choice.logprobs.content
-        assert [own.logprob for own in entries] == pytest.approx(
-            [own.logprob for own in truth.logprobs], abs=1e-5
+        assert [entry.logprob for entry in entries] == pytest.approx(
+            [entry.logprob for entry in truth.logprobs], abs=1e-5
         )
-        assert b"".join(bytes(own.bytes) for own in entries).decode(errors="replace") == truth.text
-        assert (choice.finish_reason, len(entries[0].top_logprobs)) == ("length", 2)
+        assert (
+            b"".join(bytes(entry.bytes) for entry in entries).decode(errors="replace") == truth.text
+        )
+        assert choice.finish_reason == "length"
+        assert len(entries[0].top_logprobs) == 2
     prompt = truths[0].finish.prompt_tokens
-    assert (whole.model, whole.usage.prompt_tokens, whole.usage.total_tokens) == (
-        "alias",
-        prompt,
-        prompt + 24,
-    )
+    assert whole.model == "alias"
+    assert whole.usage.prompt_tokens == prompt
+    assert whole.usage.total_tokens == prompt + 24
 
     stream = await api.chat.completions.create(
         **ask, stream=True, stream_options={"include_usage": True}
     )
     *chunks, last = [chunk async for chunk in stream]
     for index, truth in enumerate(truths):
-        own = [choice for chunk in chunks for choice in chunk.choices if choice.index == index]
-        assert "".join(choice.delta.content or "" for choice in own) == truth.text
-        assert (own[0].delta.role, [c.finish_reason for c in own if c.finish_reason]) == (
-            "assistant",
-            ["length"],
-        )
-    assert (last.choices, last.usage.completion_tokens) == ([], 24)
+        choices = [choice for chunk in chunks for choice in chunk.choices if choice.index == index]
+        assert "".join(choice.delta.content or "" for choice in choices) == truth.text
+        assert choices[0].delta.role == "assistant"
+        assert [c.finish_reason for c in choices if c.finish_reason] == ["length"]
+    assert last.choices == []
+    assert last.usage.completion_tokens == 24
 
 
 async def test_completions_take_texts_and_ids_and_stop(api, services):
     truth = await services.client.generate("Once", seed=1, max_tokens=16)
     ask = {"model": "tiny", "seed": 1}
     batch = await api.completions.create(prompt=["Once", "Twice"], logprobs=1, **ask)
-    assert (batch.choices[0].text, len(batch.choices), batch.usage.completion_tokens) == (
-        truth.text,
-        2,
-        32,
-    )
+    assert batch.choices[0].text == truth.text
+    assert len(batch.choices) == 2
+    assert batch.usage.completion_tokens == 32
     assert batch.choices[0].logprobs.text_offset[:2] == [
         0,
         len(batch.choices[0].logprobs.tokens[0]),
@@ -98,7 +100,8 @@ async def test_completions_take_texts_and_ids_and_stop(api, services):
     stopped = await api.completions.create(
         prompt=list(truth.start.prompt_token_ids), stop=truth.text[20:26], **ask
     )
-    assert (stopped.choices[0].text, stopped.choices[0].finish_reason) == (truth.text[:20], "stop")
+    assert stopped.choices[0].text == truth.text[:20]
+    assert stopped.choices[0].finish_reason == "stop"
     stream = await api.completions.create(prompt="Once", echo=True, stream=True, **ask)
     assert "".join([chunk.choices[0].text async for chunk in stream]) == "Once" + truth.text
 
@@ -107,13 +110,13 @@ async def test_streamed_choices_open_in_order(api):
     for _ in range(3):
         stream = await api.chat.completions.create(**ASK, n=8, max_tokens=1, stream=True)
         choices = [chunk.choices[0] async for chunk in stream]
-        assert [own.index for own in choices if own.delta.role] == list(range(8))
+        assert [choice.index for choice in choices if choice.delta.role] == list(range(8))
 
 
 async def test_equal_prompts_share_their_noise_only_under_a_seed(api):
     for seed, texts in ((None, 3), (1, 1)):
         reply = await api.completions.create(model="tiny", prompt=["Once"] * 3, seed=seed)
-        assert len({own.text for own in reply.choices}) == texts
+        assert len({choice.text for choice in reply.choices}) == texts
 
 
 async def test_vllms_harmless_fields_and_short_forms_pass(api):
@@ -137,7 +140,7 @@ async def test_vllms_harmless_fields_and_short_forms_pass(api):
         ({"tools": [typed], "tool_choice": named}, {"tools": [untyped], "tool_choice": untyped}),
     ):
         replies = [
-            await api.chat.completions.create(**ask, extra_body=own) for own in (usual, other)
+            await api.chat.completions.create(**ask, extra_body=fields) for fields in (usual, other)
         ]
         assert replies[0].choices == replies[1].choices
 
@@ -146,10 +149,8 @@ async def test_usage_has_cached_accepted_and_rejected_tokens(cluster, services, 
     lookup_only = {"http": "127.0.0.1:0", "served_model_name": "tiny"}
     draft = await cluster.draft(verifier_address=services.verifier.address, **lookup_only)
     api = await cluster.enter_async_context(connect(draft))
-    text, long = (
-        "one two three four five six seven eight nine ten",
-        [{"role": "user", "content": "word " * 40}],
-    )
+    text = "one two three four five six seven eight nine ten"
+    long = [{"role": "user", "content": "word " * 40}]
     ask = {"model": "tiny", "messages": long, "extra_body": {"max_draft_tokens": 4}}
     with says(text):
         await api.chat.completions.create(**ask)
@@ -157,10 +158,8 @@ async def test_usage_has_cached_accepted_and_rejected_tokens(cluster, services, 
             **ask, prediction={"type": "content", "content": text.replace("four", "forty")}
         )
     details = reply.usage.completion_tokens_details
-    assert (reply.choices[0].message.content, reply.usage.prompt_tokens_details.cached_tokens) == (
-        text,
-        48,
-    )
+    assert reply.choices[0].message.content == text
+    assert reply.usage.prompt_tokens_details.cached_tokens == 48
     assert min(details.accepted_prediction_tokens, details.rejected_prediction_tokens) > 0
 
 
@@ -173,37 +172,37 @@ async def test_a_whole_tool_loop_plain_and_streamed(api, says, services, tokeniz
         (choice,) = (await api.chat.completions.create(messages=CHAT, **ask)).choices
         async with api.chat.completions.stream(messages=CHAT, **ask) as stream:
             (streamed,) = (await stream.get_final_completion()).choices
-    for own in (choice, streamed):
-        message = own.message
-        assert (own.finish_reason, message.content or None, message.reasoning) == (
-            "tool_calls",
-            None,
-            "Ask.",
-        )
+    for reply in (choice, streamed):
+        message = reply.message
+        assert reply.finish_reason == "tool_calls"
+        assert (message.content or None) is None
+        assert message.reasoning == "Ask."
         assert [(c.function.name, c.function.arguments) for c in message.tool_calls] == [
             ("weather", arguments),
             ("clock", "{}"),
         ]
-    assert [own.id for own in streamed.message.tool_calls] == [
-        own.id for own in choice.message.tool_calls
+    assert [call.id for call in streamed.message.tool_calls] == [
+        call.id for call in choice.message.tool_calls
     ]
 
-    prompts, add = [], services.verifier.engine.add
+    prompts = []
+    add = services.verifier.engine.add
     monkeypatch.setattr(
         services.verifier.engine,
         "add",
-        lambda own: prompts.append(tokenizer.decode(own.token_ids)) or add(own),
+        lambda request: prompts.append(tokenizer.decode(request.token_ids)) or add(request),
     )
     results = [
-        {"role": "tool", "tool_call_id": own.id, "content": "rain"}
-        for own in choice.message.tool_calls
+        {"role": "tool", "tool_call_id": call.id, "content": "rain"}
+        for call in choice.message.tool_calls
     ]
     with says("Take an umbrella."):
         for earlier in (choice.message, streamed.message):
             (answer,) = (
                 await api.chat.completions.create(messages=[*CHAT, earlier, *results], **ask)
             ).choices
-            assert (answer.message.content, answer.finish_reason) == ("Take an umbrella.", "stop")
+            assert answer.message.content == "Take an umbrella."
+            assert answer.finish_reason == "stop"
     assert prompts[0] == prompts[1]
     assert all(part in prompts[0] for part in (arguments, "Ask.", "<tool_response>rain"))
 
@@ -253,7 +252,26 @@ async def test_parse_gives_a_pydantic_model(api):
 async def test_a_refusal_names_its_parameter(api, stream, parameter, fields):
     with pytest.raises(openai.BadRequestError) as caught:
         await api.chat.completions.create(**ASK, stream=stream, extra_body=fields)
-    assert (caught.value.param, caught.value.type) == (parameter, "invalid_request_error")
+    assert caught.value.param == parameter
+    assert caught.value.type == "invalid_request_error"
+
+
+async def test_a_prompt_that_is_too_long_has_openais_code(api):
+    # The second is so long that it is refused without being tokenized.
+    for words in (3000, 200_000):
+        with pytest.raises(openai.BadRequestError) as caught:
+            await api.completions.create(model="tiny", prompt="a " * words)
+        assert caught.value.code == "context_length_exceeded"
+        assert caught.value.param == "prompt"
+
+
+async def test_a_field_that_quotes_the_context_does_not_get_that_code(api):
+    with pytest.raises(openai.BadRequestError) as caught:
+        await api.completions.create(
+            model="tiny", prompt="a", extra_body={"a: the model's context": 1}
+        )
+    assert caught.value.code is None
+    assert caught.value.param == "a: the model's context"
 
 
 @pytest.mark.parametrize(
@@ -263,11 +281,12 @@ async def test_a_refusal_names_its_parameter(api, stream, parameter, fields):
 )
 async def test_a_body_that_is_not_a_request_is_refused(api, body):
     response = await api._client.post("completions", content=body)
-    assert (response.status_code, response.json()["error"]["param"]) == (400, "body")
+    assert response.status_code == 400
+    assert response.json()["error"]["param"] == "body"
 
 
 async def test_models_and_unknown_names(api):
-    assert [own.id async for own in api.models.list()] == ["tiny", "alias"]
+    assert [model.id async for model in api.models.list()] == ["tiny", "alias"]
     assert (await api.models.retrieve("alias")).max_model_len == 2048
     with pytest.raises(openai.NotFoundError, match="tiny or alias"):
         await api.chat.completions.create(model="other", messages=CHAT)
@@ -278,10 +297,8 @@ async def test_models_and_unknown_names(api):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_disconnect_stops_every_choice_and_leaves_nothing(api, services, stream):
-    scheduler, ask = (
-        services.verifier.engine.scheduler,
-        {**ASK, "n": 3, "extra_body": {"ignore_eos": True}},
-    )
+    scheduler = services.verifier.engine.scheduler
+    ask = {**ASK, "n": 3, "extra_body": {"ignore_eos": True}}
 
     async def read():
         async with await api.chat.completions.create(**ask, stream=stream) as chunks:
@@ -300,7 +317,7 @@ async def test_a_disconnect_stops_every_choice_and_leaves_nothing(api, services,
         await eventually(lambda: len(asyncio.all_tasks()) <= tasks)
     finally:
         gc.enable()
-    assert not any(own.finish_reason for own in requests)
+    assert not any(request.finish_reason for request in requests)
     assert scheduler.allocator.available == scheduler.allocator.block_count
 
 
@@ -331,10 +348,8 @@ async def test_it_shares_keys_tls_limits_and_request_ids_with_grpc(cluster, tmp_
             await eventually(held.is_set)
             with pytest.raises(openai.RateLimitError, match="--max-streams") as caught:
                 await api.completions.create(**ask)
-        assert (caught.value.response.headers["retry-after"], (await first)._request_id) == (
-            "1",
-            "r1",
-        )
+        assert caught.value.response.headers["retry-after"] == "1"
+        assert (await first)._request_id == "r1"
     issue(tmp_path)
     await asyncio.sleep(1.05)
     async with secure("key") as renewed:

@@ -50,7 +50,8 @@ CASES = [  # the template, what the model says, and its reasoning, text and call
 def read(target, windows, resume=None, **options):
     chat = [{"role": "user", "content": "a"}]
     request = build_request(chat, tools=[WEATHER, CLOCK], seed=1, resume=resume, **options)
-    transcript, responses = target.prepare(request).transcript, []
+    transcript = target.prepare(request).transcript
+    responses = []
     for index, ids in enumerate(windows, start=1):
         reason = FINISH_REASON_LENGTH if index == len(windows) else None
         responses.append(transcript.respond(Verdict(accepted_token_ids=ids, finish_reason=reason)))
@@ -70,17 +71,18 @@ def parts(responses):
 def test_any_cut_and_any_resume_reads_as_one_token_at_a_time(
     target_with, tokenizer, template, said, reasoning, text, calls
 ):
-    target, rng = target_with(template), random.Random(0)
+    target = target_with(template)
+    rng = random.Random(0)
     spelled = [id_ for character in said for id_ in tokenizer.encode(character)]
     for ids in (tokenizer.encode(said), spelled):
         singly = read(target, [[id_] for id_ in ids])
         truth = parts(singly)
-        assert (*truth[:2], [(own.name, own.arguments) for own in truth[2]]) == (
+        assert (*truth[:2], [(call.name, call.arguments) for call in truth[2]]) == (
             reasoning,
             text,
             calls,
         )
-        assert singly[-1].finish.tool_calls == len({own.id for own in truth[2]}) == len(calls)
+        assert singly[-1].finish.tool_calls == len({call.id for call in truth[2]}) == len(calls)
         for cut in range(1, len(ids)):
             assert parts(read(target, [ids[:cut], ids[cut:]])) == truth
         for cut in rng.sample(range(1, len(ids)), min(len(ids) - 1, 12)):
@@ -94,16 +96,14 @@ def test_any_cut_and_any_resume_reads_as_one_token_at_a_time(
 def test_a_stop_string_cuts_text_but_no_call(target_with, tokenizer, stop):
     windows = [tokenizer.encode(f"{CALL} Done{stop} and more")]
     reply = Reply.join(read(target_with(HERMES), windows, stop_strings=stop))
-    assert ([own.arguments for own in reply.tool_calls], reply.finish.stop_string) == (
-        [TRICKY],
-        stop,
-    )
+    assert [call.arguments for call in reply.tool_calls] == [TRICKY]
+    assert reply.finish.stop_string == stop
     assert reply.text == ("" if stop == "\n" else " Done")
 
 
 def test_arguments_stream_before_the_call_ends(target_with, tokenizer):
     responses = read(target_with(HERMES), [[id_] for id_ in tokenizer.encode(CALL)])
-    assert sum(bool(own.tool_calls) for own in responses) > 10
+    assert sum(bool(response.tool_calls) for response in responses) > 10
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""Following a request's predicted output."""
+
 import random
 
 import pytest
@@ -9,7 +11,8 @@ from tests.support.tiny import PROMPT, text_of
 
 def misses(predicted, output):
     """The places in the output that were not guessed."""
-    token_ids, missed = [7], []
+    token_ids = [7]
+    missed = []
     prediction = Prediction(predicted, token_ids, prompt_length=1)
     for index, token in enumerate(output):
         prediction.catch_up()
@@ -23,7 +26,9 @@ def misses(predicted, output):
 def test_it_finds_its_place_within_a_few_tokens_of_any_edit(seed):
     rng = random.Random(seed)
     original = [rng.randrange(30) for _ in range(400)]
-    at, removed, inserted = rng.randrange(300), rng.choice([0, 1, 40]), rng.choice([0, 1, 25])
+    at = rng.randrange(300)
+    removed = rng.choice([0, 1, 40])
+    inserted = rng.choice([0, 1, 25])
     edited = original[:at] + [rng.randrange(40) for _ in range(inserted)] + original[at + removed :]
     assert all(at <= index <= at + inserted + 4 for index in misses(original, edited))
 

@@ -51,7 +51,8 @@ SCHEMAS = [
 
 async def test_200_sampled_replies_validate_or_end_by_length_and_equal_plain(services):
     async def finished(seed):
-        schema, window = SCHEMAS[seed % len(SCHEMAS)], (None, 2, 8)[seed % 3]
+        schema = SCHEMAS[seed % len(SCHEMAS)]
+        window = (None, 2, 8)[seed % 3]
         options = {
             "json_schema": schema,
             "seed": seed,
@@ -70,12 +71,12 @@ async def test_200_sampled_replies_validate_or_end_by_length_and_equal_plain(ser
         return reply.finish
 
     finishes = [
-        own
+        finish
         for first in range(0, 200, 20)
-        for own in await asyncio.gather(*map(finished, range(first, first + 20)))
+        for finish in await asyncio.gather(*map(finished, range(first, first + 20)))
     ]
-    assert sum(own.reason != FINISH_REASON_LENGTH for own in finishes) > 100
-    assert sum(own.accepted_tokens for own in finishes) > 200
+    assert sum(finish.reason != FINISH_REASON_LENGTH for finish in finishes) > 100
+    assert sum(finish.accepted_tokens for finish in finishes) > 200
 
 
 @pytest.mark.parametrize(
@@ -94,7 +95,8 @@ async def test_other_forms_hold_and_resume_from_any_token(services, options, pat
         for cut in range(1, len(whole.token_ids)):
             resume = Resume(output_token_ids=whole.token_ids[:cut])
             rest = await services.client.generate("Say it", seed=seed, resume=resume, **options)
-            assert (rest.token_ids, rest.text) == (whole.token_ids[cut:], whole.text)
+            assert rest.token_ids == whole.token_ids[cut:]
+            assert rest.text == whole.text
 
 
 class Cat(pydantic.BaseModel):
@@ -113,7 +115,8 @@ class Home(pydantic.BaseModel, extra="forbid"):
 
 
 async def test_what_pydantic_writes_is_enforced_without_best_effort(services):
-    schema, pets = Home.model_json_schema(), set()
+    schema = Home.model_json_schema()
+    pets = set()
     for member in schema["$defs"].values():
         member["additionalProperties"] = False
     for seed in range(6):
@@ -131,7 +134,7 @@ def test_only_schemas_are_rewritten_and_only_listed_arguments_are_closed():
         "items": {"maximum": 10**18},
     }
     schemas = [None, {"properties": {}}, {"type": "object"}, {"properties": {}, "required": ["a"]}]
-    assert ["additionalProperties" in as_arguments(own) for own in schemas] == [
+    assert ["additionalProperties" in as_arguments(schema) for schema in schemas] == [
         True,
         True,
         False,
@@ -153,14 +156,17 @@ async def test_the_draft_follows_the_grammar(target):
 async def test_with_no_model_forced_text_is_still_guessed(target):
     async with serve(target) as services:
         reply = await services.client.generate(PROMPT, choices=["qwertyuiop"], max_draft_tokens=8)
-    assert (reply.text, reply.finish.target_passes) == ("qwertyuiop", 3)
+    assert reply.text == "qwertyuiop"
+    assert reply.finish.target_passes == 3
 
 
 def test_a_guess_that_breaks_the_grammar_harms_nothing(target_with, tokenizer):
     state = target_with(None).grammars.compiler.compile("start: /[ab]+/")
-    before, (a, z) = state.mask(), tokenizer.convert_tokens_to_ids(["a", "z"])
+    before = state.mask()
+    (a, z) = tokenizer.convert_tokens_to_ids(["a", "z"])
     assert set(state.masks([z, a, a, z, 2, a], [-1, 0, -1, 2, 2, 4])) == {-1, 2, 4}
-    assert (state.mask(), state.error) == (before, "")
+    assert state.mask() == before
+    assert state.error == ""
 
 
 @pytest.mark.parametrize("variables", [{}, {"always_think": True}])
@@ -169,7 +175,8 @@ async def test_a_grammar_starts_after_the_reasoning(services, says, variables):
         reply = await services.client.generate(
             CHAT, regex="[0-9]{3}", chat_template_kwargs=variables, seed=1
         )
-    assert (reply.reasoning, bool(re.fullmatch("[0-9]{3}", reply.text))) == ("Free {words", True)
+    assert reply.reasoning == "Free {words"
+    assert bool(re.fullmatch("[0-9]{3}", reply.text))
 
 
 def assert_valid_calls(reply):
@@ -182,7 +189,8 @@ def assert_valid_calls(reply):
 
 @pytest.mark.parametrize("llama", [False, True], ids=["hermes", "llama3"])
 async def test_required_and_named_choices_give_valid_calls(services, cluster, tmp_path, llama):
-    client, names = services.client, set()
+    client = services.client
+    names = set()
     if llama:
         (tmp_path / "chat.jinja").write_text(LLAMA3)
         draft = await cluster.draft(
@@ -195,11 +203,13 @@ async def test_required_and_named_choices_give_valid_calls(services, cluster, tm
             CHAT, tool_choice="required", parallel_tool_calls=seed > 2, **options
         )
         one = await client.generate(CHAT, tool_choice={"function": {"name": "weather"}}, **options)
-        assert (some.text, one.text, [own.name for own in one.tool_calls]) == ("", "", ["weather"])
+        assert some.text == ""
+        assert one.text == ""
+        assert [call.name for call in one.tool_calls] == ["weather"]
         assert len(some.tool_calls) == 1 or (seed > 2 and some.tool_calls)
         for reply in (some, one):
             assert_valid_calls(reply)
-        names |= {own.name for own in some.tool_calls}
+        names |= {call.name for call in some.tool_calls}
     assert names == {"weather", "clock"}
 
 
@@ -213,19 +223,16 @@ async def test_each_restriction_binds_a_model_that_wants_two_bad_calls(services,
         )
 
     with says(f"Well.\n{call}\n{call}"):
-        free, single, none = (
-            await reply(),
-            await reply(parallel_tool_calls=False),
-            await reply(tool_choice="none"),
-        )
-        held, formed = (
-            await reply(strict, parallel_tool_calls=False),
-            await reply(choices=["Well."]),
-        )
-    assert [(own.text, len(own.tool_calls)) for own in (free, single, held, formed)] == [
+        free = await reply()
+        single = await reply(parallel_tool_calls=False)
+        none = await reply(tool_choice="none")
+        held = await reply(strict, parallel_tool_calls=False)
+        formed = await reply(choices=["Well."])
+    assert [(answer.text, len(answer.tool_calls)) for answer in (free, single, held, formed)] == [
         ("Well.", n) for n in (2, 1, 1, 0)
     ]
-    assert (none.tool_calls, "<tool_call>" in none.text) == ([], False)
+    assert none.tool_calls == []
+    assert "<tool_call>" not in none.text
     assert_valid_calls(held)
 
 
@@ -241,10 +248,8 @@ async def test_each_restriction_binds_a_model_that_wants_two_bad_calls(services,
 )
 async def test_a_grammar_that_cannot_hold_is_refused(pair, options, complaint):
     failure = await failure_of(pair.client.generate(PROMPT, **options))
-    assert (failure.code().name, bool(re.search(complaint, failure.details()))) == (
-        "INVALID_ARGUMENT",
-        True,
-    ), failure
+    assert failure.code().name == "INVALID_ARGUMENT", failure
+    assert bool(re.search(complaint, failure.details())), failure
 
 
 async def test_slow_compiles_time_out_and_stall_no_other_stream(pair, monkeypatch):
@@ -257,9 +262,11 @@ async def test_slow_compiles_time_out_and_stall_no_other_stream(pair, monkeypatc
     )
     try:
         await asyncio.sleep(0.3)
-        assert Reply.join([own async for own in pair.client.stream(PROMPT, max_tokens=2)]).token_ids
+        assert Reply.join(
+            [response async for response in pair.client.stream(PROMPT, max_tokens=2)]
+        ).token_ids
         assert not slow.done()
-        assert Counter(own.details() for own in await slow) == {
+        assert Counter(failure.details() for failure in await slow) == {
             "structure: it did not compile within 2 s": 32,  # each grammar takes one of four threads
             "too many grammars are compiling": 8,
         }
@@ -271,7 +278,7 @@ async def test_best_effort_leaves_out_only_what_cannot_be_enforced(pair):
     item = {"type": "string", "pattern": "^(?!a).*$", "maxLength": 1}
     schema = {"type": "array", "items": item, "uniqueItems": True, "minItems": 1, "maxItems": 1}
     reply = await pair.client.generate(PROMPT, json_schema=schema, best_effort=True, seed=1)
-    assert [len(own) <= 1 for own in json.loads(reply.text)] == [True]
+    assert [len(text) <= 1 for text in json.loads(reply.text)] == [True]
 
 
 def test_a_restricted_llama_cannot_call_by_reordering_its_keys(target_with, tokenizer):
@@ -279,6 +286,6 @@ def test_a_restricted_llama_cannot_call_by_reordering_its_keys(target_with, toke
     start = target.prepare(build_request(CHAT, tools=[CLOCK], parallel_tool_calls=False)).start
     state = target.grammars.compiler.compile(start.grammar)
     failed = [
-        bool(state.after(tokenizer.encode(own)).error) for own in ('{"type": "function"', "Hi {")
+        bool(state.after(tokenizer.encode(text)).error) for text in ('{"type": "function"', "Hi {")
     ]
     assert failed == [True, False]

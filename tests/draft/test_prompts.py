@@ -1,3 +1,5 @@
+"""Tokenizing prompts, and keeping a message's text from writing control tokens."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -53,7 +55,8 @@ FRAGMENTS = [
 @given(st.lists(st.lists(st.sampled_from(FRAGMENTS)).map("".join), min_size=1, max_size=3))
 def test_special_token_text_stays_text(tokenizer, encode, contents):
     controls = set(tokenizer.backend_tokenizer.get_added_tokens_decoder())
-    ids, harmless = encode(chat(*contents)), stock(tokenizer, chat(*["a"] * len(contents)))
+    ids = encode(chat(*contents))
+    harmless = stock(tokenizer, chat(*["a"] * len(contents)))
     assert [token for token in ids if token in controls] == [
         token for token in harmless if token in controls
     ]

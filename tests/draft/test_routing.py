@@ -1,3 +1,5 @@
+"""Choosing a model and a replica, and backing off between attempts."""
+
 import time
 from collections import Counter
 
@@ -29,7 +31,8 @@ def replica():
 
 @given(st.integers(1, 6), st.lists(st.sampled_from("abc"), max_size=80))
 def test_no_replica_exceeds_the_load_bound_however_hot_a_conversation(replica, count, keys):
-    replicas, router = [replica(name) for name in range(count)], Router()
+    replicas = [replica(name) for name in range(count)]
+    router = Router()
     for placed, key in enumerate(keys):
         chosen = router.choose(replicas, "a", key, ())
         assert chosen.load <= 1.25 * placed / count + 1
@@ -40,15 +43,16 @@ def test_no_replica_exceeds_the_load_bound_however_hot_a_conversation(replica, c
 def test_conversations_spread_evenly_and_only_a_lost_replicas_move(replica):
     replicas = [replica(name) for name in range(4)]
     before, after = (
-        [Router().choose(own, "a", str(key), ()).name for key in range(1000)]
-        for own in (replicas, replicas[1:])
+        [Router().choose(fleet, "a", str(key), ()).name for key in range(1000)]
+        for fleet in (replicas, replicas[1:])
     )
     assert min(Counter(before).values()) > 200
     assert {old for old, new in zip(before, after, strict=True) if old != new} == {"0"}
 
 
 def test_a_conversation_stays_where_it_spilled_to(replica):
-    replicas, router = [replica(name) for name in range(2)], Router()
+    replicas = [replica(name) for name in range(2)]
+    router = Router()
     home = router.choose(replicas, "a", "key", ())
     home.streams = 9
     router.settle("key", spill := router.choose(replicas, "a", "key", ()))
@@ -65,7 +69,8 @@ def test_the_new_model_takes_requests_until_it_is_full_even_if_an_old_replica_re
 
 
 def test_backoff_is_jittered_grows_and_is_capped():
-    recovery, longest = Recovery(), []
+    recovery = Recovery()
+    longest = []
     for _ in range(12):
         recovery.failed()
         delays = {recovery.backoff() for _ in range(200)}
@@ -82,4 +87,5 @@ def test_time_in_a_queue_does_not_count_as_time_without_a_server(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: later)
     assert recovery.seconds > 99
     recovery.failed(was_taken=True, warned=True)
-    assert (recovery.seconds, recovery.is_harmful) == (0, False)
+    assert recovery.seconds == 0
+    assert recovery.is_harmful is False

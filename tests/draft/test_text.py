@@ -1,3 +1,5 @@
+"""Detokenizing, stop strings, and the responses that a transcript makes of verdicts."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -67,9 +69,12 @@ def test_a_long_run_of_invalid_bytes_streams_and_recovers(byte_level):
     st.lists(st.text("abc", max_size=3)),
 )
 def test_stop_matching_equals_searching_the_whole_text(stops, pieces):
-    matcher, shown, text = StopMatcher(stops), "", ""
+    matcher = StopMatcher(stops)
+    shown = ""
+    text = ""
     for piece in pieces:
-        shown, text = shown + matcher.push(piece), text + piece
+        shown = shown + matcher.push(piece)
+        text = text + piece
         if found := [text.index(stop) for stop in stops if stop in text]:
             assert shown == text[: min(found)]
             assert text[len(shown) :].startswith(matcher.matched)
@@ -89,25 +94,28 @@ def test_a_stop_string_early_in_a_long_window_cuts_ids_logprobs_and_usage():
     logprobs = [TokenLogprob(token_id=token) for token in ids]
     window = verdict(ids, logprobs=logprobs, verified_nodes=16, finish_reason=FINISH_REASON_LENGTH)
     response = transcript(tokenizer, stop_strings=["XY"]).respond(window)
-    assert (response.text, response.token_ids, list(response.logprobs)) == (
-        "ab",
-        ids[:4],
-        logprobs[:4],
-    )
+    assert response.text == "ab"
+    assert response.token_ids == ids[:4]
+    assert list(response.logprobs) == logprobs[:4]
     finish = response.finish
-    assert (finish.reason, finish.stop_string) == (FINISH_REASON_STOP, "XY")
-    assert (finish.output_tokens, finish.accepted_tokens, finish.drafted_tokens) == (4, 4, 16)
+    assert finish.reason == FINISH_REASON_STOP
+    assert finish.stop_string == "XY"
+    assert finish.output_tokens == 4
+    assert finish.accepted_tokens == 4
+    assert finish.drafted_tokens == 16
 
 
 def test_stop_strings_pass_until_min_tokens():
     tokenizer = tiny.tokenizer()
-    own = transcript(tokenizer, stop_strings=["XY"], min_tokens=3)
-    assert own.respond(verdict(tokenizer.encode("aXYbXYc"))).text == "aXYb"
+    reader = transcript(tokenizer, stop_strings=["XY"], min_tokens=3)
+    assert reader.respond(verdict(tokenizer.encode("aXYbXYc"))).text == "aXYb"
 
 
 def test_a_stop_id_has_no_text_and_releases_what_was_held():
     tokenizer = tiny.tokenizer()
     ids = tokenizer.encode("aX!")
-    own = transcript(tokenizer, stop_strings=["XY"], stop_token_ids=ids[-1:])
-    response = own.respond(verdict(ids, finish_reason=FINISH_REASON_STOP))
-    assert (response.text, response.token_ids, response.accepted_text_bytes) == ("aX", ids, 1)
+    reader = transcript(tokenizer, stop_strings=["XY"], stop_token_ids=ids[-1:])
+    response = reader.respond(verdict(ids, finish_reason=FINISH_REASON_STOP))
+    assert response.text == "aX"
+    assert response.token_ids == ids
+    assert response.accepted_text_bytes == 1

@@ -30,7 +30,7 @@ def test_candidates_are_measured_or_refused_and_ctrl_c_keeps_the_results(
     (tmp_path / "prompts.txt").write_text("\n".join(f"Prompt {n}" for n in range(2000)))
     flags = [
         f"--target-model={target}",
-        *(f"--draft-model={own}" for own in (good_draft, misfit, "lookup")),
+        *(f"--draft-model={model}" for model in (good_draft, misfit, "lookup")),
     ]
     flags += ["--prompts=prompts.txt", "--max-prompts=1500", "--json=out.json", "--max-tokens=20"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -39,11 +39,14 @@ def test_candidates_are_measured_or_refused_and_ctrl_c_keeps_the_results(
         children = psutil.Process(process.pid).children()
         process.send_signal(signal.SIGINT)
         output, errors = process.communicate(timeout=60)
-    assert (process.returncode, "Traceback" in errors) == (130, False), errors
-    assert (len(children), any(child.is_running() for child in children)) == (3, False)
+    assert process.returncode == 130, errors
+    assert "Traceback" not in errors, errors
+    assert len(children) == 3
+    assert not (any(child.is_running() for child in children))
 
     findings = json.loads((tmp_path / "out.json").read_text())
-    assert (findings["complete"], findings["prompts"] >= 5) == (False, True)
+    assert findings["complete"] is False
+    assert findings["prompts"] >= 5
     assert [side["name"] for side in findings["sides"]] == ["plain", "lookup", good_draft]
     assert all(side["equal_replies"] == findings["prompts"] for side in findings["sides"])
     assert findings["sides"][2]["added_memory_bytes"] > 0
@@ -72,18 +75,16 @@ async def test_a_deployment_beside_a_baseline_with_a_gate(deployed, tmp_path):
     result = await asyncio.to_thread(
         subprocess.run, [*COMMAND, *flags], cwd=tmp_path, capture_output=True, text=True
     )
-    assert (result.returncode, "no named candidate pays" in result.stderr) == (1, True), (
-        result.stderr
-    )
+    assert result.returncode == 1, result.stderr
+    assert "no named candidate pays" in result.stderr, result.stderr
     findings = json.loads((tmp_path / "out.json").read_text())
-    assert (findings["complete"], findings["prompts"]) == (True, 3)
+    assert findings["complete"] is True
+    assert findings["prompts"] == 3
     assert findings["notes"][-1].startswith("Line 3 was left out: chat.messages")
     for side in findings["sides"]:
-        assert (side["equal_replies"], list(side["throughput"]), list(side["categories"])) == (
-            3,
-            ["1", "3"],
-            ["a", "b"],
-        )
+        assert side["equal_replies"] == 3
+        assert list(side["throughput"]) == ["1", "3"]
+        assert list(side["categories"]) == ["a", "b"]
     assert [side["name"] for side in findings["sides"]] == ["plain", "as deployed", "baseline"]
 
 
@@ -91,15 +92,17 @@ async def test_a_deployment_beside_a_baseline_with_a_gate(deployed, tmp_path):
 async def test_a_planted_difference_is_located_with_its_margin(
     pair, oracle, monkeypatch, temperature
 ):
-    generate, planted = measure.generate, {}
+    generate = measure.generate
+    planted = {}
 
     def bent(client, prompt, **options):
         timing = generate(client, prompt, **options)
         if options["max_draft_tokens"] is None and "cache_salt" in options:
-            output, prompt_ids = timing.outputs[0], list(timing.responses[0].start.prompt_token_ids)
+            output = timing.outputs[0]
+            prompt_ids = list(timing.responses[0].start.prompt_token_ids)
             logits = oracle.logits(prompt_ids + output[:3])[-1]
-            other = next(int(own) for own in logits.argsort() if own != output[3])
-            noise = [gumbel(0, 0, len(prompt_ids) + 3, own) for own in (output[3], other)]
+            other = next(int(token_id) for token_id in logits.argsort() if token_id != output[3])
+            noise = [gumbel(0, 0, len(prompt_ids) + 3, token_id) for token_id in (output[3], other)]
             planted["margin"] = float(logits[output[3]] - logits[other]) + temperature * (
                 noise[0] - noise[1]
             )
@@ -113,11 +116,18 @@ async def test_a_planted_difference_is_located_with_its_margin(
         )
         await asyncio.to_thread(trial.run, [], lambda step: None)
     ((found,),) = trial.divergences.values()
-    assert (found.line, found.position, found.margin) == (
-        7,
-        3,
-        pytest.approx(planted["margin"], abs=1e-3),
-    )
+    assert found.line == 7
+    assert found.position == 3
+    assert found.margin == pytest.approx(planted["margin"], abs=1e-3)
+
+
+async def test_a_target_with_no_chat_template_continues_each_prompt_as_text(zoo):
+    async with serve(zoo.model(template=None)) as services:
+        with Client(services.draft.address) as client:
+            trial = Trial(of_deployment(client, ""), [sample_from(1, "Hello")], 0, 4, raw=False)
+            await asyncio.to_thread(trial.run, [], lambda step: None)
+    assert trial.raw
+    assert len(trial.alone) == 1
 
 
 @pytest.mark.parametrize(
@@ -137,4 +147,5 @@ def test_bad_input_is_refused_before_any_model_loads(tmp_path, monkeypatch, flag
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     (tmp_path / "bad.jsonl").write_text('"a"\n{')
     result = CliRunner().invoke(main, ["evaluate", *flags])
-    assert (result.exit_code != 0, complaint in result.output) == (True, True), result.output
+    assert result.exit_code != 0, result.output
+    assert complaint in result.output, result.output

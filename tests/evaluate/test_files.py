@@ -103,7 +103,10 @@ def test_each_form_in_each_encoding_and_line_ending(tmp_path, name):
     for encoding in ENCODINGS:
         for ending in ("\n", "\r\n", "\r"):
             samples = read(tmp_path, name, FORMS[name].replace("\n", ending).encode(encoding))
-            assert [(own.category, own.text) for own in samples] == ROWS, (encoding, ending)
+            assert [(sample.category, sample.text) for sample in samples] == ROWS, (
+                encoding,
+                ending,
+            )
 
 
 @pytest.mark.parametrize(
@@ -117,7 +120,10 @@ def test_each_form_in_each_encoding_and_line_ending(tmp_path, name):
     ],
 )
 def test_prompts_alone(tmp_path, name, content):
-    assert [own.text for own in read(tmp_path, name, content)] == ["One, two", "[three]; four"]
+    assert [sample.text for sample in read(tmp_path, name, content)] == [
+        "One, two",
+        "[three]; four",
+    ]
 
 
 CELLS = st.text(st.sampled_from('ab ,;\t"\n水'), min_size=1).map(str.strip).filter(bool)
@@ -127,7 +133,7 @@ CELLS = st.text(st.sampled_from('ab ,;\t"\n水'), min_size=1).map(str.strip).fil
 def test_any_cells_survive_any_delimiter(tmp_path_factory, prompts, delimiter, titled):
     rows = [*[("Our prompts",)] * titled, ("id", "Prompt"), *enumerate(prompts)]
     samples = read(tmp_path_factory.mktemp("table"), "a.csv", table(rows, delimiter))
-    assert [own.text for own in samples] == prompts
+    assert [sample.text for sample in samples] == prompts
 
 
 @pytest.mark.parametrize(
@@ -186,11 +192,9 @@ def test_a_logged_request_keeps_its_history_and_tools_and_says_what_is_left_out(
     (sample,) = read(tmp_path, "a.jsonl", lines([record]))
     chat = sample.request.chat
     assert sample.request.structure.regex == "a+"
-    assert (len(chat.messages), json.loads(chat.tools[0]), sample.not_replayed) == (
-        2,
-        tool,
-        {"top_p"},
-    )
+    assert len(chat.messages) == 2
+    assert json.loads(chat.tools[0]) == tool
+    assert sample.not_replayed == {"top_p"}
 
 
 @pytest.mark.parametrize(
@@ -202,7 +206,7 @@ def test_a_logged_request_keeps_its_history_and_tools_and_says_what_is_left_out(
 )
 def test_a_system_field_becomes_a_turn_and_another_text_is_reported(tmp_path, name, content):
     (sample,) = read(tmp_path, name, content)
-    assert [(own.role, own.content) for own in sample.request.chat.messages] == [
+    assert [(turn.role, turn.content) for turn in sample.request.chat.messages] == [
         ("system", "s"),
         ("user", "u"),
     ]
@@ -216,4 +220,4 @@ def test_a_raw_prompt_keeps_its_whitespace_and_its_form(tmp_path):
 
 
 def test_the_built_in_prompts_load():
-    assert len({own.text for own in read_samples(BUILT_IN)}) == 12
+    assert len({sample.text for sample in read_samples(BUILT_IN)}) == 12

@@ -29,9 +29,10 @@ def timing(speed, text="a"):
 def trial_of(text="a", dtype="float32", **speeds):
     sides = Sides(dict.fromkeys(["plain", *speeds]), target=text, dtype=dtype)
     trial = Trial(sides, [], 0, 13, raw=False)
-    for own in zip(*speeds.values(), strict=True):
+    for prompt_speeds in zip(*speeds.values(), strict=True):
         timings = {
-            name: timing(speed, text) for name, speed in zip(sides.clients, (1, *own), strict=True)
+            name: timing(speed, text)
+            for name, speed in zip(sides.clients, (1, *prompt_speeds), strict=True)
         }
         trial.alone.append((sample_from(1, {"prompt": text, "category": text}), timings))
     return trial
@@ -49,10 +50,8 @@ def trial_of(text="a", dtype="float32", **speeds):
 )
 def test_a_model_must_clearly_beat_both_plain_and_the_lookup(lookup, model, recommended, verdict):
     findings = conclude(trial_of(lookup=lookup, model=model), complete=True)
-    assert (findings.recommended, findings.sides[2].verdict[: len(verdict)]) == (
-        recommended,
-        verdict,
-    )
+    assert findings.recommended == recommended
+    assert findings.sides[2].verdict[: len(verdict)] == verdict
     assert findings.recommendation.startswith("Do not speculate") == (recommended is None)
     assert (findings.passes(["model"], 1.1)) == (recommended == "model")
 
@@ -69,14 +68,14 @@ def test_the_figures():
     for level, speed in ((4, 1.5), (16, 1.02), (64, 1)):
         trial.at_once[level] = {"plain": [timing(1)], "lookup": [timing(speed)]}
     side = conclude(trial, complete=True).sides[1]
-    assert (side.speed_up, side.speed_up_interval, side.tokens_per_pass, side.acceptance) == (
-        2,
-        (2, 2),
-        3,
-        0.5,
-    )
-    assert (side.acceptance_by_position[:5], side.gain_ends_at) == ([0.75, 0.75, 0.25, 0.25, 0], 16)
-    assert (side.token_seconds_median, side.categories["a"].speed_up) == (0.5, 2)
+    assert side.speed_up == 2
+    assert side.speed_up_interval == (2, 2)
+    assert side.tokens_per_pass == 3
+    assert side.acceptance == 0.5
+    assert side.acceptance_by_position[:5] == [0.75, 0.75, 0.25, 0.25, 0]
+    assert side.gain_ends_at == 16
+    assert side.token_seconds_median == 0.5
+    assert side.categories["a"].speed_up == 2
     assert token_seconds([(0, 1), (3, 3), (5, 1)]) == [1, 1, 1, 2]
 
 
@@ -87,10 +86,8 @@ def test_the_interval_narrows_with_more_prompts_and_one_token_replies_do_not_cou
 
     assert width(16) < width(4) / 1.5
     single = replace(timing(1), last_token=1, later_tokens=0)
-    assert (speed_up([(single, single)]), speed_up([(single, single), (timing(2), timing(1))])) == (
-        None,
-        (2, None),
-    )
+    assert speed_up([(single, single)]) is None
+    assert speed_up([(single, single), (timing(2), timing(1))]) == (2, None)
 
 
 @pytest.mark.parametrize(
@@ -101,15 +98,20 @@ def test_rounding_is_told_from_a_fault(dtype, margin, fault):
     trial = trial_of(dtype=dtype, lookup=[2, 2, 2])
     trial.divergences["lookup"] = [Divergence(1, 4, 5, 6, margin)]
     side = conclude(trial, complete=True).sides[1]
-    assert (side.fault, side.pays, side.equal_replies) == (fault, not fault, 2)
+    assert side.fault == fault
+    assert side.pays == (not fault)
+    assert side.equal_replies == 2
 
 
 def test_prompts_replies_and_names_stay_text_in_a_report_that_fetches_nothing():
     trial = trial_of(HOSTILE, **{"lookup": [2, 2, 2], "<script>": [3, 3, 3]})
     trial.notes.append(HOSTILE)
-    tags, texts, parser = [], [], HTMLParser()
+    tags = []
+    texts = []
+    parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
     parser.handle_data = texts.append
     parser.feed(report.render(conclude(trial, complete=True), trial))
     assert not {"script", "img", "link", "src", "href"} & set(tags)
-    assert (texts.count(HOSTILE) > 10, "polyline" in tags) == (True, True)
+    assert texts.count(HOSTILE) > 10
+    assert "polyline" in tags

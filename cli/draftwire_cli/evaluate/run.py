@@ -87,7 +87,7 @@ def _show(findings: Findings) -> None:
     for title, header, rows in tables.tables(findings):
         columns = (
             Column(Text(printable(label)), justify="right" if label else "left", overflow="fold")
-            for own in header
+            for label in header
         )
         table = Table(*columns, box=None, pad_edge=False)
         for row in rows:
