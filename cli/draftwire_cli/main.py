@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from draftwire_verifier.process.launch import fork_engine
 import io
 import sys
 from typing import Any
@@ -53,9 +54,11 @@ def verifier(log_level: str, log_format: str, **values: Any) -> None:
     """Run the verifier service, which hosts the target model."""
     config = VerifierConfig(**values)
     process.prepare(log_level, log_format)
+    # The fork comes first: a child can use neither a GPU nor OpenMP threads that its parent has started.
+    engine = fork_engine(config)
     from draftwire_verifier.server import running
 
-    process.serve_until_signalled(running(config))
+    process.serve_until_signalled(running(config, engine))
 
 
 @main.command()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from draftwire_engine.watchdog import StepWatchdog
 import asyncio
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -19,13 +20,13 @@ T = TypeVar("T")
 
 
 class ServiceHost:
-    """Hosts one service: its telemetry, access control, gRPC listener and model thread.
+    """Hosts one service: its telemetry, access control and gRPC listener.
 
     A service starts in four steps:
 
     1. `listen`, so that health checks are answered while the model loads.
-    2. Load the model on `worker`.
-    3. `run_model`, which starts the model's loop on that same thread.
+    2. Load the model and start its loop, away from the event loop.
+    3. `watch_steps`, with that loop's watchdog.
     4. `open`, which admits streams and reports the service ready.
 
     Closing `stack` undoes them in reverse, so streams drain while the model still runs.
@@ -43,13 +44,12 @@ class ServiceHost:
         self._stack = stack
         self._config = config
         self._limiter = limiter
-        self._step_age: Callable[[], float] = lambda: 0.0
+        self._watchdog = StepWatchdog()
         self.telemetry = telemetry or stack.enter_context(
             export.exporting(f"draftwire-{name}", config.metrics_listen)
         )
         self.calls = Calls(self.telemetry)
         self.access = Access(config, self.telemetry.meter)
-        self.worker = stack.enter_context(Worker(name))
         # Background work that the service cannot do without. Only an error ends it early.
         self.vital: list[asyncio.Future[None]] = []
 
@@ -75,16 +75,13 @@ class ServiceHost:
                     work.result()
         return step.result()
 
-    async def run_model(
-        self, loop: Callable[[], None], stop: Callable[[], None], step_age: Callable[[], float]
-    ) -> None:
-        """Runs `loop` on the model's thread. `step_age` says how long its current step has taken."""
-        self.vital.append(await self._stack.enter_async_context(self.worker.looping(loop, stop)))
-        self._step_age = step_age
+    def watch_steps(self, watchdog: StepWatchdog) -> None:
+        """Makes liveness depend on the model's loop."""
+        self._watchdog = watchdog
 
     def is_hung(self) -> bool:
         """Returns whether the model's current step has taken longer than --hang-timeout."""
-        return self._step_age() > self._config.hang_timeout
+        return self._watchdog.step_age > self._config.hang_timeout
 
     def has_failed(self) -> bool:
         """Returns whether any vital work has ended."""

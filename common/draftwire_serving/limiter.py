@@ -29,7 +29,7 @@ class StreamLimiter:
 
     def __init__(self, service: str, limit: int, limit_flags: str) -> None:
         self._service = service
-        self._limit = limit
+        self.limit = limit
         self._limit_flags = limit_flags
         self._closed_because: str | None = "is not ready yet"
         # One future for each open stream. Setting its result ends the stream with that error.
@@ -58,10 +58,10 @@ class StreamLimiter:
     async def serve(self, stream: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Runs `stream` if there is room. Raises `RequestError` if it is refused or drained."""
         self.check_open()
-        if len(self) >= self._limit:
+        if len(self) >= self.limit:
             raise RequestError(
                 grpc.StatusCode.RESOURCE_EXHAUSTED,
-                f"the {self._service} has its limit of {self._limit} streams ({self._limit_flags})",
+                f"the {self._service} has its limit of {self.limit} streams ({self._limit_flags})",
                 _BUSY_RETRY_SECONDS,
             )
         ending: asyncio.Future[RequestError] = asyncio.Future()

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from draftwire.errors import InvalidFieldError, Reason
 from draftwire.v1.options_pb2 import SamplingOptions, SpeculationOptions, StoppingOptions
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart
-from draftwire_speculation.tree import MAX_NODES
+from draftwire_speculation.forest import MAX_NODES
 
 # These limits bound the work and memory that one request can ask for at each token.
 MAX_STOP_STRINGS = 64

@@ -2,6 +2,16 @@
 
 from __future__ import annotations
 
+import math
+import numpy as np
+from collections.abc import Sequence
+from draftwire.durations import to_duration, to_seconds
+from draftwire.v1 import verifier_pb2 as pb
+from draftwire.v1.options_pb2 import FinishReason, TopLogprob
+from draftwire_accept import TokenLogprobs
+from draftwire_accept.ragged import Floats, Ints
+from draftwire_speculation.pricing import Outlook
+from draftwire_speculation.windows import Verdicts, Windows
 from dataclasses import asdict
 
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, Runtime, VerifyStart
@@ -42,3 +52,172 @@ def share_hardware(first: Runtime, second: Runtime) -> bool:
     theirs = set(second.processors)
     oversubscribed = first.processors_used + second.processors_used > len(ours | theirs)
     return bool(ours & theirs) and oversubscribed
+
+
+def to_ints(values: Sequence[int]) -> Ints:
+    return np.array(values, np.int64)
+
+
+def to_floats(values: Sequence[float]) -> Floats:
+    return np.array(values, np.float64)
+
+
+def outlook_message(outlook: Outlook) -> pb.Outlook:
+    return pb.Outlook(
+        pass_seconds=outlook.pass_seconds.tolist(),
+        tokens_per_second=outlook.tokens_per_second,
+        running_requests=outlook.running_requests,
+    )
+
+
+def read_outlook(message: pb.Outlook) -> Outlook:
+    pass_seconds = to_floats(message.pass_seconds)
+    return Outlook(pass_seconds, message.tokens_per_second, message.running_requests)
+
+
+def write_windows(message: pb.WindowBatch, windows: Windows) -> None:
+    trees = windows.guesses.pack(len(windows.request_ids))
+    message.ids.extend(windows.request_ids)
+    message.positions.extend(windows.positions.tolist())
+    message.max_waits.extend(windows.max_waits.tolist())
+    message.sizes.extend(trees.sizes.tolist())
+    message.token_ids.extend(trees.token_ids.tolist())
+    message.parents.extend(trees.parents.tolist())
+    message.confidences.extend(windows.guesses.p_given_parent.tolist())
+    message.window_id = windows.window_id
+
+
+def window_message(windows: Windows) -> pb.Window:
+    """Returns a batch of one window as `Verify` takes it."""
+    return pb.Window(
+        position=int(windows.positions[0]),
+        token_ids=windows.guesses.token_ids.tolist(),
+        parents=windows.guesses.parents.tolist(),
+        confidences=windows.guesses.p_given_parent.tolist(),
+        max_wait=to_duration(float(windows.max_waits[0])),
+        id=windows.window_id,
+    )
+
+
+def write_verdicts(
+    message: pb.VerdictBatch, ids: Sequence[int], verdicts: Verdicts, outlook: Outlook
+) -> None:
+    is_token = np.arange(verdicts.token_ids.shape[1]) < verdicts.num_tokens[:, None]
+    message.ids.extend(ids)
+    message.positions.extend(verdicts.positions.tolist())
+    message.num_tokens.extend(verdicts.num_tokens.tolist())
+    message.num_accepted.extend(verdicts.num_accepted.tolist())
+    message.token_ids.extend(verdicts.token_ids[is_token].tolist())
+    message.verified_nodes.extend(verdicts.num_verified.tolist())
+    message.finish_reasons.extend(verdicts.finish_reasons.tolist())
+    message.needs_window.extend(verdicts.needs_window.tolist())
+    message.late.extend(verdicts.late.tolist())
+    message.trimmed.extend(verdicts.trimmed.tolist())
+    message.cached_tokens.extend(verdicts.cached_tokens.tolist())
+    message.preemptions.extend(verdicts.preemptions.tolist())
+    message.window_ids.extend(verdicts.window_ids.tolist())
+    message.window_ages.extend(verdicts.window_ages.tolist())
+    message.seconds_before_pass.extend(verdicts.seconds_before_pass.tolist())
+    message.pass_seconds = verdicts.pass_seconds
+    if logprobs := verdicts.logprobs:
+        message.logprob_widths.extend(logprobs.widths.tolist())
+        message.logprob_token_ids.extend(logprobs.token_ids.tolist())
+        message.logprobs.extend(logprobs.values.tolist())
+    message.outlook.CopyFrom(outlook_message(outlook))
+
+
+def read_verdicts(message: pb.VerdictBatch) -> Verdicts:
+    num_tokens = to_ints(message.num_tokens)
+    token_ids = np.zeros((len(num_tokens), max(num_tokens.max(), 1)), np.int64)
+    token_ids[np.arange(token_ids.shape[1]) < num_tokens[:, None]] = to_ints(message.token_ids)
+    logprobs = None
+    if message.logprob_widths:
+        logprobs = TokenLogprobs(
+            to_ints(message.logprob_widths),
+            to_ints(message.logprob_token_ids),
+            to_floats(message.logprobs),
+        )
+    return Verdicts(
+        request_ids=list(message.ids),
+        positions=to_ints(message.positions),
+        token_ids=token_ids,
+        num_tokens=num_tokens,
+        num_accepted=to_ints(message.num_accepted),
+        num_verified=to_ints(message.verified_nodes),
+        finish_reasons=to_ints(message.finish_reasons),
+        needs_window=np.array(message.needs_window, bool),
+        late=np.array(message.late, bool),
+        trimmed=np.array(message.trimmed, bool),
+        cached_tokens=to_ints(message.cached_tokens),
+        preemptions=to_ints(message.preemptions),
+        window_ids=np.array(message.window_ids, np.uint64),
+        window_ages=to_floats(message.window_ages),
+        seconds_before_pass=to_floats(message.seconds_before_pass),
+        pass_seconds=message.pass_seconds,
+        logprobs=logprobs,
+    )
+
+
+def verdict_message(verdicts: Verdicts, row: int, outlook: Outlook) -> pb.Verdict:
+    """Returns one of a batch's verdicts as `Verify` sends it."""
+    token_ids = verdicts.token_ids[row, : verdicts.num_tokens[row]].tolist()
+    num_accepted = int(verdicts.num_accepted[row])
+    window_age = float(verdicts.window_ages[row])
+    message = pb.Verdict(
+        position=int(verdicts.positions[row]),
+        accepted_token_ids=token_ids[:num_accepted],
+        correction_token_id=token_ids[-1] if len(token_ids) > num_accepted else None,
+        verified_nodes=int(verdicts.num_verified[row]),
+        late=bool(verdicts.late[row]),
+        trimmed=bool(verdicts.trimmed[row]),
+        finish_reason=FinishReason.ValueType(int(verdicts.finish_reasons[row])),
+        timings=pb.Timings(
+            before_pass=to_duration(float(verdicts.seconds_before_pass[row])),
+            forward_pass=to_duration(verdicts.pass_seconds),
+            window_age=None if math.isnan(window_age) else to_duration(window_age),
+        ),
+        cached_tokens=int(verdicts.cached_tokens[row]),
+        preemptions=int(verdicts.preemptions[row]),
+        needs_window=bool(verdicts.needs_window[row]),
+        window_id=int(verdicts.window_ids[row]),
+        outlook=outlook_message(outlook),
+    )
+    if verdicts.logprobs:
+        for (token_id, logprob), *top in verdicts.logprobs.by_token(verdicts.num_tokens)[row]:
+            alternatives = [TopLogprob(token_id=other, logprob=value) for other, value in top]
+            message.logprobs.add(token_id=token_id, logprob=logprob, top=alternatives)
+    return message
+
+
+def committed_ids(verdict: pb.Verdict) -> list[int]:
+    correction = [verdict.correction_token_id] if verdict.HasField("correction_token_id") else []
+    return [*verdict.accepted_token_ids, *correction]
+
+
+def verdict_as_batch(verdict: pb.Verdict, generation_id: int) -> pb.VerdictBatch:
+    """Returns a `Verify` call's verdict as a batch of one."""
+    token_ids = committed_ids(verdict)
+    timings = verdict.timings
+    logprobs = [entry for token in verdict.logprobs for entry in (token, *token.top)]
+    return pb.VerdictBatch(
+        ids=[generation_id],
+        positions=[verdict.position],
+        num_tokens=[len(token_ids)],
+        num_accepted=[len(verdict.accepted_token_ids)],
+        token_ids=token_ids,
+        verified_nodes=[verdict.verified_nodes],
+        finish_reasons=[verdict.finish_reason],
+        needs_window=[verdict.needs_window],
+        late=[verdict.late],
+        trimmed=[verdict.trimmed],
+        cached_tokens=[verdict.cached_tokens],
+        preemptions=[verdict.preemptions],
+        window_ids=[verdict.window_id],
+        window_ages=[to_seconds(timings.window_age) if timings.HasField("window_age") else math.nan],
+        seconds_before_pass=[to_seconds(timings.before_pass)],
+        pass_seconds=to_seconds(timings.forward_pass),
+        logprob_widths=[len(logprobs) // len(token_ids)] if logprobs else [],
+        logprob_token_ids=[entry.token_id for entry in logprobs],
+        logprobs=[entry.logprob for entry in logprobs],
+        outlook=verdict.outlook,
+    )

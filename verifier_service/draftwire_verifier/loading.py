@@ -2,6 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from draftwire_engine.watchdog import StepWatchdog
+from draftwire_verifier.core.engine import Engine
+from draftwire_verifier.core.records import StepOutput
+from draftwire_verifier.core.profiling import measure_costs
+from draftwire_verifier.core.scheduler import Scheduler
+from draftwire_verifier.core.sequences import Sequences
 import hashlib
 import logging
 import tempfile
@@ -24,7 +31,7 @@ from draftwire_engine.runner import Runner
 from draftwire_serving import options, wire
 from draftwire_serving.config import VerifierConfig
 from draftwire_serving.grammars import GrammarPool
-from draftwire_speculation.tree import MAX_NODES
+from draftwire_speculation.forest import MAX_NODES
 from draftwire_verifier.rank import find_checkpoint, load_shard
 
 logger = logging.getLogger(__name__)
@@ -160,3 +167,20 @@ def load_target(config: VerifierConfig, followers: Followers | None = None) -> L
         GrammarCompiler(tokenizer.backend_tokenizer, vocabulary_size, info.eos_token_ids)
     )
     return LoadedTarget(runner, info, tokenizer_files(tokenizer), banned_ids, grammars)
+
+
+def build_engine(
+    config: VerifierConfig,
+    target: LoadedTarget,
+    publish: Callable[[StepOutput], object],
+    watchdog: StepWatchdog | None = None,
+) -> Engine:
+    """Times the target's passes, and builds the engine around it. Call it on the engine's thread."""
+    runner = target.runner
+    # A cancelled request keeps its index until the running pass ends, while its place is free at once.
+    sequences = Sequences(capacity=2 * (config.max_running + config.max_queued))
+    cost_model = measure_costs(runner, config.max_batch_rows)
+    scheduler = Scheduler(
+        sequences, runner.cache.block_count, cost_model, config.max_running, config.max_batch_rows
+    )
+    return Engine(runner, scheduler, target.info.vocabulary_size, publish, watchdog)

@@ -16,7 +16,7 @@ from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.loader import load_model
 from draftwire_engine.runner import Runner
 from draftwire_serving.config import VerifierConfig
-from draftwire_speculation.tree import MAX_NODES
+from draftwire_speculation.forest import MAX_NODES
 
 # The default on a CPU, where the verifier shares the machine's memory with everything else.
 _CPU_CACHE_BYTES = 2 << 30

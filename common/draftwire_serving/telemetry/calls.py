@@ -92,8 +92,14 @@ class Calls:
         headers = {
             key: value for key, value in context.invocation_metadata() if isinstance(value, str)
         }
+        return self.carried(method, headers, context.time_remaining())
+
+    def carried(
+        self, method: str, headers: Mapping[str, str], timeout: float | None
+    ) -> AbstractContextManager[Call]:
+        """Observes a generation that shares its gRPC call with others, as if it had its own."""
         attributes = tracing.rpc_attributes(method)
-        call = Call(self._telemetry, method, attributes, headers, context.time_remaining())
+        call = Call(self._telemetry, method, attributes, headers, timeout)
         return self._observed(
             call, method, _RPC_DURATION, lambda code: {**attributes, "rpc.status_code": code.name}
         )

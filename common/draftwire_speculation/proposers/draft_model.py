@@ -1,165 +1,166 @@
-"""The draft model, batched over streams, with a cache of its own."""
+"""Guesses with a small model that shares the target's tokenizer."""
 
 from __future__ import annotations
 
 import statistics
-import time
-from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
-import draftwire_accept
-from draftwire_draft.drafting.stream import Stream
-from draftwire_engine.batch import Segment
-from draftwire_engine.cache.blocks import BLOCK_SLOTS, BlockAllocator, blocks_for
-from draftwire_engine.runner import Runner
-from draftwire_speculation.guess_tree import Guess, as_tree
-from draftwire_speculation.tree import MAX_NODES
+from draftwire_accept import InputBatch
+from draftwire_accept.ragged import Bools, Ints, PackedTrees, spread, starts_of
+from draftwire_engine.batch import Batch, synthetic_segment
+from draftwire_engine.cache.blocks import BLOCK_SLOTS, blocks_for
+from draftwire_engine.cache.tables import BlockTables
+from draftwire_engine.runner import PendingPass, Runner
+from draftwire_speculation.forest import MAX_NODES, ranks_within
+from draftwire_speculation.guess_trees import MAX_BRANCHES, GuessTrees, Nodes
+from draftwire_speculation.proposer import ProposalContext
+from draftwire_speculation.proposers.grammar import GrammarStates
 
-CANDIDATES = 8
-_TREE_HEADROOM = 2  # blocks
-_PREFILL_STEPS = 8  # a prefill chunk holds up other streams for about this many steps
+# A prefill chunk holds up the other streams for about this many steps.
+_STEPS_A_PREFILL_CHUNK = 8
+_MIN_CHUNK_ROWS = 32
+_MAX_CHUNK_ROWS = 1024
+_TIMING_REPEATS = 5
+# Beside the target's prefill, the draft's takes this share of its threads. Two full teams on the same
+# cores would spend their time slices waiting at barriers.
+_SHARED_PREFILL_THREADS = 0.25
 
 
-class DraftModel:
-    """Only committed tokens stay in the cache. Accepted guesses are computed again with the next
-    step, where a few more rows cost little, so the cache can never be stale.
+class DraftModelProposer:
+    """Expands nodes of all sequences in one pass, over a KV cache of its own.
+
+    Only committed tokens stay in that cache. Accepted guesses are computed again with the next step,
+    where a few more rows cost little, so the cache can never be stale.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, inputs: InputBatch) -> None:
         self.runner = runner
-        self.allocator = BlockAllocator(runner.cache.block_count)
-        rows = min(32, runner.model.context_length, runner.cache.block_count * BLOCK_SLOTS)
+        self.tables = BlockTables(runner.cache.block_count, inputs)
+        self._inputs = inputs
+        self._grammars = GrammarStates(inputs)
+        self._vocab_sizes = np.zeros(inputs.capacity, np.int64)
+
+        rows = min(_MIN_CHUNK_ROWS, runner.model.context_length, self.tables.total_slots)
         self.step_seconds = self._time(1)
-        self.prefill_row_seconds = max(self._time(rows) - self.step_seconds, 1e-6) / rows
-        self.chunk_rows = min(
-            max(int(_PREFILL_STEPS * self.step_seconds / self.prefill_row_seconds), 32), 1024
-        )
+        self.row_seconds = max(self._time(rows) - self.step_seconds, 1e-6) / rows
+        affordable_rows = int(_STEPS_A_PREFILL_CHUNK * self.step_seconds / self.row_seconds)
+        self.chunk_rows = min(max(affordable_rows, _MIN_CHUNK_ROWS), _MAX_CHUNK_ROWS)
 
     def _time(self, rows: int) -> float:
-        samples = []
-        for _ in range(5):
-            started = time.perf_counter()
-            float(
-                self.runner.forward(
-                    [Segment(range(blocks_for(rows)), 0, [0] * rows, (), (rows - 1,))]
-                )[0, 0]
-            )
-            samples.append(time.perf_counter() - started)
-        return statistics.median(samples)
+        segment = synthetic_segment(rows, self.runner.model.vocab_size, all_logits=False)
+        return statistics.median(self.runner.time_pass([segment]) for _ in range(_TIMING_REPEATS))
 
-    def deepest(self, stream: Stream) -> int:
-        """The depth of the last node whose children lie inside the model's context; negative if none."""
-        return self.runner.model.context_length - len(stream.token_ids) - 1
+    def add_sequence(self, seq: int, context: ProposalContext) -> bool:
+        self.tables.register(seq, context.cache_salt)
+        self._grammars.add(seq, context.grammar)
+        self._vocab_sizes[seq] = context.vocab_size
+        return True
 
-    def reserve(self, stream: Stream, others: Sequence[Stream]) -> bool:
-        """Makes room for the committed tokens. A stream without room goes without the model.
+    def remove_sequence(self, seq: int) -> None:
+        self.tables.release(seq)
+        self._grammars.remove(seq)
 
-        A decoding stream takes blocks from those of `others` that rest or are still queued.
+    def max_depths(self, seqs: Ints) -> Ints:
+        """Returns the depth of the deepest node that fits the model's context; negative if none does."""
+        return self.runner.model.context_length - self._inputs.lengths[seqs] - 1
+
+    def prefill(self, seqs: Ints, beside_target: bool) -> None:
+        """Computes one chunk of committed tokens, for as many of `seqs` as it holds.
+
+        A sequence's last token is left for the step that needs its logits.
         """
-        table, token_ids = stream.table, stream.token_ids
-        for other in reversed(others) if stream.started else ():
-            if self.allocator.reachable(table) >= len(token_ids) + _TREE_HEADROOM * BLOCK_SLOTS:
-                break
-            if not (other.started and other.uses_model):
-                self.release(other)
-        if not table.blocks:
-            # One that has not started leaves more, or it would return at once after giving way.
-            headroom = _TREE_HEADROOM if stream.started else 2 * _TREE_HEADROOM + 1
-            return self.allocator.open(table, token_ids, headroom)
-        if self.allocator.grow(table, len(token_ids)):
-            return True
-        self.release(stream)
-        return False
-
-    def release(self, stream: Stream) -> None:
-        self.allocator.close(stream.table)
-        stream.cached_guesses = []
-
-    def forget_guesses(self, stream: Stream) -> None:
-        self.allocator.shrink(stream.table, len(stream.token_ids))
-        stream.cached_guesses = []
-
-    def _known(self, token_ids: Sequence[int]) -> list[int]:
-        """Any id will do for one that only the target has: a draft cannot change the output."""
-        return [token if token < self.runner.model.vocab_size else 0 for token in token_ids]
-
-    def prefill(self, stream: Stream, beside_target: bool) -> None:
-        """One chunk. The last token is left for the step that needs its logits.
-
-        Beside the target's prefill it takes few threads, since two full teams on the same cores
-        spend their time slices waiting at barriers.
-        """
-        table, threads = stream.table, torch.get_num_threads()
-        end = min(table.computed + self.chunk_rows, len(stream.token_ids) - 1)
-        token_ids = self._known(stream.token_ids[table.computed : end])
-        torch.set_num_threads(max(1, threads // 4) if beside_target else threads)
+        wanted = self.tables.num_uncomputed(seqs) - 1
+        rows = np.clip(self.chunk_rows - starts_of(wanted), 0, wanted)
+        seqs = seqs[rows > 0]
+        rows = rows[rows > 0]
+        batch = self.tables.batch(seqs, rows, PackedTrees.empty(len(seqs)))
+        threads = torch.get_num_threads()
+        if beside_target:
+            torch.set_num_threads(max(1, int(threads * _SHARED_PREFILL_THREADS)))
         try:
-            self.runner.forward([Segment(table.blocks, table.computed, token_ids)])
+            self._launch(batch).result()
         finally:
             torch.set_num_threads(threads)
-        self.allocator.commit(table, stream.token_ids, end)
+        self.tables.commit(seqs, self.tables.num_computed[seqs] + rows)
 
-    def _segment(
-        self, stream: Stream, guesses: Sequence[Guess]
-    ) -> tuple[Segment, list[Guess]] | None:
-        """Rows for the uncomputed tokens, `guesses` and their ancestors. Each is ranked, once."""
-        table, root = stream.table, stream.tree.root
-        ancestors = (node for guess in guesses for node in stream.tree.ancestry(guess))
-        cached = set(stream.cached_guesses)
-        new = [node for node in dict.fromkeys(ancestors) if node not in cached]
-        nodes = stream.cached_guesses + new
-        if len(nodes) > MAX_NODES or not self.allocator.grow(
-            table, len(stream.token_ids) + len(nodes)
-        ):
-            return None
-        trunk = stream.token_ids[table.computed :]
-        rows = [(len(trunk) - 1, root), *enumerate(new, start=len(trunk))]
-        wanted = {row: node for row, node in rows if row >= 0 and not node.expanded}
-        if not wanted:
-            return None
-        token_ids = self._known([*trunk, *(node.path[-1] for node in new)])
-        first_slot = table.computed + len(stream.cached_guesses)
-        stream.cached_guesses = nodes
-        return Segment(
-            table.blocks, first_slot, token_ids, as_tree(nodes).parents, list(wanted)
-        ), list(wanted.values())
+    def propose(self, trees: GuessTrees, nodes: Ints) -> None:
+        """Runs one step, which ranks what follows `nodes` and any of their ancestors not yet ranked.
 
-    def step(self, growth: Mapping[Stream, Sequence[Guess]]) -> list[Stream]:
-        """Expands the guesses of all streams in one pass, and returns the streams that had room."""
-        steps = {
-            stream: step for stream, own in growth.items() if (step := self._segment(stream, own))
-        }
-        if not steps:
-            return []
-        logits = self.runner.forward([segment for segment, _ in steps.values()])
-        requests, nodes = [], []
-        for stream, (_, guesses) in steps.items():
-            self.allocator.commit(stream.table, stream.token_ids, len(stream.token_ids))
-            tree, hints = as_tree(stream.cached_guesses), stream.tree.hints
-            own = {
-                stream.cached_guesses.index(guess) if guess.path else -1: guess for guess in guesses
-            }
-            masks = {
-                n: mask
-                for n, guess in own.items()
-                if hints and (mask := hints.mask_after(guess.path))
-            }
-            requests.append(
-                draftwire_accept.AcceptRequest(
-                    stream.settings,
-                    stream.token_ids,
-                    stream.prompt_length,
-                    tree.token_ids,
-                    tree.parents,
-                    masks,
-                )
-            )
-            nodes.append(list(own))
-        vocabulary = min(
-            stream.vocabulary_size for stream in steps
-        )  # they differ only in a rollout
-        ranked = iter(self.runner.backend.rank(logits[:, :vocabulary], requests, nodes, CANDIDATES))
-        for stream, (_, guesses) in steps.items():
-            stream.tree.expand({guess: next(ranked) for guess in guesses})
-        return list(steps)
+        The committed tokens must have their blocks. A sequence with no room for its guesses is left
+        as it is.
+        """
+        forest = trees.nodes
+        is_wanted = _with_ancestors(forest, nodes)
+        is_guess = forest.parents >= 0
+        is_cached = forest.cache_offsets >= 0
+        seqs = self._with_room(forest, np.unique(forest.trees[nodes]), is_guess & (is_wanted | is_cached))
+        in_step = trees.of(seqs)
+        ranked = (in_step & is_wanted & ~forest.expanded).nonzero()[0]
+        if not len(ranked):
+            return
+        ranked = ranked[forest.trees[ranked].argsort(kind="stable")]
+
+        # The new guesses take the slots behind those of this round's earlier steps.
+        guesses = (in_step & is_guess & (is_wanted | is_cached)).nonzero()[0]
+        slot_order = np.where(is_cached[guesses], forest.cache_offsets[guesses], MAX_NODES)
+        guesses = guesses[np.lexsort((slot_order, forest.trees[guesses]))]
+        owners = seqs.searchsorted(forest.trees[guesses])
+        num_cached = np.bincount(owners[is_cached[guesses]], minlength=len(seqs))
+        forest.cache_offsets[guesses] = ranks_within(owners)
+        packed = PackedTrees(
+            sizes=np.bincount(owners, minlength=len(seqs)),
+            token_ids=forest.token_ids[guesses],
+            parents=forest.cache_offsets[forest.parents[guesses]],
+            depths=forest.depths[guesses] - 1,
+        )
+
+        # A root's offset is -1, which is also the number of its row among the tree's.
+        ranked_owners = seqs.searchsorted(forest.trees[ranked])
+        ranked_offsets = forest.cache_offsets[ranked]
+        batch = self.tables.batch(seqs, self.tables.num_uncomputed(seqs), packed, num_cached)
+        pending = self._launch(batch.with_logits_for(ranked_owners, ranked_offsets))
+        # The targets' vocabularies differ only during a rollout.
+        vocab_size = min(self._vocab_sizes[seqs].min(), self.runner.model.vocab_size)
+        masks = self._masks(trees, ranked, ranked_owners)
+        sampling = self._inputs.describe(seqs, packed, vocab_size, masks)
+        rows = sampling.first_rows[ranked_owners] + 1 + ranked_offsets
+
+        logits = pending.result().logits[:, :vocab_size]
+        self.tables.commit(seqs, self._inputs.lengths[seqs])
+        token_ids, logprobs = self.runner.backend.rank_batch(logits, sampling, rows, MAX_BRANCHES)
+        trees.add_candidates(ranked, token_ids, logprobs)
+
+    def _with_room(self, forest: Nodes, seqs: Ints, needs_slot: Bools) -> Ints:
+        """Grows the sequences' blocks for their guesses, and returns those that got enough."""
+        counts = np.bincount(forest.trees[needs_slot], minlength=self._inputs.capacity)[seqs]
+        within_limit = counts <= MAX_NODES
+        seqs = seqs[within_limit]
+        return seqs[self.tables.grow(seqs, self._inputs.lengths[seqs] + counts[within_limit])]
+
+    def _launch(self, batch: Batch) -> PendingPass:
+        # Any id will do for one that only the target has, since a draft cannot change the output.
+        batch.token_ids[batch.token_ids >= self.runner.model.vocab_size] = 0
+        return self.runner.launch(batch)
+
+    def _masks(self, trees: GuessTrees, nodes: Ints, owners: Ints) -> dict[int, dict[int, bytes]]:
+        masks: dict[int, dict[int, bytes]] = {}
+        if not self._grammars:
+            return masks
+        for node, owner in zip(nodes.tolist(), owners.tolist(), strict=True):
+            seq = int(trees.nodes.trees[node])
+            if seq in self._grammars:
+                mask = self._grammars.after(seq, trees.path_to(node)).mask()
+                masks.setdefault(owner, {})[int(trees.nodes.cache_offsets[node])] = mask
+        return masks
+
+
+def _with_ancestors(forest: Nodes, nodes: Ints) -> Bools:
+    """Marks `nodes`, and their ancestors up to the first that is cached."""
+    is_marked = np.zeros(len(forest), bool)
+    while len(nodes):
+        is_marked[nodes] = True
+        nodes = forest.parents[nodes]
+        nodes = nodes[(nodes >= 0) & (forest.cache_offsets[nodes] < 0)]
+    return is_marked

@@ -1,4 +1,4 @@
-"""Guesses from a text that the caller expects, and finds its place again after an edit."""
+"""Predicted outputs: guesses from a text that the caller expects, such as a file under edit."""
 
 from __future__ import annotations
 
@@ -7,63 +7,109 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from draftwire_speculation.proposers.lookup import LONGEST_MATCH, Match
+import numpy as np
 
-_FIRST_TRUST = 4  # before any output, as if so many tokens had matched
+from draftwire_accept import InputBatch
+from draftwire_accept.ragged import Ints
+from draftwire_speculation.calibration import LONGEST_MATCH
+from draftwire_speculation.guess_trees import GuessTrees
+from draftwire_speculation.proposer import ProposalContext
+
+# Before any output, the prediction is trusted as if this many tokens had matched. A match must be
+# longer than this to count as the output's place, since a short one in new text is only chance.
+_TRUSTED_MATCH = 4
+# After an edit, this many places are tried on each side of the last trusted one.
 _PLACES_TRIED = 64
 
 
-class _Place(NamedTuple):
-    next: int  # an index into the prediction
-    matched: int  # how many tokens before it agree; 0 while the output is new text
+class Place(NamedTuple):
+    """Where the output stands in the prediction."""
+
+    next_index: int
+    match_length: int  # how many tokens before it agree; 0 while the output is new text
 
 
 class Prediction:
-    """Follows a list of ids that its owner keeps appending to."""
+    """Follows one reply through its prediction, and finds its place again after an edit."""
 
-    def __init__(
-        self, predicted: Sequence[int], token_ids: Sequence[int], prompt_length: int
-    ) -> None:
-        self._predicted, self._token_ids, self._followed = predicted, token_ids, prompt_length
-        self._place, self._anchor = _Place(0, _FIRST_TRUST), 0
-        self._after: dict[int, list[int]] = defaultdict(list)  # token -> the indices that follow it
-        for index, token in enumerate(predicted, start=1):
-            self._after[token].append(index)
+    def __init__(self, token_ids: Sequence[int]) -> None:
+        self.token_ids = token_ids
+        self.num_followed = 0
+        self._place = Place(0, _TRUSTED_MATCH)
+        self._last_trusted_index = 0
+        self._ending: list[int] = []
+        self._indices_after: dict[int, list[int]] = defaultdict(list)
+        for index, token_id in enumerate(token_ids, start=1):
+            self._indices_after[token_id].append(index)
 
-    def catch_up(self) -> None:
-        for end in range(self._followed + 1, len(self._token_ids) + 1):
-            self._place = self._step(
-                self._place, self._token_ids[max(0, end - LONGEST_MATCH) : end]
-            )
-            if self._place.matched > _FIRST_TRUST:  # a short match inside new text is only chance
-                self._anchor = self._place.next
-        self._followed = len(self._token_ids)
+    def follow(self, committed: Sequence[int]) -> None:
+        for token_id in committed:
+            self._ending = [*self._ending[-LONGEST_MATCH:], token_id]
+            self._place = self._step(self._place, self._ending)
+            if self._place.match_length > _TRUSTED_MATCH:
+                self._last_trusted_index = self._place.next_index
+        self.num_followed += len(committed)
 
-    def after(self, guessed: Sequence[int]) -> Match | None:
-        place, ending = self._place, list(self._token_ids[-LONGEST_MATCH:])
-        for token in guessed:
-            ending.append(token)
+    def place_after(self, guessed: Sequence[int]) -> Place | None:
+        """Returns where the output would stand after `guessed`, if the prediction goes on there."""
+        place = self._place
+        ending = list(self._ending)
+        for token_id in guessed:
+            ending.append(token_id)
             place = self._step(place, ending)
-        if place.matched and place.next < len(self._predicted):
-            return Match(self._predicted[place.next], min(place.matched, LONGEST_MATCH))
-        return None
+        return place if self._goes_on(place) else None
 
-    def _step(self, place: _Place, ending: Sequence[int]) -> _Place:
-        """On a miss: the longest match, and of equals the first that is not behind the last sure place."""
-        predicted, token = self._predicted, ending[-1]
-        if place.matched and place.next < len(predicted) and predicted[place.next] == token:
-            return _Place(place.next + 1, place.matched + 1)
-        places = self._after.get(token, [])
-        ahead = bisect.bisect_left(places, self._anchor)
-        nearby = (
-            places[ahead : ahead + _PLACES_TRIED]
-            + places[max(0, ahead - _PLACES_TRIED) : ahead][::-1]
-        )
-        best = _Place(0, 0)
-        for index in nearby:
-            length, limit = 1, min(index, len(ending), LONGEST_MATCH)
-            while length < limit and predicted[index - 1 - length] == ending[-1 - length]:
+    def _goes_on(self, place: Place) -> bool:
+        return place.match_length > 0 and place.next_index < len(self.token_ids)
+
+    def _step(self, place: Place, ending: Sequence[int]) -> Place:
+        if self._goes_on(place) and self.token_ids[place.next_index] == ending[-1]:
+            return Place(place.next_index + 1, place.match_length + 1)
+        return self._search(ending)
+
+    def _search(self, ending: Sequence[int]) -> Place:
+        """Finds the longest match. Of equals, it takes the first at or after the last trusted place."""
+        indices = self._indices_after.get(ending[-1], [])
+        split = bisect.bisect_left(indices, self._last_trusted_index)
+        ahead = indices[split : split + _PLACES_TRIED]
+        behind = indices[max(0, split - _PLACES_TRIED) : split]
+        best = Place(0, 0)
+        for index in (*ahead, *reversed(behind)):
+            length = 1
+            limit = min(index, len(ending), LONGEST_MATCH)
+            while length < limit and self.token_ids[index - 1 - length] == ending[-1 - length]:
                 length += 1
-            if length > best.matched:
-                best = _Place(index, length)
+            if length > best.match_length:
+                best = Place(index, length)
         return best
+
+
+class PredictionProposer:
+    """Proposes the rest of a request's prediction, from wherever its output has got to."""
+
+    def __init__(self, inputs: InputBatch) -> None:
+        self._inputs = inputs
+        self._predictions: dict[int, Prediction] = {}
+
+    def add_sequence(self, seq: int, context: ProposalContext) -> bool:
+        if context.prediction:
+            self._predictions[seq] = Prediction(context.prediction)
+        return bool(context.prediction)
+
+    def remove_sequence(self, seq: int) -> None:
+        self._predictions.pop(seq, None)
+
+    def propose(self, trees: GuessTrees, nodes: Ints) -> None:
+        if not self._predictions:
+            return
+        continuations = []
+        for node, seq in zip(nodes.tolist(), trees.nodes.trees[nodes].tolist(), strict=True):
+            prediction = self._predictions.get(seq)
+            if prediction is None:
+                continue
+            prediction.follow(self._inputs.output(seq, start=prediction.num_followed))
+            if place := prediction.place_after(trees.path_to(node)):
+                end = place.next_index + trees.max_depths[seq]
+                rest = prediction.token_ids[place.next_index : end]
+                continuations.append((node, rest, place.match_length))
+        trees.add_listed_continuations(continuations)

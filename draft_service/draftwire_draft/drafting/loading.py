@@ -11,7 +11,7 @@ from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.loader import load_model
 from draftwire_engine.runner import Runner
 from draftwire_serving.config import DraftConfig
-from draftwire_speculation.tree import MAX_NODES
+from draftwire_speculation.forest import MAX_NODES
 
 _MOST_STREAMS = 64  # only caps a tiny model's cache, which would otherwise fill its whole budget
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from draftwire_draft.drafting.stream import Stream
 from draftwire_speculation.guess_tree import Guess
-from draftwire_speculation.tree import MAX_NODES, worthwhile
+from draftwire_speculation.forest import MAX_NODES, worthwhile
 
 _STEP_ROWS, _AHEAD_STEP_ROWS = 3, 6
 _GOOD_GUESS = 0.9  # the confidence of a model's guess that turns out well

@@ -1,44 +1,29 @@
-"""Checks start messages and windows on the host, before the engine sees them."""
+"""Checks a start message, and turns it into the engine's record."""
 
 from __future__ import annotations
-
-import time
-from collections.abc import Callable
-from typing import Any
 
 import grpc
 from google.protobuf.duration_pb2 import Duration
 
 from draftwire.durations import to_seconds
 from draftwire.errors import InvalidFieldError, RequestError
-from draftwire.v1 import verifier_pb2 as pb
-from draftwire_engine.cache.blocks import BlockTable
-from draftwire_serving import options
-from draftwire_serving.wire import sampling_params_for
-from draftwire_speculation.tree import Tree
-from draftwire_verifier.core.sequence import Hint, Request
-from draftwire_verifier.loading import LoadedTarget
+from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart
+from draftwire_serving import options, wire
+from draftwire_verifier.core.records import FinishReason, NewRequest
 
 SHORTEST_HEARTBEAT = 0.05
 
 
-def _wait_seconds(field: str, wait: Duration, info: pb.GetModelInfoResponse) -> float:
-    if to_seconds(wait) < 0:
-        raise InvalidFieldError(field, "must not be negative")
-    return min(to_seconds(wait), to_seconds(info.max_wait))
-
-
-def heartbeat_seconds(start: pb.VerifyStart) -> float | None:
-    if not start.HasField("heartbeat_interval"):
-        return None
-    if to_seconds(start.heartbeat_interval) < SHORTEST_HEARTBEAT:
+def heartbeat_seconds(interval: Duration) -> float:
+    if to_seconds(interval) < SHORTEST_HEARTBEAT:
         raise InvalidFieldError("heartbeat_interval", f"must be at least {SHORTEST_HEARTBEAT:g} s")
-    return to_seconds(start.heartbeat_interval)
+    return to_seconds(interval)
 
 
-def admit(start: pb.VerifyStart, target: LoadedTarget, deliver: Callable[..., Any]) -> Request:
-    """Checks a start message, and resolves its sampling options in place."""
-    info = target.info
+def admit(
+    request_id: int, start: VerifyStart, info: GetModelInfoResponse, banned_ids: frozenset[int]
+) -> NewRequest:
+    """Raises if `start` is invalid. Otherwise it fills in the message's sampling options too."""
     if start.model_fingerprint not in ("", info.fingerprint):
         raise RequestError(
             grpc.StatusCode.FAILED_PRECONDITION,
@@ -50,23 +35,24 @@ def admit(start: pb.VerifyStart, target: LoadedTarget, deliver: Callable[..., An
         )
     start.sampling.CopyFrom(options.resolve_sampling(start.sampling, info))
     max_length = options.check_start(start, info)
-    return Request(
-        settings=sampling_params_for(start, info, target.banned_ids),
+    if to_seconds(start.max_wait) < 0:
+        raise InvalidFieldError("max_wait", "must not be negative")
+    return NewRequest(
+        request_id=request_id,
         token_ids=[*start.prompt_token_ids, *start.output_token_ids],
         prompt_length=len(start.prompt_token_ids),
         max_length=max_length,
+        sampling_params=wire.sampling_params_for(start, info, banned_ids),
         ending_ids=options.ending_ids(start.stopping, info),
-        deliver=deliver,
-        node_limit=options.node_limit(start.speculation),
-        max_wait=_wait_seconds("max_wait", start.max_wait, info),
-        table=BlockTable(start.cache_salt),
+        max_draft_tokens=options.node_limit(start.speculation),
+        max_wait=min(to_seconds(start.max_wait), to_seconds(info.max_wait)),
+        cache_salt=start.cache_salt,
     )
 
 
-def check_window(window: pb.Window, committed: int, info: pb.GetModelInfoResponse) -> Hint:
-    options.check_range("window.position", window.position, 0, committed)
-    tree = Tree.from_window(window)
-    options.check_token_ids("window.token_ids", tree.token_ids, info.vocabulary_size)
-    has_wait = window.HasField("max_wait")
-    max_wait = _wait_seconds("window.max_wait", window.max_wait, info) if has_wait else None
-    return Hint(window.position, tree, max_wait, window.id, time.monotonic())
+def finish_reason_on_arrival(request: NewRequest) -> FinishReason:
+    """A resumed request may have nothing left to generate."""
+    has_output = len(request.token_ids) > request.prompt_length
+    if has_output and request.token_ids[-1] in request.ending_ids:
+        return FinishReason.STOP
+    return FinishReason.LENGTH if len(request.token_ids) >= request.max_length else FinishReason.NONE

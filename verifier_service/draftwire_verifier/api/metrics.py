@@ -1,26 +1,35 @@
-"""The verifier's metrics and spans. They are recorded on the event loop, from verdicts."""
+"""The verifier's metrics and spans. They are recorded on the event loop, from the engine's outputs."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from opentelemetry.metrics import Meter, Observation
+import numpy as np
+from opentelemetry.metrics import Meter, NoOpMeter
 
-from draftwire.durations import to_seconds
-from draftwire.v1.verifier_pb2 import Verdict
 from draftwire_serving.telemetry.calls import Call
 from draftwire_serving.telemetry.instruments import counter, gauge, gauges, seconds
 from draftwire_serving.telemetry.spans import Rounds
-from draftwire_verifier.core.engine import Engine
-from draftwire_verifier.core.sequence import Request
+from draftwire_speculation.windows import Verdicts
+from draftwire_verifier.core.records import Admission
 
 _POSITIONS = [str(position) for position in range(16)]
 _WINDOW_SIZES = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128)
 
 
+class EngineLoad(NamedTuple):
+    num_running: int
+    num_queued: int
+    cache_usage: float
+
+
 class VerifierMetrics:
-    def __init__(self, meter: Meter, engine: Engine) -> None:
-        scheduler, allocator = engine.scheduler, engine.scheduler.allocator
+    def __init__(
+        self, meter: Meter, load: Callable[[], EngineLoad], fast_paths: Mapping[str, bool]
+    ) -> None:
+        self._is_exported = not isinstance(meter, NoOpMeter)
         self.rounds = counter(
             meter,
             "draftwire.rounds",
@@ -57,9 +66,9 @@ class VerifierMetrics:
         self.prefix_hits = counter(
             meter, "draftwire.prefix_cache.hits", "{token}", "Prompt tokens found."
         )
-        meter.create_observable_counter(
+        self.preemptions = counter(
+            meter,
             "draftwire.preemptions",
-            [lambda _: [Observation(scheduler.preemptions)]],
             "{request}",
             "Requests that gave up their cache to older ones.",
         )
@@ -67,70 +76,92 @@ class VerifierMetrics:
             meter,
             "draftwire.requests.running",
             "Requests that share passes.",
-            lambda: len(scheduler.running),
+            lambda: load().num_running,
         )
-        gauge(meter, "draftwire.requests.waiting", "Queued requests.", engine.waiting)
+        gauge(meter, "draftwire.requests.waiting", "Queued requests.", lambda: load().num_queued)
         gauge(
             meter,
             "draftwire.kv_cache.usage",
             "The share of blocks that requests hold.",
-            lambda: 1 - allocator.available / allocator.block_count,
+            lambda: load().cache_usage,
         )
-        gauges(
-            meter,
-            "draftwire.fast_path",
-            "1 if in use, and 0 if it was turned off.",
-            "path",
-            lambda: engine.runner.fast_paths,
-        )
+        description = "1 if in use, and 0 if it was turned off."
+        gauges(meter, "draftwire.fast_path", description, "path", lambda: fast_paths)
+
+    def record_verdicts(self, verdicts: Verdicts, records: Sequence[GenerationRecord]) -> None:
+        if self._is_exported:
+            self._count_guesses(verdicts)
+            self._count_rounds(verdicts, records)
+        now = time.monotonic()
+        for row, record in enumerate(records):
+            if not record.has_prefilled:
+                record.end_prefill(now)
+            elif record.rounds:
+                verified = int(verdicts.num_verified[row])
+                accepted = int(verdicts.num_accepted[row])
+                record.rounds.add(now - verdicts.pass_seconds, now, verified, accepted)
+
+    def _count_guesses(self, verdicts: Verdicts) -> None:
+        self.late.add(int(verdicts.late.sum()))
+        if not verdicts.num_verified.any():
+            return
+        self.drafts.add(int(np.count_nonzero(verdicts.num_verified)))
+        self.drafted.add(int(verdicts.num_verified.sum()))
+        self.accepted.add(int(verdicts.num_accepted.sum()))
+        for depth, position in enumerate(_POSITIONS[: verdicts.num_accepted.max()]):
+            self.accepted_at.add(int((verdicts.num_accepted > depth).sum()), {"position": position})
+
+    def _count_rounds(self, verdicts: Verdicts, records: Sequence[GenerationRecord]) -> None:
+        """A round is any verdict after a generation's first."""
+        modes = {"speculative": 0, "plain": 0, "unaided": 0}
+        for record, verified in zip(records, verdicts.num_verified.tolist(), strict=True):
+            if not record.has_prefilled:
+                continue
+            self.verify_time.record(verdicts.pass_seconds)
+            if record.is_plain:
+                modes["plain"] += 1
+            else:
+                modes["speculative" if verified else "unaided"] += 1
+                self.window_size.record(verified)
+        for mode, count in modes.items():
+            self.rounds.add(count, {"mode": mode})
 
 
-class StreamRecord:
+class GenerationRecord:
+    """What one generation adds to the metrics and to its trace."""
+
     def __init__(self, call: Call, metrics: VerifierMetrics) -> None:
-        self._call, self._metrics = call, metrics
-        self._rounds = Rounds(call.timeline, "verify")
-        self._prefilled = False
+        self.rounds = Rounds(call.timeline, "verify") if call.timeline.is_recording else None
+        self.has_prefilled = False
+        self.is_plain = False
+        self.prompt_length = 0
+        self.preemptions = 0
+        self._call = call
+        self._metrics = metrics
+        self._admission: Admission | None = None
 
-    def add(self, request: Request, verdict: Verdict) -> None:
-        metrics, now = self._metrics, time.monotonic()
-        proposed, accepted = verdict.verified_nodes, len(verdict.accepted_token_ids)
-        if proposed:
-            metrics.drafts.add(1)
-            metrics.drafted.add(proposed)
-            metrics.accepted.add(accepted)
-            for position in _POSITIONS[:accepted]:
-                metrics.accepted_at.add(1, {"position": position})
-        if verdict.late:
-            metrics.late.add(1)
-        if not self._prefilled:
-            self._end_prefill(request, now)
-            return
-        in_pass = to_seconds(verdict.timings.forward_pass)
-        self._rounds.add(now - in_pass, now, proposed, accepted)
-        metrics.verify_time.record(in_pass)
-        if request.node_limit == 0:
-            metrics.rounds.add(1, {"mode": "plain"})
-        else:
-            metrics.rounds.add(1, {"mode": "speculative" if proposed else "unaided"})
-            metrics.window_size.record(proposed)
+    def admitted(self, admission: Admission) -> None:
+        self._admission = self._admission or admission
 
-    def _end_prefill(self, request: Request, now: float) -> None:
-        self._prefilled, arrived, admitted = True, self._call.began, request.admitted_at
-        self._call.timeline.add("queue", arrived, admitted or now)
-        if admitted is None:
+    def end_prefill(self, now: float) -> None:
+        self.has_prefilled = True
+        admission = self._admission
+        arrived = self._call.began
+        self._call.timeline.add("queue", arrived, admission.at if admission else now)
+        if admission is None:
             return
-        cached = request.cached_tokens or 0
         tokens = {
-            "gen_ai.usage.input_tokens": request.prompt_length,
-            "gen_ai.usage.cache_read.input_tokens": cached,
+            "gen_ai.usage.input_tokens": self.prompt_length,
+            "gen_ai.usage.cache_read.input_tokens": admission.cached_tokens,
         }
-        self._call.timeline.add("prefill", admitted, now, tokens)
-        self._metrics.queue_time.record(admitted - arrived)
-        self._metrics.prefix_queries.add(request.prompt_length)
-        self._metrics.prefix_hits.add(cached)
+        self._call.timeline.add("prefill", admission.at, now, tokens)
+        self._metrics.queue_time.record(admission.at - arrived)
+        self._metrics.prefix_queries.add(self.prompt_length)
+        self._metrics.prefix_hits.add(admission.cached_tokens)
 
-    def close(self, request: Request) -> None:
-        if not self._prefilled:
-            self._end_prefill(request, time.monotonic())
-        self._rounds.flush()
-        self._call.span.set_attribute("draftwire.preemptions", request.preemptions)
+    def close(self) -> None:
+        if not self.has_prefilled:
+            self.end_prefill(time.monotonic())
+        if self.rounds:
+            self.rounds.flush()
+        self._call.span.set_attribute("draftwire.preemptions", self.preemptions)

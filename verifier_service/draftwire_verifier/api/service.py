@@ -1,74 +1,93 @@
-"""`VerifierService`: describes the target, and admits streams."""
+"""`VerifierService`: describes the target, and admits generations."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import uuid
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import grpc
 
+from draftwire.durations import to_seconds
 from draftwire.errors import RequestError
 from draftwire.v1 import verifier_pb2 as pb
+from draftwire_serving.access import TOKEN_NEEDED, Access
 from draftwire_serving.limiter import StreamLimiter
 from draftwire_serving.listener import VERIFIER_SERVICE, reports_errors
-from draftwire_serving.telemetry.calls import Calls
-from draftwire_verifier.api.metrics import VerifierMetrics
-from draftwire_verifier.api.verify_stream import VerifyStream
-from draftwire_verifier.core.engine import Engine
-from draftwire_verifier.loading import LoadedTarget
+from draftwire_serving.telemetry.calls import Call, Calls
+from draftwire_verifier.api.dispatcher import Dispatcher
+from draftwire_verifier.api.verify_batch import VerifyBatch
+from draftwire_verifier.api.verify_stream import CallLimits, VerifyStream
 
-_CHUNK_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class Loaded:
-    target: LoadedTarget
-    engine: Engine
-    metrics: VerifierMetrics
+# A generation has this name in traces, logs and metrics, whichever RPC carries it.
+_VERIFY = f"{VERIFIER_SERVICE}/Verify"
+_TOKENIZER_CHUNK_BYTES = 1 << 20
 
 
 class VerifierService:
-    """Handlers are coroutines, not generators: grpc.aio does not close a cancelled generator."""
+    """The gRPC servicer. Its handlers are coroutines, since grpc.aio does not close a generator."""
 
-    def __init__(self, limiter: StreamLimiter, calls: Calls, hang_timeout: float) -> None:
-        self._limiter, self._calls, self._hang_timeout = limiter, calls, hang_timeout
-        self.loaded: Loaded | None = None
+    def __init__(
+        self, limiter: StreamLimiter, calls: Calls, access: Access, hang_timeout: float
+    ) -> None:
+        self.dispatcher: Dispatcher | None = None  # set before the limiter opens
+        self.limits = CallLimits()
+        self._limiter = limiter
+        self._calls = calls
+        self._access = access
+        self._hang_timeout = hang_timeout
+        self._verifier_id = uuid.uuid4().hex
 
-    def _ready(self) -> Loaded:
+    def _ready_dispatcher(self) -> Dispatcher:
         self._limiter.check_open()
-        assert self.loaded
-        if self.loaded.engine.watchdog.step_age > self._hang_timeout:
-            raise RequestError(grpc.StatusCode.UNAVAILABLE, "the verifier's engine is hung", 0)
-        return self.loaded
+        assert self.dispatcher
+        if self.dispatcher.engine.watchdog.step_age > self._hang_timeout:
+            message = "the verifier's engine is hung"
+            raise RequestError(grpc.StatusCode.UNAVAILABLE, message, retry_after=0)
+        return self.dispatcher
 
     @reports_errors
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, context: Any
     ) -> pb.GetModelInfoResponse:
-        loaded = self._ready()
+        dispatcher = self._ready_dispatcher()
         info = pb.GetModelInfoResponse(
-            open_streams=len(self._limiter), progress=loaded.engine.progress()
+            open_streams=len(self._limiter), progress=dispatcher.progress()
         )
-        info.MergeFrom(loaded.target.info)
+        info.MergeFrom(dispatcher.info)
         return info
 
     @reports_errors
     async def GetTokenizer(self, request: pb.GetTokenizerRequest, context: Any) -> None:
-        target = self._ready().target
-        for name, data in target.tokenizer_files.items():
-            for start in range(0, max(len(data), 1), _CHUNK_BYTES):
-                chunk = data[start : start + _CHUNK_BYTES]
+        dispatcher = self._ready_dispatcher()
+        fingerprint = dispatcher.info.fingerprint
+        for name, data in dispatcher.tokenizer_files.items():
+            for start in range(0, max(len(data), 1), _TOKENIZER_CHUNK_BYTES):
+                chunk = data[start : start + _TOKENIZER_CHUNK_BYTES]
                 await context.write(
-                    pb.GetTokenizerResponse(
-                        name=name, data=chunk, fingerprint=target.info.fingerprint
-                    )
+                    pb.GetTokenizerResponse(name=name, data=chunk, fingerprint=fingerprint)
                 )
 
     @reports_errors
     async def Verify(self, requests: object, context: Any) -> None:
-        with self._calls.rpc(f"{VERIFIER_SERVICE}/Verify", context) as call:
-            loaded = self._ready()
-            stream = VerifyStream(
-                context, call, loaded.target, loaded.engine, loaded.metrics, self._limiter
-            )
+        with self._calls.rpc(_VERIFY, context) as call:
+            stream = VerifyStream(context, call, self._ready_dispatcher(), self._limiter, self.limits)
             await self._limiter.serve(stream.run)
+
+    @reports_errors
+    async def VerifyBatch(self, requests: object, context: Any) -> None:
+        batch = VerifyBatch(
+            context, self._ready_dispatcher(), self._limiter, self.limits, self._serve_generation
+        )
+        await batch.run(self._verifier_id)
+
+    async def _serve_generation(
+        self, start: pb.BatchStart, generate: Callable[[Call], Coroutine[Any, Any, None]]
+    ) -> None:
+        # A call can outlive its token, so each generation shows one.
+        if not self._access.allows(start.metadata.get("authorization", "")):
+            raise RequestError(grpc.StatusCode.UNAUTHENTICATED, TOKEN_NEEDED)
+        timeout = to_seconds(start.timeout) if start.HasField("timeout") else None
+        with self._calls.carried(_VERIFY, dict(start.metadata), timeout) as call:
+            self._ready_dispatcher()
+            await self._limiter.serve(lambda: generate(call))

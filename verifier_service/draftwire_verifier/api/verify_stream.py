@@ -1,122 +1,135 @@
-"""One `Verify` stream: carries windows to the engine, and verdicts and heartbeats back."""
+"""The `Verify` RPC: a call that carries one generation."""
 
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
 from draftwire.errors import InvalidFieldError, RequestError
 from draftwire.v1 import verifier_pb2 as pb
+from draftwire_serving import wire
 from draftwire_serving.limiter import StreamLimiter
-from draftwire_serving.tasks import from_any_thread, run_together
+from draftwire_serving.tasks import run_together
 from draftwire_serving.telemetry.calls import Call
-from draftwire_speculation.tree import Tree
-from draftwire_verifier.api.admission import admit, check_window, heartbeat_seconds
-from draftwire_verifier.api.metrics import StreamRecord, VerifierMetrics
-from draftwire_verifier.core.engine import Engine
-from draftwire_verifier.core.sequence import Delivery, Hint, Paused, Request
-from draftwire_verifier.loading import LoadedTarget
+from draftwire_speculation.pricing import Outlook
+from draftwire_speculation.windows import Verdicts
+from draftwire_verifier.api.admission import heartbeat_seconds
+from draftwire_verifier.api.dispatcher import Dispatcher
+from draftwire_verifier.api.generation import Generation
+from draftwire_verifier.api.outbox import MAX_UNREAD, Outbox
+from draftwire_verifier.api.window_checks import as_batch, check_shape
 
-START_SECONDS = 10.0
+
+@dataclass
+class CallLimits:
+    """What a caller may hold without making progress."""
+
+    start_seconds: float = 10.0  # a Verify call with no start message
+    idle_seconds: float = 60.0  # a VerifyBatch call with no generation
+    max_unread: int = MAX_UNREAD
 
 
 class VerifyStream:
+    """Carries one generation's windows to the engine, and its verdicts and heartbeats back."""
+
     def __init__(
         self,
         context: Any,
         call: Call,
-        target: LoadedTarget,
-        engine: Engine,
-        metrics: VerifierMetrics,
+        dispatcher: Dispatcher,
         limiter: StreamLimiter,
+        limits: CallLimits,
     ) -> None:
-        self._context, self._target, self._engine, self._limiter = context, target, engine, limiter
-        self._record = StreamRecord(call, metrics)
-        self._outbox: asyncio.Queue[Delivery] = asyncio.Queue()  # the engine bounds it
-        self._request: Request | None = None
+        self._context = context
+        self._call = call
+        self._dispatcher = dispatcher
+        self._limiter = limiter
+        self._limits = limits
+        self._outbox: Outbox[pb.VerifyResponse] = Outbox(context, limits.max_unread)
+        self._has_started = asyncio.Event()
 
     async def run(self) -> None:
         start = await self._read_start()
-        interval = heartbeat_seconds(start)
-        request = await asyncio.to_thread(
-            admit, start, self._target, from_any_thread(self._deliver)
+        generation = Generation(self._dispatcher, self, self._call)
+        interval = None
+        if start.HasField("heartbeat_interval"):
+            interval = heartbeat_seconds(start.heartbeat_interval)
+        await run_together(
+            self._generate(generation, start),
+            self._outbox.write_forever(),
+            self._read_windows(generation),
+            self._send_heartbeats(generation, interval),
         )
-        if start.grammar:
-            grammars = self._target.grammars
-            request.grammar = await grammars.compile(
-                "grammar", start.grammar, start.output_token_ids
-            )
-        started = pb.VerifyStarted(
-            sampling=start.sampling,
-            max_length=request.max_length,
-            outlook=self._engine.outlook(joining=1),
-            progress=self._engine.progress(),
-        )
-        # Before the engine sees the request: if it kills this process, its drafter must know.
-        await self._context.write(pb.VerifyResponse(started=started))
-        self._request = request
+
+    async def _generate(self, generation: Generation, start: pb.VerifyStart) -> None:
+        """All that was committed is written before the call ends, even if it ends with an error."""
         try:
-            if request.finish_reason:  # resumed with nothing left to do
-                self._outbox.put_nowait(
-                    pb.Verdict(position=len(request.token_ids), finish_reason=request.finish_reason)
-                )
-            else:
-                self._engine.add(request)
-            await run_together(self._write(request, interval), self._read_windows(request))
-        finally:
-            self._engine.cancel(request)
-            self._record.close(request)
-            self._request = (
-                None  # it refers back to this object, and must not wait for a collection
-            )
+            await generation.run(start)
+        except RequestError:
+            await self._outbox.wait_until_written()
+            raise
+        await self._outbox.wait_until_written()
 
     async def _read_start(self) -> pb.VerifyStart:
+        seconds = self._limits.start_seconds
         try:
-            async with asyncio.timeout(START_SECONDS):
+            async with asyncio.timeout(seconds):
                 first = await self._context.read()
         except TimeoutError:
-            raise InvalidFieldError("start", f"it must come within {START_SECONDS:g} s") from None
+            raise InvalidFieldError("start", f"it must come within {seconds:g} s") from None
         if first is grpc.aio.EOF or not first.HasField("start"):
             raise InvalidFieldError("start", "the first message must be a start message")
         start: pb.VerifyStart = first.start
         return start
 
-    def _deliver(self, delivery: Delivery) -> None:
-        self._outbox.put_nowait(delivery)
-        if self._request and isinstance(delivery, pb.Verdict):
-            self._record.add(self._request, delivery)
-
-    async def _read_windows(self, request: Request) -> None:
-        hint = Hint(0, Tree())
+    async def _read_windows(self, generation: Generation) -> None:
+        await self._has_started.wait()
+        window = pb.Window()
         while (message := await self._context.read()) is not grpc.aio.EOF:
             if not message.HasField("window"):
                 raise InvalidFieldError("window", "every message after the first must be a window")
-            hint = check_window(message.window, len(request.token_ids), self._target.info)
-            self._engine.offer(request, hint)
-        # Half-closed: the last window still counts, but no other will come.
-        self._engine.offer(request, Hint(hint.position, hint.tree, 0.0, hint.id, hint.arrived))
+            window = message.window
+            self._offer(generation, window)
+        # The call is half-closed. Its last window still counts, but no other will come.
+        window.max_wait.FromSeconds(0)
+        self._offer(generation, window)
 
-    async def _write(self, request: Request, heartbeat_interval: float | None) -> None:
-        while True:
-            try:
-                async with asyncio.timeout(heartbeat_interval):
-                    delivery = await self._outbox.get()
-            except TimeoutError:
-                beat = pb.Heartbeat(
-                    progress=self._engine.progress(),
-                    queued=not request.table.blocks,
+    def _offer(self, generation: Generation, window: pb.Window) -> None:
+        batch = as_batch(window, generation.wire_id)
+        check_shape(batch)
+        errors = self._dispatcher.offer_windows(batch, [generation], bool(window.confidences))
+        if errors:
+            raise errors[0]
+
+    async def _send_heartbeats(self, generation: Generation, interval: float | None) -> None:
+        await self._has_started.wait()
+        while interval is not None:
+            num_written = self._outbox.num_written
+            await asyncio.sleep(interval)
+            if self._outbox.is_idle and self._outbox.num_written == num_written:
+                heartbeat = pb.Heartbeat(
+                    progress=self._dispatcher.progress(),
+                    queued=generation.is_queued,
                     stopping=not self._limiter.is_open,
                 )
-                await self._context.write(pb.VerifyResponse(heartbeat=beat))
-                continue
-            if isinstance(delivery, RequestError):
-                raise delivery
-            if isinstance(delivery, Paused):  # all before it has been written
-                self._engine.add(request)
-                continue
-            await self._context.write(pb.VerifyResponse(verdict=delivery))
-            request.verdicts_written += 1
-            if delivery.finish_reason:
-                return
+                self._outbox.put(pb.VerifyResponse(heartbeat=heartbeat))
+                await self._outbox.wait_until_written()
+
+    async def send_started(self, generation: Generation, started: pb.VerifyStarted) -> None:
+        self._outbox.put(pb.VerifyResponse(started=started))
+        await self._outbox.wait_until_written()
+        self._has_started.set()
+
+    def send_verdicts(
+        self, generations: Sequence[Generation], verdicts: Verdicts, outlook: Outlook
+    ) -> None:
+        self._outbox.put(pb.VerifyResponse(verdict=wire.verdict_message(verdicts, 0, outlook)))
+        if self._outbox.is_full:
+            generations[0].pause()
+
+    async def wait_until_read(self) -> None:
+        await self._outbox.wait_until_written()

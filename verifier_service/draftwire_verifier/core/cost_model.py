@@ -1,123 +1,119 @@
-"""What a pass costs by its rows, measured, and so what a guess must be worth."""
+"""What a step costs, by its rows and their depth in the context, and so what a guess must be worth."""
 
 from __future__ import annotations
 
 import bisect
-import math
-import statistics
-import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from draftwire.v1.verifier_pb2 import Outlook
-from draftwire_engine.batch import Segment
-from draftwire_engine.cache.blocks import BLOCK_SLOTS, blocks_for
-from draftwire_engine.runner import Runner
+import numpy as np
 
-_MEASURED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 2048)
-_SWEEPS = 4
-_LINEAR_FROM = 3.0  # a pass this many times the cheapest is compute-bound, so the rest extrapolates
-_OUTLOOK_NODES = 32
-_SCALE_RATE, _SHAPE_RATE, _SPEEDUP_RATE = 0.2, 0.02, 0.04
+from draftwire_accept.ragged import Floats, Ints
+from draftwire_speculation.pricing import PRICED_GUESSES, Outlook
+
+# How fast each estimate follows the steps that run. The scale moves all sizes together, as neighbours
+# on the host do. The shape moves one size, so it must average over many steps.
+_SCALE_RATE = 0.2
+_SHAPE_RATE = 0.02
+_HOST_RATE = 0.1
+_SPEEDUP_RATE = 0.04
+# One step that was disturbed moves an estimate as if it were off by at most this factor.
+_LARGEST_ERROR = 2.0
+# A round that took longer than this many plain steps was held up by something other than guessing.
+_LONGEST_ROUND = 5.0
+_FIRST_SPEEDUP = 1.5
 
 
-class PassCosts:
-    """Measured at start-up, then kept up to date by the passes that run."""
+class CostModel:
+    """Predicts a step's seconds as the sum of three parts.
 
-    def __init__(self, seconds_by_rows: Mapping[int, float]) -> None:
+    1. The pass, from a table by rows. It is measured at start-up and follows the passes that run. A
+       pass that is replayed from a graph costs as much as the graph's size.
+    2. Attention, in proportion to the rows times the tokens of context behind each.
+    3. The host's work between two passes, for each request.
+    """
+
+    def __init__(
+        self,
+        seconds_by_rows: Mapping[int, float],
+        seconds_per_context_token: float = 0.0,
+        graph_sizes: Sequence[int] = (),
+    ) -> None:
         self._rows = sorted(seconds_by_rows)
         self._seconds = [seconds_by_rows[rows] for rows in self._rows]
-        self._scale = 1.0  # context length and neighbours on the host move all sizes together
-        self._tokens, self._plain_passes = 1.5, 1.0
+        self._seconds_per_context_token = seconds_per_context_token
+        self._graph_sizes = list(graph_sizes)
+        self._scale = 1.0
+        self._mean_context = 0.0  # of the rows in recent decoding passes
+        self._host_seconds_per_request = 0.0
+        # Averages over the rounds of automatic requests. Their ratio is speculation's speed-up.
+        self._tokens_per_round = _FIRST_SPEEDUP
+        self._plain_steps_per_round = 1.0
         self._smooth()
 
     def _smooth(self) -> None:
         """More rows never cost less, nor more a row. Noise must not make a size look bad for good."""
-        rows, seconds = self._rows, self._seconds
+        rows = self._rows
+        seconds = self._seconds
         for index in reversed(range(len(rows) - 1)):
             seconds[index] = min(seconds[index], seconds[index + 1])
         for index in range(1, len(rows)):
             seconds[index] = min(seconds[index], seconds[index - 1] * rows[index] / rows[index - 1])
 
-    def seconds(self, rows: int) -> float:
-        above = bisect.bisect_left(self._rows, rows)
-        if above == len(self._rows):
-            return self._scale * self._seconds[-1] * rows / self._rows[-1]
-        if above == 0:
-            return self._scale * self._seconds[0]
-        (few, many), (fast, slow) = (
-            self._rows[above - 1 : above + 1],
-            self._seconds[above - 1 : above + 1],
-        )
-        return self._scale * (fast + (slow - fast) * (rows - few) / (many - few))
+    def pass_seconds(self, rows: Ints | int, context: float | None = None) -> Any:
+        """Returns the device's time for `rows`, with `context` tokens behind each, or as many as lately."""
+        context = self._mean_context if context is None else context
+        padded = rows
+        if self._graph_sizes:
+            sizes = np.array([*self._graph_sizes, 0])
+            padded = np.maximum(sizes[sizes[:-1].searchsorted(rows)], rows)
+        # Past the largest size that was measured, a pass is bound by arithmetic, so it is linear.
+        table = np.interp(padded, self._rows, self._seconds) * np.maximum(padded / self._rows[-1], 1)
+        return self._scale * (table + rows * context * self._seconds_per_context_token)
 
-    def rows_within(self, seconds: float, limit: int) -> int:
-        return bisect.bisect_right(range(1, limit + 1), seconds, key=self.seconds)
+    def step_seconds(self, requests: int, rows: Ints | int) -> Any:
+        """Returns the time from one pass's start to the next one's, if nothing is waited for."""
+        return self.pass_seconds(rows) + requests * self._host_seconds_per_request
+
+    def rows_within(self, seconds: float, limit: int, context: float | None = None) -> int:
+        """Returns the most rows, up to `limit`, whose pass takes no longer than `seconds`."""
+        times: Floats = self.pass_seconds(np.arange(1, limit + 1), context)
+        return int(times.searchsorted(seconds, side="right"))
+
+    def cost_of_splitting(self, rows: int) -> float:
+        """Returns how much longer `rows` take in two passes than in one."""
+        half, whole = self.pass_seconds(np.array([-(-rows // 2), rows]))
+        return float(2 * half - whole)
 
     def tokens_per_second(self, requests: int) -> float:
-        """What each of so many requests can expect: the price of time, in tokens."""
-        return max(1.0, self._tokens / self._plain_passes) / self.seconds(requests)
-
-    def observe_pass(self, rows: int, seconds: float) -> None:
-        error = min(max(seconds / self.seconds(rows), 0.5), 2.0)
-        self._scale *= error**_SCALE_RATE
-        self._seconds[min(bisect.bisect_left(self._rows, rows), len(self._rows) - 1)] *= (
-            error**_SHAPE_RATE
-        )
-        self._smooth()
-
-    def observe_round(self, requests: int, tokens: int, seconds: float) -> None:
-        """One automatic request's progress from commit to commit, waiting included."""
-        plain_passes = min(seconds / self.seconds(requests), 5.0)
-        self._tokens += _SPEEDUP_RATE * (tokens - self._tokens)
-        self._plain_passes += _SPEEDUP_RATE * (plain_passes - self._plain_passes)
+        """Returns the rate that each of so many requests can expect. It turns seconds into tokens."""
+        speedup = max(1.0, self._tokens_per_round / self._plain_steps_per_round)
+        return speedup / float(self.step_seconds(requests, requests))
 
     def outlook(self, requests: int) -> Outlook:
-        return Outlook(
-            pass_seconds=[self.seconds(requests * (1 + n)) for n in range(_OUTLOOK_NODES + 1)],
-            tokens_per_second=self.tokens_per_second(requests),
-            running_requests=requests,
+        rows = requests * np.arange(1, PRICED_GUESSES + 2)
+        return Outlook(self.step_seconds(requests, rows), self.tokens_per_second(requests), requests)
+
+    def observe_pass(self, rows: int, seconds: float, context: float = 0.0) -> None:
+        """Learns from a decoding pass, whose rows had `context` tokens behind them on average."""
+        self._mean_context = context
+        error = seconds / float(self.pass_seconds(rows))
+        error = min(max(error, 1 / _LARGEST_ERROR), _LARGEST_ERROR)
+        self._scale *= error**_SCALE_RATE
+        nearest = min(bisect.bisect_left(self._rows, rows), len(self._rows) - 1)
+        self._seconds[nearest] *= error**_SHAPE_RATE
+        self._smooth()
+
+    def observe_host(self, requests: int, seconds: float) -> None:
+        """Learns from the host's time to schedule and commit one decoding pass."""
+        seconds = min(seconds, float(self.pass_seconds(requests)))
+        self._host_seconds_per_request += _HOST_RATE * (
+            seconds / requests - self._host_seconds_per_request
         )
 
-
-def denoise(samples: Mapping[int, Sequence[float]]) -> dict[int, float]:
-    """A time for each size, from a few noisy ones.
-
-    A size that looked slow by chance would never be tried again. So a curve is fitted to all
-    samples, flat up to a knee and then linear, and a size leaves it only as far as all its own
-    samples do.
-    """
-
-    def fit(knee: float, sharpness: int) -> tuple[float, dict[int, float]]:
-        shape = {rows: (1 + (rows / knee) ** sharpness) ** (1 / sharpness) for rows in samples}
-        levels = [math.log(seconds / shape[rows]) for rows in samples for seconds in samples[rows]]
-        level = statistics.median(levels)
-        error = sum(abs(other - level) for other in levels)
-        return error, {rows: math.exp(level) * value for rows, value in shape.items()}
-
-    fits = (fit(1.1**step, sharpness) for step in range(90) for sharpness in (1, 2, 4, 8))
-    _, curve = min(fits, key=lambda candidate: candidate[0])
-    return {rows: min(max(curve[rows], min(own)), max(own)) for rows, own in samples.items()}
-
-
-def measure(runner: Runner, max_rows: int) -> PassCosts:
-    """Times passes on the still empty cache, which also warms the model up."""
-
-    def timed(rows: int) -> float:
-        token_ids = [row % runner.model.vocab_size for row in range(rows)]  # varied, for mixtures
-        started = time.perf_counter()
-        float(
-            runner.forward([Segment(range(blocks_for(rows)), 0, token_ids, (), range(rows))])[0, 0]
-        )
-        return time.perf_counter() - started
-
-    limit = min(max_rows, runner.model.context_length, runner.cache.block_count * BLOCK_SLOTS)
-    timed(1)
-    samples: dict[int, list[float]] = {}
-    for rows in (rows for rows in _MEASURED_ROWS if rows <= limit):
-        samples[rows] = [timed(rows)]
-        if rows >= 16 and samples[rows][0] > _LINEAR_FROM * min(min(samples.values())):
-            break
-    for _ in range(_SWEEPS - 1):
-        for rows, seconds in samples.items():
-            seconds.append(timed(rows))
-    return PassCosts(denoise(samples))
+    def observe_rounds(self, running: int, tokens: Ints, seconds: Floats) -> None:
+        """Learns from automatic requests' progress from one commit to the next, waiting included."""
+        plain_steps = np.minimum(seconds / self.step_seconds(running, running), _LONGEST_ROUND)
+        rate = 1 - (1 - _SPEEDUP_RATE) ** len(tokens)
+        self._tokens_per_round += rate * (float(tokens.mean()) - self._tokens_per_round)
+        self._plain_steps_per_round += rate * (float(plain_steps.mean()) - self._plain_steps_per_round)

@@ -1,252 +1,233 @@
-"""The verifier's loop: schedule, verify, commit. It runs on one thread and never awaits a socket."""
+"""The verifier's loop: schedule a pass, run it, and commit the tokens that the target chose."""
 
 from __future__ import annotations
 
 import logging
-import threading
+import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
-import grpc
-
-from draftwire.durations import to_duration
-from draftwire.errors import InvalidFieldError, RequestError
-from draftwire.v1.verifier_pb2 import Outlook, Progress, Timings, Verdict
-from draftwire_accept import Failure, Outcome
+from contextlib import suppress
+from draftwire_accept.ragged import Ints
 from draftwire_engine.batch import Segment
 from draftwire_engine.cache.blocks import BlockTable
+
+from draftwire_accept import Acceptance
+from draftwire_accept.ragged import PackedTrees
+from draftwire_engine.grammar import Grammar
 from draftwire_engine.runner import Runner
 from draftwire_engine.watchdog import StepWatchdog
-from draftwire_verifier.core.scheduler import ScheduledSequence, Scheduler
-from draftwire_verifier.core.sequence import Hint, Paused, Request
-from draftwire_verifier.core.verify import logprobs_of, verify
+from draftwire_speculation.windows import Windows
+from draftwire_verifier.core.commit import Commit, commit_tokens, failures_of, keep_accepted_paths, verdicts_of
+from draftwire_verifier.core.sequences import AUTOMATIC
+from draftwire_verifier.core.pacing import Pacer
+from draftwire_verifier.core.records import Failure, FailureCause, NewRequest, StepOutput
+from draftwire_verifier.core.scheduler import Plan, Scheduler
 
 logger = logging.getLogger(__name__)
 
-MAX_UNREAD = 512
-_GATHER_SHARE = 0.03
-
-
-def _error(request: Request, failure: Failure) -> RequestError:
-    if failure == Failure.NOT_FINITE:
-        return RequestError(grpc.StatusCode.INTERNAL, "the target's logits are NaN or infinite")
-    if not request.grammar:
-        return InvalidFieldError(
-            "stopping.stop_token_ids", "together with min_tokens, they leave no token to choose"
-        )
-    request.grammar.mask()  # the row that failed may have been a copy's
-    if request.grammar.error:
-        return InvalidFieldError(
-            "structure", f"the grammar is too complex: {request.grammar.error}"
-        )
-    return InvalidFieldError("stopping.min_tokens", "the grammar ends sooner")
-
 
 class Engine:
-    """`run` and `step` are for its own thread, and the other methods for any."""
+    """Schedules, verifies and commits tokens for all running requests.
+
+    `add`, `offer_windows`, `cancel` and `stop` may be called from any thread, and take effect at the
+    next step. All else belongs to the engine's thread, which also calls `publish` with each output.
+    """
 
     def __init__(
         self,
         runner: Runner,
         scheduler: Scheduler,
-        vocabulary_size: int,
+        vocab_size: int,
+        publish: Callable[[StepOutput], object],
+        watchdog: StepWatchdog | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.runner, self.scheduler, self.watchdog = runner, scheduler, StepWatchdog()
-        self._vocabulary_size, self._clock = vocabulary_size, clock
-        self._mail = threading.Condition()
-        self._added: list[Request] = []
-        self._cancelled: list[Request] = []
-        self._hints: dict[Request, Hint] = {}
+        self.runner = runner
+        self.scheduler = scheduler
+        self.sequences = scheduler.sequences
+        self.pacer = Pacer(scheduler)
+        self.watchdog = watchdog or StepWatchdog()
+        self._vocab_size = vocab_size
+        self._publish = publish
+        self._clock = clock
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._output = StepOutput()
+        self._has_news = False
+        self._unlearned: Callable[[], None] | None = None
+        self._cancelled: list[int] = []
         self._stopped = False
 
-    def add(self, request: Request) -> None:
-        request.last_commit = self._clock()
-        with self._mail:
-            self._added.append(request)
-            self._mail.notify()
+    def add(self, request: NewRequest, grammar: Grammar | None = None) -> None:
+        """Queues a request. `grammar` is its compiled grammar, in its state after any resumed output."""
+        self._inbox.put(partial(self._add, request, grammar, self._clock()))
 
-    def offer(self, request: Request, hint: Hint) -> None:
-        with self._mail:
-            if hint.max_wait is None and request in self._hints:
-                hint = replace(hint, max_wait=self._hints[request].max_wait)
-            self._hints[request] = hint
-            self._mail.notify()
+    def offer_windows(self, windows: Windows) -> None:
+        self._inbox.put(partial(self.sequences.offer_windows, windows, self._clock()))
 
-    def cancel(self, request: Request) -> None:
-        with self._mail:
-            self._cancelled.append(request)
-            self._mail.notify()
+    def cancel(self, request_ids: Sequence[int]) -> None:
+        """Ends requests with no further output. One that has ended already is passed over."""
+        self._inbox.put(partial(self._cancelled.extend, request_ids))
 
     def stop(self) -> None:
-        with self._mail:
-            self._stopped = True
-            self._mail.notify()
-
-    def waiting(self) -> int:
-        return len(self.scheduler.queued) + len(self._added)
-
-    def outlook(self, joining: int = 0) -> Outlook:
-        scheduler = self.scheduler
-        requests = len(scheduler.running) + len(self._added) + joining
-        return scheduler.costs.outlook(min(max(requests, 1), scheduler.max_running))
-
-    def progress(self) -> Progress:
-        return Progress(steps=self.watchdog.steps, step_age=to_duration(self.watchdog.step_age))
+        self._inbox.put(partial(setattr, self, "_stopped", True))
 
     def run(self) -> None:
         while not self._stopped:
             self.watchdog.begin_step()
-            if self.step():
-                self._await_stragglers()
-            else:
+            idle_seconds = self.step()
+            if idle_seconds != 0:
+                self.flush()
                 self.watchdog.go_idle()
-                self._sleep()
+                self._read_inbox(idle_seconds)
 
-    def step(self) -> bool:
-        """Runs one pass, if any request can use one."""
-        self._read_mail()
-        plan = self.scheduler.schedule(self._clock())
-        if plan:
-            self._run_pass(plan)
-        return bool(plan)
+    def step(self) -> float | None:
+        """Runs one pass and returns 0, or returns how long to wait for a message; None is no limit."""
+        self._read_inbox()
+        self._remove_cancelled()
+        now = self._clock()
+        decoding, wait_seconds = self.pacer.pace(now)
+        if wait_seconds:
+            return wait_seconds
+        plan = self.scheduler.schedule(decoding, now, self._output)
+        if plan is None:
+            return self._seconds_to_first_timeout(now)
+        self._execute(plan, step_started=now)
+        return 0.0
 
-    def _read_mail(self) -> None:
-        with self._mail:
-            added, self._added = self._added, []
-            cancelled, self._cancelled = self._cancelled, []
-        self.scheduler.queued += added
-        for request in cancelled:
-            self.scheduler.remove(request)
-        self._read_hints()
-
-    def _read_hints(self) -> None:
-        with self._mail:
-            hints, self._hints = self._hints, {}
-        for request, hint in hints.items():
-            request.offer(hint)
-
-    def _await_stragglers(self) -> None:
-        stragglers, seconds = self.scheduler.stragglers(self._clock())
-        with self._mail:
-            self._mail.wait_for(lambda: all(own in self._hints for own in stragglers), seconds)
-
-    def _sleep(self) -> None:
-        """Sleeps while every request waits for a window.
-
-        Windows that were drafted together arrive a moment apart, so the first is followed by a
-        short pause. Without it the streams would take turns, each paying for a whole pass.
-        """
-        running, now = self.scheduler.running, self._clock()
-        timeout = min((request.wait_left(now) for request in running), default=None)
-        with self._mail:
-            self._mail.wait_for(
-                lambda: self._added or self._cancelled or self._hints or self._stopped, timeout
-            )
-            if self._hints and not self._added:
-                pause = _GATHER_SHARE * self.scheduler.costs.seconds(len(running))
-                self._mail.wait_for(lambda: len(self._hints) >= len(running), pause)
-
-    def _run_pass(self, plan: list[ScheduledSequence]) -> None:
+    def _execute(self, plan: Plan, step_started: float) -> None:
         started = self._clock()
         try:
-            outcomes = verify(self.runner, plan, self._vocabulary_size)
+            acceptance = self._verify(plan)
         except Exception:
-            logger.exception("A pass of %d requests failed", len(plan))
-            if len(plan) == 1:
-                self.scheduler.remove(plan[0].request)
-                self._check_model()
-                error = RequestError(grpc.StatusCode.INTERNAL, "the target's pass failed")
-                self._fail(plan[0].request, error)
-                return
-            for work in plan:  # alone, so that only the request at fault is lost
-                self.watchdog.begin_step()
-                self._run_pass([work])
+            logger.exception("A pass of %d requests failed", len(plan.seqs))
+            self._isolate_failure(plan)
             return
+        ended = self.pacer.last_pass_ended = self._clock()
 
-        now = self._clock()
-        if all(work.trunk_rows == 1 for work in plan):
-            self.scheduler.costs.observe_pass(
-                sum(1 + len(work.tree) for work in plan), now - started
-            )
-        verdicts = []
-        for work, outcome in zip(plan, outcomes, strict=True):
-            request = work.request
-            if outcome is None:
-                computed = request.table.computed + work.trunk_rows
-                self.scheduler.allocator.commit(request.table, request.token_ids, computed)
-            else:
-                verdicts.append(
-                    (request, self._commit(work, outcome, started, now), outcome.failure)
-                )
+        tables = self.scheduler.tables
+        tables.commit(plan.seqs, tables.num_computed[plan.seqs] + plan.trunk_rows)
+        if acceptance is None:
+            return
+        commit = commit_tokens(self.sequences, plan, acceptance, ended)
+        keep_accepted_paths(self.runner, tables, commit)
+        self._report(commit, started, ended)
+        host_seconds = (started - step_started) + (self._clock() - ended)
+        self._unlearned = partial(self._learn, plan, commit, started, ended, host_seconds)
 
-        self._read_hints()  # a window drafted during the pass decides whether the stream waits
-        outlook = self.outlook()
-        for request, verdict, failure in verdicts:
-            self._report(request, verdict, failure, outlook)
+    def _verify(self, plan: Plan) -> Acceptance | None:
+        """Runs the target on the plan's rows, and walks each window. It changes no request."""
+        batch = self.scheduler.tables.batch(plan.seqs, plan.trunk_rows, plan.guesses)
+        pending = self.runner.launch(batch.with_logits_for_trees(plan.samples))
 
-    def _check_model(self) -> None:
-        """Raises if even one token fails. Then the device is at fault, and the requests should fail
-        over, not fail one after another.
-        """
-        table = BlockTable()
-        if self.scheduler.allocator.grow(table, 1):
-            float(self.runner.forward([Segment(table.blocks, 0, [0], (), (0,))])[0, 0])
-            self.scheduler.allocator.close(table)
+        # The host does all that it can while the device runs.
+        self.flush()
+        if not plan.samples.any():
+            pending.result()
+            return None
+        seqs = plan.seqs[plan.samples]
+        guesses = replace(plan.guesses, sizes=plan.guesses.sizes[plan.samples])
+        masks = self._grammar_masks(seqs, guesses)
+        sampling = self.sequences.inputs.describe(seqs, guesses, self._vocab_size, masks)
 
-    def _commit(
-        self, work: ScheduledSequence, outcome: Outcome, started: float, now: float
-    ) -> Verdict:
-        request, path, token_ids = work.request, outcome.path, outcome.token_ids
-        position, previous_commit = len(request.token_ids), request.last_commit
-        trimmed = len(work.tree) < len(request.window)
-        count = request.commit(token_ids, now)
-        accepted = min(len(path), count)
+        logits = pending.result().logits[:, : self._vocab_size]
+        return self.runner.backend.accept_batch(logits, sampling)
 
-        self.runner.keep_path(request.table.blocks, position, path[:accepted])
-        self.scheduler.allocator.commit(request.table, request.token_ids, position + accepted)
-        self.scheduler.allocator.shrink(request.table, position + accepted)
-        if request.node_limit is None and request.passes > 1:
-            self.scheduler.costs.observe_round(
-                len(self.scheduler.running), count, now - previous_commit
-            )
-        return Verdict(
-            position=position,
-            accepted_token_ids=token_ids[:accepted],
-            correction_token_id=token_ids[accepted] if count > accepted else None,
-            logprobs=logprobs_of(outcome)[:count],
-            verified_nodes=len(work.tree),
-            trimmed=trimmed,
-            finish_reason=request.finish_reason,
-            timings=Timings(
-                before_pass=to_duration(started - previous_commit),
-                forward_pass=to_duration(now - started),
-            ),
-            cached_tokens=request.cached_tokens or 0,
-            preemptions=request.preemptions,
-        )
+    def _report(self, commit: Commit, started: float, ended: float) -> None:
+        """Adds a commit to the next output, and removes the requests that it ended."""
+        # A window that was drafted during the pass decides whether its request now waits.
+        self._read_inbox()
+        self._output.verdicts = verdicts_of(commit, self.sequences, started, ended, self._clock())
+        self._has_news = True
+        has_ended = (commit.finish_reasons != 0) | commit.has_failed
+        if has_ended.any():
+            self._output.failures += failures_of(commit, self.sequences)
+            for seq in commit.seqs[has_ended].tolist():
+                self.scheduler.remove(seq)
 
-    def _report(
-        self, request: Request, verdict: Verdict, failure: Failure | None, outlook: Outlook
+    def _learn(
+        self, plan: Plan, commit: Commit, started: float, ended: float, host_seconds: float
     ) -> None:
-        verdict.late, request.late = request.late, False
-        verdict.needs_window = request.waiting
-        verdict.outlook.CopyFrom(outlook)
-        if hint := request.newest_hint:
-            verdict.window_id = hint.id
-            verdict.timings.window_age.CopyFrom(to_duration(self._clock() - hint.arrived))
-        if verdict.finish_reason:
-            self.scheduler.remove(request)
-        if verdict.accepted_token_ids or not failure:
-            request.deliver(verdict)
-        if failure and not verdict.finish_reason:  # a row behind the last token fails no one
-            self._fail(request, _error(request, failure))
-        elif request.passes - request.verdicts_written >= MAX_UNREAD and not verdict.finish_reason:
-            self.scheduler.remove(request)
-            request.waiting = False
-            request.deliver(Paused())
+        """Updates the cost model with a pass."""
+        cost_model = self.scheduler.cost_model
+        if plan.is_decoding_only:
+            rows = len(plan.seqs) + len(plan.guesses.token_ids)
+            cost_model.observe_pass(rows, ended - started, commit.positions.sum() / len(commit.seqs))
+            cost_model.observe_host(len(plan.seqs), host_seconds)
+        is_automatic = self.sequences.max_draft_tokens[commit.seqs] == AUTOMATIC
+        is_round = is_automatic & (self.sequences.num_passes[commit.seqs] > 1)
+        if is_round.any():
+            running = max(len(self.scheduler.running), 1)
+            seconds = ended - commit.previous_commits[is_round]
+            cost_model.observe_rounds(running, commit.num_tokens[is_round], seconds)
 
-    def _fail(self, request: Request, error: RequestError) -> None:
-        self.scheduler.remove(request)
-        request.deliver(error)
+    def flush(self) -> None:
+        """Does what was put off until the device is busy or idle: publishing, and learning."""
+        output = self._output
+        if self._has_news or output.admitted or output.preempted:
+            self._output = StepOutput()
+            self._has_news = False
+            output.cache_usage = self.scheduler.tables.usage
+            output.cost_model = self.scheduler.cost_model
+            self._publish(output)
+        if self._unlearned:
+            self._unlearned()
+            self._unlearned = None
+
+    def _grammar_masks(self, seqs: Ints, guesses: PackedTrees) -> dict[int, dict[int, bytes]]:
+        grammars = self.sequences.grammars
+        if not grammars:
+            return {}
+        return {
+            index: grammars[seq].masks(*guesses.tree(index))
+            for index, seq in enumerate(seqs.tolist())
+            if seq in grammars
+        }
+
+    def _isolate_failure(self, plan: Plan) -> None:
+        """Runs each request of a failed pass alone, so that only the one at fault is lost."""
+        if len(plan.seqs) > 1:
+            for index in range(len(plan.seqs)):
+                self.watchdog.begin_step()
+                self._execute(plan.only(index), self._clock())
+            return
+        (seq,) = plan.seqs.tolist()
+        request_id = int(self.sequences.request_ids[seq])
+        self.scheduler.remove(seq)
+        self._check_device()
+        self._output.failures.append(Failure(request_id, FailureCause.PASS_FAILED))
+        self._has_news = True
+
+    def _check_device(self) -> None:
+        """Raises if even one token fails. The requests then fail over, and not one after another."""
+        allocator = self.scheduler.tables.allocator
+        table = BlockTable()
+        if allocator.grow(table, 1):
+            self.runner.time_pass([Segment(table.blocks, 0, [0], (), (0,))])
+            allocator.close(table)
+
+    def _seconds_to_first_timeout(self, now: float) -> float | None:
+        running = self.scheduler.running
+        return float(self.sequences.wait_left(running, now).min()) if len(running) else None
+
+    def _read_inbox(self, wait_seconds: float | None = 0.0) -> None:
+        """Applies all messages, after waiting for up to `wait_seconds` for the first."""
+        if wait_seconds != 0:
+            with suppress(queue.Empty):
+                self._inbox.get(timeout=wait_seconds)()
+        while not self._inbox.empty():
+            self._inbox.get()()
+
+    def _add(self, request: NewRequest, grammar: Grammar | None, arrived: float) -> None:
+        seq = self.sequences.add(request, grammar, arrived)
+        self.scheduler.add(seq, request.cache_salt)
+
+    def _remove_cancelled(self) -> None:
+        """Only between passes, so that no plan holds a `seq` that has gone to another request."""
+        while self._cancelled:
+            request_id = self._cancelled.pop()
+            if (seq := self.sequences.seq_of.get(request_id)) is not None:
+                self.scheduler.remove(seq)
+                self._has_news = True

@@ -1,180 +1,221 @@
-"""Decides which rows run in the next pass. It holds no tensors and reads no clock."""
+"""Decides which rows run in the next pass. It holds no tensors, does no I/O and reads no clock."""
 
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from draftwire_engine.batch import Segment
-from draftwire_engine.cache.blocks import BlockAllocator
-from draftwire_speculation.tree import Tree, worthwhile
-from draftwire_verifier.core.cost_model import PassCosts
-from draftwire_verifier.core.sequence import Request
+import numpy as np
 
-_LONGEST_PASS = 2.0  # seconds, which is how long a new or cancelled request can wait
-_PREFILL_STALL = (
-    4.0  # beside running streams, a pass with prefill takes at most this many of theirs
-)
+from draftwire_accept.ragged import NO_INTS, Bools, Floats, Ints, PackedTrees, starts_of
+from draftwire_engine.cache.tables import BlockTables
+from draftwire_speculation.forest import likeliest_first, ranks_within
+from draftwire_speculation.pricing import best_sizes
+from draftwire_verifier.core.cost_model import CostModel
+from draftwire_verifier.core.records import Admission, StepOutput
+from draftwire_verifier.core.sequences import AUTOMATIC, Sequences, Status
+
+# A new or cancelled request waits for the running pass, so no pass is planned to take longer.
+_LONGEST_PASS_SECONDS = 2.0
+# Beside decoding requests, a pass with prefill takes at most this many of their passes.
+_PREFILL_STALL_PASSES = 4.0
 _MIN_PREFILL_ROWS = 16
-_PROMPT_SHARE = 0.15  # of a pass
 
 
-@dataclass
-class ScheduledSequence:
-    """One request's rows in a pass: committed tokens, then guesses."""
+@dataclass(frozen=True)
+class Plan:
+    """One pass. Each scheduled sequence has rows for committed tokens, and then for its guesses."""
 
-    request: Request
-    trunk_rows: int
-    tree: Tree = field(default_factory=Tree)
+    seqs: Ints
+    trunk_rows: Ints
+    samples: Bools  # its rows reach its last committed token, so it gets new tokens
+    guesses: PackedTrees
 
     @property
-    def chooses(self) -> bool:
-        """Whether the rows reach the last committed token, and so yield tokens."""
-        return self.trunk_rows == self.request.uncomputed
+    def is_decoding_only(self) -> bool:
+        return int(self.trunk_rows.max()) == 1
 
-    def segment(self) -> Segment:
-        table, rows = self.request.table, self.trunk_rows
-        trunk = self.request.token_ids[table.computed : table.computed + rows]
-        kept = range(rows - 1, rows + len(self.tree)) if self.chooses else ()
-        return Segment(
-            table.blocks, table.computed, [*trunk, *self.tree.token_ids], self.tree.parents, kept
-        )
+    def only(self, index: int) -> Plan:
+        """Returns the plan of one of its sequences alone."""
+        one = slice(index, index + 1)
+        guesses = PackedTrees.of([self.guesses.tree(index)])
+        return Plan(self.seqs[one], self.trunk_rows[one], self.samples[one], guesses)
 
 
 class Scheduler:
+    """Admits requests in order, gives each decoding one a row, and spends the rest of the pass."""
+
     def __init__(
-        self, allocator: BlockAllocator, costs: PassCosts, max_running: int, max_rows: int
+        self,
+        sequences: Sequences,
+        block_count: int,
+        cost_model: CostModel,
+        max_running: int,
+        max_rows: int,
     ) -> None:
-        self.allocator, self.costs = allocator, costs
-        self.max_running, self._max_rows = max_running, max_rows
-        self.queued: deque[Request] = deque()
-        self.running: list[Request] = []  # the oldest first
-        self.preemptions = 0
+        self.sequences = sequences
+        self.tables = BlockTables(block_count, sequences.inputs)
+        self.cost_model = cost_model
+        self.max_running = max_running
+        self.queued: deque[int] = deque()
+        self.running = NO_INTS  # the oldest first
+        self._max_rows = max_rows
 
-    def remove(self, request: Request) -> None:
-        """Does nothing for a request that has already left."""
-        for requests in (self.running, self.queued):
-            if request in requests:
-                requests.remove(request)
-        self.allocator.close(request.table)
+    def add(self, seq: int, cache_salt: str) -> None:
+        self.tables.register(seq, cache_salt)
+        self.queued.append(seq)
 
-    def schedule(self, now: float) -> list[ScheduledSequence]:
-        """Empty if every request is waiting for a window."""
-        self._make_room_to_decode(now)
-        self._admit(now)
-        plan = [
-            ScheduledSequence(r, 1)
-            for r in self.running
-            if r.uncomputed == 1 and not r.wait_left(now)
-        ]
-        plan += self._prefill(rows_taken=len(plan))
-        self._add_guesses(plan)
-        return plan
+    def remove(self, seq: int) -> None:
+        if self.sequences.status[seq] == Status.QUEUED:
+            self.queued.remove(seq)
+        self.running = self.running[self.running != seq]
+        self.tables.release(seq)
+        self.sequences.remove(seq)
 
-    def stragglers(self, now: float) -> tuple[list[Request], float]:
-        """The waiting requests that the next pass should wait for, and for how long.
+    def ready(self, now: float) -> Ints:
+        """Returns the decoding requests that are not waiting for a window."""
+        is_decoding = self.sequences.status[self.running] != Status.PREFILLING
+        return self.running[is_decoding & (self.sequences.wait_left(self.running, now) == 0)]
 
-        One that misses a pass by a moment is ready for the following one, which those of this pass
-        then miss. So streams would take turns for good, each at half speed. Only a request whose
-        last window came promptly is waited for, and never for longer than it is worth to the rest.
+    @property
+    def has_prefill(self) -> bool:
+        return bool((self.sequences.status[self.running] == Status.PREFILLING).any())
+
+    def schedule(self, decoding: Ints, now: float, output: StepOutput) -> Plan | None:
+        """Plans a pass for `decoding` and any prefill, or none if there is nothing to run.
+
+        It notes in `output` which requests it admits and preempts.
         """
-        if len(self.running) < 2:
-            return [], 0.0
-        one_pass = self.costs.seconds(len(self.running))
-        prompt = [
-            r
-            for r in self.running
-            if r.wait_left(now) and r.answer_seconds < _PROMPT_SHARE * one_pass
-        ]
-        return prompt, min(_PROMPT_SHARE, len(prompt) / len(self.running)) * one_pass
+        decoding = self._make_room_to_decode(decoding, output)
+        self._admit(now, output)
+        prefilling, chunks = self._chunk_prefill(rows_taken=len(decoding))
+        seqs = np.concatenate((decoding, prefilling))
+        if not len(seqs):
+            return None
+        trunk_rows = np.concatenate((np.ones_like(decoding), chunks))
+        samples = trunk_rows == self.tables.num_uncomputed(seqs)
+        guesses = self._choose_guesses(seqs, samples, rows_taken=int(trunk_rows.sum()))
+        return Plan(seqs, trunk_rows, samples, guesses)
 
-    def _make_room_to_decode(self, now: float) -> None:
-        """The youngest request gives way. It resumes by prefilling its prompt and output again."""
-        for request in list(self.running):
-            if request.wait_left(now):
-                continue
-            slots = len(request.token_ids)
-            while request.table.blocks and not self.allocator.grow(request.table, slots):
-                youngest = self.running.pop()
-                self.allocator.close(youngest.table)
-                youngest.preemptions += 1
-                self.preemptions += 1
-                youngest.waiting = False
-                self.queued.appendleft(youngest)
+    def _make_room_to_decode(self, decoding: Ints, output: StepOutput) -> Ints:
+        """Gives each request a slot for its last token. If the cache is full, the youngest gives way."""
+        lengths = self.sequences.inputs.lengths
+        if self.tables.grow(decoding, lengths[decoding]).all():
+            return decoding
+        self.tables.trim(self.running)
+        while not self.tables.grow(decoding, lengths[decoding]).all():
+            youngest = int(self.running[-1])
+            self._preempt(youngest, output)
+            decoding = decoding[decoding != youngest]
+        return decoding
 
-    def _admit(self, now: float) -> None:
+    def _preempt(self, seq: int, output: StepOutput) -> None:
+        """The request resumes later by prefilling its prompt and output again."""
+        self.running = self.running[:-1]
+        self.tables.release(seq)
+        self.queued.appendleft(seq)
+        self.sequences.status[seq] = Status.QUEUED
+        self.sequences.preemptions[seq] += 1
+        output.preempted.append(int(self.sequences.request_ids[seq]))
+
+    def _admit(self, now: float, output: StepOutput) -> None:
+        sequences = self.sequences
         while self.queued and len(self.running) < self.max_running:
-            request = self.queued[0]
-            # A spare block for each running request, or it would be preempted again at once.
-            if not self.allocator.open(
-                request.table, request.token_ids, headroom=len(self.running)
-            ):
-                return
-            if request.admitted_at is None:
-                request.admitted_at = now
-                request.cached_tokens = min(request.table.computed, request.prompt_length)
-            self.running.append(self.queued.popleft())
+            seq = self.queued[0]
+            # Each running request keeps a spare block, or this one would be preempted at once.
+            if not self.tables.open(seq, headroom=len(self.running)):
+                self.tables.trim(self.running)
+                if not self.tables.open(seq, headroom=len(self.running)):
+                    return
+            self.running = np.append(self.running, self.queued.popleft())
+            sequences.status[seq] = Status.PREFILLING
+            if not sequences.preemptions[seq]:
+                prompt_length = sequences.inputs.prompt_lengths[seq]
+                sequences.cached_tokens[seq] = min(self.tables.num_computed[seq], prompt_length)
+            request_id = int(sequences.request_ids[seq])
+            output.admitted.append(Admission(request_id, now, int(sequences.cached_tokens[seq])))
 
-    def _prefill(self, rows_taken: int) -> list[ScheduledSequence]:
-        """Short prompts go first, but the oldest keeps half of the rows, so none starves."""
-        prefilling = [request for request in self.running if request.uncomputed > 1]
-        if not prefilling:
-            return []
-        seconds = _LONGEST_PASS
-        if decoding := len(self.running) - len(prefilling):
-            seconds = min(seconds, _PREFILL_STALL * self.costs.seconds(decoding))
-        affordable = self.costs.rows_within(seconds, self._max_rows) - rows_taken
+    def _chunk_prefill(self, rows_taken: int) -> tuple[Ints, Ints]:
+        """Returns the requests that prefill in this pass, and their rows.
+
+        Short prompts go first, but the oldest request keeps half of the rows, so none starves.
+        """
+        prefilling = self.running[self.sequences.status[self.running] == Status.PREFILLING]
+        if not len(prefilling):
+            return NO_INTS, NO_INTS
+        seconds = _LONGEST_PASS_SECONDS
+        if num_decoding := len(self.running) - len(prefilling):
+            seconds = min(seconds, _PREFILL_STALL_PASSES * self.cost_model.pass_seconds(num_decoding))
+        context = float(self.tables.num_computed[prefilling].max())
+        affordable = self.cost_model.rows_within(seconds, self._max_rows, context) - rows_taken
         budget = min(max(affordable, _MIN_PREFILL_ROWS), self._max_rows - rows_taken)
 
-        rows = dict.fromkeys(prefilling, 0)
-        rows[prefilling[0]] = min(prefilling[0].uncomputed, budget // 2)
-        budget -= rows[prefilling[0]]
-        for request in sorted(prefilling, key=lambda request: request.uncomputed):
-            more = min(request.uncomputed - rows[request], budget)
-            rows[request] += more
-            budget -= more
-        return [ScheduledSequence(request, count) for request, count in rows.items() if count]
+        uncomputed = self.tables.num_uncomputed(prefilling)
+        rows = np.zeros_like(uncomputed)
+        rows[0] = min(uncomputed[0], budget // 2)
+        shortest_first = uncomputed.argsort(kind="stable")
+        wanted = (uncomputed - rows)[shortest_first]
+        rows[shortest_first] += np.clip(budget - rows[0] - starts_of(wanted), 0, wanted)
+        return prefilling[rows > 0], rows[rows > 0]
 
-    def _add_guesses(self, plan: list[ScheduledSequence]) -> None:
+    def _choose_guesses(self, seqs: Ints, samples: Bools, rows_taken: int) -> PackedTrees:
         """Spends the rows that are left on the likeliest nodes of all windows."""
-        rows = sum(work.trunk_rows for work in plan)
-        asked_for: list[tuple[float, int, int]] = []  # (-chance, node, index in the plan)
-        weighed: list[tuple[float, int, int]] = []
-        for index, work in enumerate(plan):
-            request = work.request
-            if work.chooses and request.window:
-                automatic = request.node_limit is None and request.window.confidences
-                (weighed if automatic else asked_for).extend(
-                    (*n, index) for n in _ranked_nodes(request)
-                )
+        windows = self.sequences.windows
+        if not len(windows):
+            return PackedTrees.empty(len(seqs))
+        index_in_pass = np.full(self.sequences.inputs.capacity, -1)
+        index_in_pass[seqs[samples]] = samples.nonzero()[0]
+        owners = index_in_pass[windows.trees]
+        # The target adds a token of its own, so a deeper guess could not become output.
+        room = self.sequences.max_lengths - self.sequences.inputs.lengths - 1
+        usable = ((owners >= 0) & (windows.depths < room[windows.trees])).nonzero()[0]
 
+        p_paths = windows.p_path()
+        chosen = self._within_budget(usable, p_paths, rows_taken)
+        chosen = chosen[np.lexsort((chosen, -p_paths[chosen], owners[chosen]))]
+        chosen = self._within_cache(seqs, chosen, owners[chosen])
+        guesses = windows.take(chosen)
+        guesses.trees = owners[chosen]
+        return guesses.pack(len(seqs))
+
+    def _within_budget(self, nodes: Ints, p_paths: Floats, rows_taken: int) -> Ints:
+        """Takes the guesses that requests asked for, and then those that are worth their rows."""
+        sequences = self.sequences
         limit = self._max_rows
-        if len(self.running) > 1:  # one request's huge window must not stall the others
-            limit = max(rows, self.costs.rows_within(_LONGEST_PASS, limit))
-        chosen = sorted(asked_for)[: limit - rows]
-        rows += len(chosen)
-        if weighed := sorted(weighed)[: limit - rows]:
-            seconds = [self.costs.seconds(rows + count) for count in range(len(weighed) + 1)]
-            price = len(self.running) * self.costs.tokens_per_second(len(self.running))
-            chosen += weighed[: worthwhile([-chance for chance, _, _ in weighed], seconds, price)]
+        if len(self.running) > 1 and self.cost_model.pass_seconds(limit) > _LONGEST_PASS_SECONDS:
+            # One request's huge window must not stall the others.
+            limit = max(rows_taken, self.cost_model.rows_within(_LONGEST_PASS_SECONDS, limit))
+        seqs = sequences.windows.trees[nodes]
+        is_priced = (sequences.max_draft_tokens[seqs] == AUTOMATIC) & sequences.has_probabilities[seqs]
 
-        nodes: dict[int, list[int]] = {}
-        for _, node, index in chosen:
-            nodes.setdefault(index, []).append(node)
-        for index, own in nodes.items():
-            request = plan[index].request
-            trunk = len(request.token_ids)
-            count = min(
-                len(own), self.allocator.reachable(request.table) - trunk
-            )  # evicts no request
-            self.allocator.grow(request.table, trunk + count)
-            plan[index].tree = request.window.subtree(own[:count])
+        asked_for = self._asked_for(nodes[~is_priced], p_paths)[: limit - rows_taken]
+        rows_taken += len(asked_for)
+        priced = nodes[is_priced]
+        priced = priced[(-p_paths[priced]).argsort(kind="stable")][: limit - rows_taken]
+        seconds = self.cost_model.pass_seconds(rows_taken + np.arange(len(priced) + 1))
+        rate = len(self.running) * self.cost_model.tokens_per_second(len(self.running))
+        (count,), _ = best_sizes(p_paths[None, priced], rate * (seconds - seconds[0]))
+        return np.concatenate((asked_for, priced[:count]))
 
+    def _asked_for(self, nodes: Ints, p_paths: Floats) -> Ints:
+        """Cuts each window to its max_draft_tokens, and orders all their nodes for a fair share."""
+        if not len(nodes):
+            return nodes
+        trees = self.sequences.windows.trees
+        nodes = nodes[likeliest_first(trees[nodes], p_paths[nodes])]
+        ranks = ranks_within(trees[nodes])
+        limits = self.sequences.max_draft_tokens[trees[nodes]]
+        kept = (limits == AUTOMATIC) | (ranks < limits)
+        return nodes[kept][np.lexsort((ranks[kept], -p_paths[nodes[kept]]))]
 
-def _ranked_nodes(request: Request) -> list[tuple[float, int]]:
-    """(-chance, node) for the nodes that could become output. A parent sorts before its children."""
-    room = request.max_length - len(request.token_ids) - 1  # the target adds a token of its own
-    nodes = enumerate(zip(request.window.chances(), request.window.depths(), strict=True))
-    return sorted((-chance, node) for node, (chance, depth) in nodes if depth < room)[
-        : request.node_limit
-    ]
+    def _within_cache(self, seqs: Ints, nodes: Ints, owners: Ints) -> Ints:
+        """Gives the guesses slots, and drops those that find none. Guesses never preempt a request."""
+        lengths = self.sequences.inputs.lengths[seqs]
+        counts = np.bincount(owners, minlength=len(seqs))
+        has_room = self.tables.grow(seqs, lengths + counts)
+        for index in (~has_room).nonzero()[0]:
+            one = slice(index, index + 1)
+            reachable = self.tables.reachable_slots(int(seqs[index]))
+            counts[index] = min(counts[index], reachable - lengths[index])
+            self.tables.grow(seqs[one], lengths[one] + counts[one])
+        return nodes[ranks_within(owners) < counts[owners]]

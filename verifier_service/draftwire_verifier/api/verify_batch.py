@@ -1,0 +1,187 @@
+"""The `VerifyBatch` RPC: a call that carries any number of generations."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import grpc
+
+from draftwire.durations import to_seconds
+from draftwire.errors import InvalidFieldError, RequestError
+from draftwire.v1 import verifier_pb2 as pb
+from draftwire_serving import wire
+from draftwire_serving.limiter import StreamLimiter
+from draftwire_serving.tasks import run_together
+from draftwire_serving.telemetry.calls import Call
+from draftwire_speculation.pricing import Outlook
+from draftwire_speculation.windows import Verdicts
+from draftwire_verifier.api.admission import heartbeat_seconds
+from draftwire_verifier.api.dispatcher import Dispatcher
+from draftwire_verifier.api.generation import Generation
+from draftwire_verifier.api.outbox import Outbox
+from draftwire_verifier.api.verify_stream import CallLimits
+from draftwire_verifier.api.window_checks import check_shape
+
+ServeGeneration = Callable[[pb.BatchStart, Callable[[Call], Coroutine[Any, Any, None]]], Awaitable[None]]
+"""Runs a generation as a call of its own: with its token checked, its span, and a place in the limit."""
+
+# How often a call checks whether it is idle, or its verifier is stopping.
+_WATCH_SECONDS = 0.1
+
+
+@dataclass
+class _Open:
+    task: asyncio.Task[None]
+    generation: Generation | None = None  # None until it has been let in
+
+
+class VerifyBatch:
+    """Runs each generation in a task of its own. Windows and verdicts pass those tasks by."""
+
+    def __init__(
+        self,
+        context: Any,
+        dispatcher: Dispatcher,
+        limiter: StreamLimiter,
+        limits: CallLimits,
+        serve_generation: ServeGeneration,
+    ) -> None:
+        self._context = context
+        self._dispatcher = dispatcher
+        self._limiter = limiter
+        self._limits = limits
+        self._serve_generation = serve_generation
+        self._outbox: Outbox[pb.VerifyBatchResponse] = Outbox(context, limits.max_unread)
+        self._open: dict[int, _Open] = {}
+        self._heartbeat_interval: float | None = None
+        self._is_half_closed = False
+
+    async def run(self, verifier_id: str) -> None:
+        self._outbox.put(pb.VerifyBatchResponse(verifier_id=verifier_id))
+        try:
+            await run_together(self._watch(), self._outbox.write_forever(), self._read())
+        finally:
+            tasks = [entry.task for entry in self._open.values()]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _watch(self) -> None:
+        """Sends heartbeats, and returns when the call has no generation and will get no more."""
+        last_heartbeat = last_busy = time.monotonic()
+        while True:
+            await asyncio.sleep(min(_WATCH_SECONDS, self._heartbeat_interval or _WATCH_SECONDS))
+            now = time.monotonic()
+            if self._open or not self._outbox.is_idle:
+                last_busy = now
+            elif self._is_half_closed or not self._limiter.is_open:
+                return
+            elif now - last_busy > self._limits.idle_seconds:
+                return
+            interval = self._heartbeat_interval
+            if self._open and interval and now - last_heartbeat >= interval:
+                last_heartbeat = now
+                self._send_heartbeat()
+
+    def _send_heartbeat(self) -> None:
+        heartbeat = pb.BatchHeartbeat(
+            progress=self._dispatcher.progress(),
+            queued=[
+                wire_id
+                for wire_id, entry in self._open.items()
+                if entry.generation and entry.generation.is_queued
+            ],
+            stopping=not self._limiter.is_open,
+        )
+        self._next_message().heartbeat.CopyFrom(heartbeat)
+
+    async def _read(self) -> None:
+        while (request := await self._context.read()) is not grpc.aio.EOF:
+            if request.HasField("heartbeat_interval"):
+                self._heartbeat_interval = heartbeat_seconds(request.heartbeat_interval)
+            for wire_id in request.cancelled:
+                if entry := self._open.get(wire_id):
+                    entry.task.cancel()
+            if request.cancelled and request.starts:
+                # The new generations may need the places of the cancelled ones.
+                await self._wait_for(request.cancelled)
+            for start in request.starts:
+                self._start(start)
+            if request.HasField("windows"):
+                self._offer(request.windows)
+            if request.starts and self._outbox.is_full:
+                # Refusals must not pile up for a caller that does not read them.
+                await self._outbox.wait_until_written()
+        self._is_half_closed = True
+
+    async def _wait_for(self, wire_ids: Sequence[int]) -> None:
+        if tasks := [self._open[wire_id].task for wire_id in wire_ids if wire_id in self._open]:
+            await asyncio.wait(tasks)
+
+    def _start(self, start: pb.BatchStart) -> None:
+        if start.id in self._open:
+            raise InvalidFieldError("starts.id", f"generation {start.id} is already open")
+        task = asyncio.create_task(self._serve(start))
+        task.add_done_callback(partial(self._forget, start.id))
+        self._open[start.id] = _Open(task)
+
+    def _forget(self, wire_id: int, task: asyncio.Task[None]) -> None:
+        del self._open[wire_id]
+
+    async def _serve(self, start: pb.BatchStart) -> None:
+        try:
+            await self._serve_generation(start, partial(self._generate, start))
+        except RequestError as error:
+            status = error.to_status().SerializeToString()
+            self._next_message().failures.add(id=start.id, status=status)
+
+    async def _generate(self, start: pb.BatchStart, call: Call) -> None:
+        if start.start.HasField("heartbeat_interval"):
+            raise InvalidFieldError("start.heartbeat_interval", "set it on the call instead")
+        generation = Generation(self._dispatcher, self, call, start.id)
+        self._open[start.id].generation = generation
+        try:
+            async with asyncio.timeout(to_seconds(start.timeout) if start.HasField("timeout") else None):
+                await generation.run(start.start, start.separate_hardware)
+        except TimeoutError:
+            code = grpc.StatusCode.DEADLINE_EXCEEDED
+            raise RequestError(code, "the deadline has passed") from None
+
+    def _offer(self, batch: pb.WindowBatch) -> None:
+        check_shape(batch)
+        entries = map(self._open.get, batch.ids)
+        generations = [entry.generation if entry else None for entry in entries]
+        for index, error in self._dispatcher.offer_windows(batch, generations).items():
+            if generation := generations[index]:
+                generation.fail(error)
+
+    def _next_message(self) -> pb.VerifyBatchResponse:
+        """Returns the last message that waits, so that what happens together leaves together."""
+        message = self._outbox.last
+        if message is None:
+            message = pb.VerifyBatchResponse()
+            self._outbox.put(message)
+        return message
+
+    async def send_started(self, generation: Generation, started: pb.VerifyStarted) -> None:
+        self._next_message().started.add(id=generation.wire_id, started=started)
+        await self._outbox.wait_until_written()
+
+    def send_verdicts(
+        self, generations: Sequence[Generation], verdicts: Verdicts, outlook: Outlook
+    ) -> None:
+        if (last := self._outbox.last) and last.HasField("verdicts"):
+            self._outbox.put(pb.VerifyBatchResponse())
+        wire_ids = [generation.wire_id for generation in generations]
+        wire.write_verdicts(self._next_message().verdicts, wire_ids, verdicts, outlook)
+        if self._outbox.is_full:
+            for generation in generations:
+                generation.pause()
+
+    async def wait_until_read(self) -> None:
+        await self._outbox.wait_until_written()

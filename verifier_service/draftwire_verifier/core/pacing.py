@@ -1,0 +1,93 @@
+"""Decides when the next pass starts, and with which of the requests that are ready.
+
+A speculating request alternates between a pass and a wait for its next window. Left alone, such
+requests drift apart, and every small group pays for a whole pass. So the engine keeps them in step in
+one of two ways. Let B be the extra time that the rows take in two passes and not one, and D the time
+that a window takes to come.
+
+- If D < B, all requests share each pass, and the device idles for D.
+- If D > B, two groups take turns, so that one is drafted while the other is verified.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from draftwire_accept.ragged import Bools, Ints
+from draftwire_verifier.core.scheduler import Scheduler
+from draftwire_verifier.core.sequences import Status
+
+# A request that is not speculating gains nothing from a wait. It waits for at most this share of a
+# pass, and only for requests whose last window came that fast.
+_FAST_RESPONSE_SHARE = 0.15
+# A window is given up on after this many times what the last one took.
+_RESPONSE_SLACK = 1.5
+
+
+class Pace(NamedTuple):
+    """Either the requests to decode now, or for how many seconds to wait for windows."""
+
+    decoding: Ints
+    wait_seconds: float = 0.0
+
+
+class Pacer:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._sequences = scheduler.sequences
+        self.last_pass_ended = 0.0
+
+    def pace(self, now: float) -> Pace:
+        scheduler = self._scheduler
+        ready = scheduler.ready(now)
+        speculating = scheduler.running[self._is_speculating(scheduler.running)]
+        if not len(speculating) or not len(ready) or scheduler.has_prefill:
+            return Pace(ready)
+        awaited = speculating[self._sequences.wait_left(speculating, now) > 0]
+        if not self._is_speculating(ready).all():
+            return Pace(ready, self._wait_for_fast_responders(awaited, now))
+
+        guesses_each = len(self._sequences.windows) / len(ready)
+        split_seconds = scheduler.cost_model.cost_of_splitting(
+            round(len(speculating) * (1 + guesses_each))
+        )
+        if self._should_take_turns(ready, len(speculating), split_seconds):
+            return Pace(self._longest_waiting(ready, math.ceil(len(speculating) / 2)))
+        return Pace(ready, self._wait_to_share_a_pass(awaited, now, split_seconds))
+
+    def _is_speculating(self, seqs: Ints) -> Bools:
+        sequences = self._sequences
+        waits = (sequences.max_waits[seqs] > 0) & (sequences.max_draft_tokens[seqs] != 0)
+        return waits & (sequences.status[seqs] != Status.PREFILLING)
+
+    def _wait_for_fast_responders(self, awaited: Ints, now: float) -> float:
+        running = len(self._scheduler.running)
+        one_pass = float(self._scheduler.cost_model.pass_seconds(running))
+        is_fast = self._sequences.response_seconds[awaited] < _FAST_RESPONSE_SHARE * one_pass
+        share = min(_FAST_RESPONSE_SHARE, int(is_fast.sum()) / running)
+        return max(0.0, self.last_pass_ended + share * one_pass - now)
+
+    def _should_take_turns(self, ready: Ints, num_speculating: int, split_seconds: float) -> bool:
+        if num_speculating < 2 or not self._sequences.has_separate_drafter[ready].all():
+            return False
+        # A draft step has a fixed part and a part for each request, so D grows more slowly than the
+        # group. The square root lies between the two.
+        response_seconds = float(np.median(self._sequences.response_seconds[ready]))
+        return response_seconds * math.sqrt(num_speculating / len(ready)) > split_seconds
+
+    def _longest_waiting(self, ready: Ints, count: int) -> Ints:
+        return ready[self._sequences.last_commits[ready].argsort(kind="stable")[:count]]
+
+    def _wait_to_share_a_pass(self, awaited: Ints, now: float, split_seconds: float) -> float:
+        """Waits for the windows that should come sooner than a pass of their own would take."""
+        sequences = self._sequences
+        response_seconds = sequences.response_seconds[awaited]
+        commits = sequences.last_commits[awaited]
+        is_soon = commits + response_seconds < now + split_seconds
+        grace = _FAST_RESPONSE_SHARE * split_seconds
+        deadlines = commits[is_soon] + _RESPONSE_SLACK * response_seconds[is_soon] + grace
+        latest = min(deadlines.max(initial=now), self.last_pass_ended + 2 * split_seconds)
+        return max(0.0, float(latest) - now)

@@ -1,0 +1,71 @@
+"""Times passes at start-up, which gives the cost model its first table and warms the model up."""
+
+from __future__ import annotations
+
+from draftwire_engine.batch import synthetic_segment
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+
+from draftwire_engine.cache.blocks import BLOCK_SLOTS
+from draftwire_engine.runner import Runner
+from draftwire_verifier.core.cost_model import CostModel
+
+_MEASURED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 2048)
+_SWEEPS = 4
+# A pass of at least these rows that takes this many times the cheapest is bound by arithmetic. Larger
+# ones extrapolate from it.
+_MIN_LINEAR_ROWS = 16
+_LINEAR_FROM = 3.0
+# The cost of context is measured on a pass of these rows, behind at most this many tokens.
+_DEEP_ROWS = 8
+_DEEP_CONTEXT = 2048
+
+
+def measure_costs(runner: Runner, max_rows: int) -> CostModel:
+    """The cache must still be empty, since the passes write into it."""
+
+    def timed(rows: int, context: int = 0) -> float:
+        return runner.time_pass([synthetic_segment(rows, runner.model.vocab_size, context=context)])
+
+    longest = min(runner.model.context_length, runner.cache.block_count * BLOCK_SLOTS)
+    timed(1)
+    samples: dict[int, list[float]] = {}
+    for rows in _MEASURED_ROWS:
+        if rows > min(max_rows, longest):
+            break
+        samples[rows] = [timed(rows)]
+        cheapest = min(seconds for (seconds,) in samples.values())
+        if rows >= _MIN_LINEAR_ROWS and samples[rows][0] > _LINEAR_FROM * cheapest:
+            break
+    for _ in range(_SWEEPS - 1):
+        for rows, seconds in samples.items():
+            seconds.append(timed(rows))
+
+    context = min(_DEEP_CONTEXT, longest - _DEEP_ROWS)
+    seconds_per_context_token = 0.0
+    if _DEEP_ROWS in samples and context > 0:
+        deep = min(timed(_DEEP_ROWS, context) for _ in range(_SWEEPS - 1))
+        extra = max(0.0, deep - min(samples[_DEEP_ROWS]))
+        seconds_per_context_token = extra / (_DEEP_ROWS * context)
+    return CostModel(denoise(samples), seconds_per_context_token, runner.graph_sizes)
+
+
+def denoise(samples: Mapping[int, Sequence[float]]) -> dict[int, float]:
+    """Returns one time for each size, from a few noisy ones.
+
+    A size that looked slow by chance would never be tried again. So a curve is fitted to all samples,
+    flat up to a knee and then linear, and a size leaves that curve only as far as all its samples do.
+    """
+
+    def fit(knee: float, sharpness: int) -> tuple[float, dict[int, float]]:
+        shape = {rows: (1 + (rows / knee) ** sharpness) ** (1 / sharpness) for rows in samples}
+        levels = [math.log(seconds / shape[rows]) for rows in samples for seconds in samples[rows]]
+        level = statistics.median(levels)
+        error = sum(abs(other - level) for other in levels)
+        return error, {rows: math.exp(level) * value for rows, value in shape.items()}
+
+    # The knees run from 1 row to about 5,000.
+    fits = (fit(1.1**step, sharpness) for step in range(90) for sharpness in (1, 2, 4, 8))
+    _, curve = min(fits, key=lambda candidate: candidate[0])
+    return {rows: min(max(curve[rows], min(times)), max(times)) for rows, times in samples.items()}

@@ -1,0 +1,73 @@
+"""The messages that go into the engine core and come out of it.
+
+They are plain data that can be pickled, since the core runs in a process of its own. `Windows` and
+`Verdicts`, which drafters use too, are in `draftwire_speculation.windows`.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from draftwire_accept import SamplingParams
+from draftwire_speculation.windows import Verdicts
+from draftwire_verifier.core.cost_model import CostModel
+
+
+@dataclass(frozen=True)
+class NewRequest:
+    """A generation whose options have been checked."""
+
+    request_id: int
+    token_ids: list[int]  # the prompt, then any output that is being resumed
+    prompt_length: int
+    max_length: int  # of prompt and output together
+    sampling_params: SamplingParams
+    ending_ids: frozenset[int] = frozenset()  # EOS and stop ids
+    max_draft_tokens: int | None = None  # None leaves the window's size to the cost model
+    max_wait: float = 0.0  # seconds to wait for a window before decoding without one
+    cache_salt: str = ""
+    separate_hardware: bool = False  # its drafter can compute while the target does
+
+
+class FinishReason(enum.IntEnum):
+    """The values are those of `draftwire.v1.FinishReason`."""
+
+    NONE = 0
+    STOP = 1
+    LENGTH = 2
+
+
+class FailureCause(enum.Enum):
+    PASS_FAILED = enum.auto()
+    LOGITS_NOT_FINITE = enum.auto()
+    NO_TOKEN_ALLOWED = enum.auto()
+    GRAMMAR_ENDS_EARLY = enum.auto()
+    GRAMMAR_TOO_COMPLEX = enum.auto()
+
+
+class Failure(NamedTuple):
+    request_id: int
+    cause: FailureCause
+    detail: str = ""
+
+
+class Admission(NamedTuple):
+    """A request has left the queue."""
+
+    request_id: int
+    at: float  # on the monotonic clock, which the processes of one host share
+    cached_tokens: int
+
+
+@dataclass
+class StepOutput:
+    """All that has happened since the last output. Its parts apply in the order of the fields."""
+
+    verdicts: Verdicts | None = None
+    failures: list[Failure] = field(default_factory=list)
+    preempted: list[int] = field(default_factory=list)  # request ids, back in the queue
+    admitted: list[Admission] = field(default_factory=list)
+    cache_usage: float = 0.0
+    cost_model: CostModel | None = None

@@ -1,0 +1,99 @@
+"""Starts the engine's host. Importing this module imports neither torch nor a gRPC channel."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from draftwire_engine.watchdog import StepWatchdog
+from draftwire_serving.config import VerifierConfig
+
+if TYPE_CHECKING:
+    from draftwire_verifier.core.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class EngineChannel:
+    """One end of what joins the two sides: a socket for each direction, and the engine's watchdog."""
+
+    commands: socket.socket
+    outputs: socket.socket
+    watchdog: StepWatchdog
+
+    def close(self) -> None:
+        self.commands.close()
+        self.outputs.close()
+
+
+@dataclass(frozen=True)
+class LaunchedEngine:
+    """The service's hold on its engine, which ends when the channel closes."""
+
+    channel: EngineChannel
+    wait_for_exit: Callable[[], None]
+    # The engine, once it is loaded, if it runs in this process.
+    local: Callable[[], Engine | None] = lambda: None
+
+
+def _channel_ends() -> tuple[EngineChannel, EngineChannel]:
+    commands = socket.socketpair()
+    outputs = socket.socketpair()
+    watchdog = StepWatchdog()
+    return (
+        EngineChannel(commands[0], outputs[0], watchdog),
+        EngineChannel(commands[1], outputs[1], watchdog),
+    )
+
+
+def fork_engine(config: VerifierConfig) -> LaunchedEngine:
+    """Starts the engine in a child process. Call it before gRPC, OpenMP or a GPU is in use."""
+    ours, theirs = _channel_ends()
+    pid = os.fork()
+    if pid == 0:
+        ours.close()
+        _be_the_child(config, theirs)
+    theirs.close()
+
+    def wait_for_exit() -> None:
+        killer = threading.Timer(_EXIT_SECONDS, os.kill, (pid, signal.SIGKILL))
+        killer.start()
+        os.waitpid(pid, 0)
+        killer.cancel()
+
+    return LaunchedEngine(ours, wait_for_exit)
+
+
+def _be_the_child(config: VerifierConfig, channel: EngineChannel) -> None:
+    # Signals are for the service, which needs its engine while it drains.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    try:
+        from draftwire_verifier.process.host import EngineHost
+
+        # A load may be running in native code, where normal finalisation would abort or wait.
+        EngineHost(config, channel, on_closed=lambda: os._exit(0)).run(freeze_heap=True)
+    except BaseException:
+        logger.exception("The engine's process failed.")
+    finally:
+        os._exit(1)
+
+
+def start_engine_thread(config: VerifierConfig) -> LaunchedEngine:
+    """Starts the engine on a thread, for a program that is already using gRPC and so cannot fork."""
+    from draftwire_verifier.process.host import EngineHost
+
+    ours, theirs = _channel_ends()
+    host = EngineHost(config, theirs)
+    thread = threading.Thread(target=host.run, name="engine", daemon=True)
+    thread.start()
+    return LaunchedEngine(ours, lambda: thread.join(_EXIT_SECONDS), lambda: host.engine)
