@@ -700,3 +700,451 @@ class Outlook(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Outlook: _TypeAlias = Outlook  # noqa: Y015
+
+@_typing.final
+class VerifyBatchRequest(_message.Message):
+    """A message from a drafter on VerifyBatch. Its parts apply in the order of the fields."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HEARTBEAT_INTERVAL_FIELD_NUMBER: _builtins.int
+    CANCELLED_FIELD_NUMBER: _builtins.int
+    STARTS_FIELD_NUMBER: _builtins.int
+    WINDOWS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def heartbeat_interval(self) -> _duration_pb2.Duration:
+        """Asks for a heartbeat at this interval, at least 50 ms. Unset leaves it as it is: at first, none."""
+
+    @_builtins.property
+    def cancelled(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The ids of generations to stop. One that has already ended is passed over."""
+
+    @_builtins.property
+    def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchStart]:
+        """New generations."""
+
+    @_builtins.property
+    def windows(self) -> Global___WindowBatch:
+        """New windows. One for a generation that has ended is passed over, and so are the guesses of one
+        that comes before its generation's `started`.
+        """
+
+    def __init__(
+        self,
+        *,
+        heartbeat_interval: _duration_pb2.Duration | None = ...,
+        cancelled: _abc.Iterable[_builtins.int] | None = ...,
+        starts: _abc.Iterable[Global___BatchStart] | None = ...,
+        windows: Global___WindowBatch | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "windows", b"windows"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "heartbeat_interval", b"heartbeat_interval", "starts", b"starts", "windows", b"windows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VerifyBatchRequest: _TypeAlias = VerifyBatchRequest  # noqa: Y015
+
+@_typing.final
+class BatchStart(_message.Message):
+    """Opens a generation on VerifyBatch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ID_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    SEPARATE_HARDWARE_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """The caller's number for it. No other open generation of this call may have the same one."""
+    separate_hardware: _builtins.bool
+    """The drafter computes on hardware that the target does not use, so it can draft for one group of
+    generations while another is verified.
+    """
+    @_builtins.property
+    def start(self) -> Global___VerifyStart:
+        """As on Verify. Its heartbeat_interval must be unset, since heartbeats belong to the call."""
+
+    @_builtins.property
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What a Verify call would have as metadata: authorization, x-request-id and the trace context."""
+
+    @_builtins.property
+    def timeout(self) -> _duration_pb2.Duration:
+        """The generation's deadline, from now. Unset: none."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        start: Global___VerifyStart | None = ...,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        timeout: _duration_pb2.Duration | None = ...,
+        separate_hardware: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["start", b"start", "timeout", b"timeout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "metadata", b"metadata", "separate_hardware", b"separate_hardware", "start", b"start", "timeout", b"timeout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchStart: _TypeAlias = BatchStart  # noqa: Y015
+
+@_typing.final
+class WindowBatch(_message.Message):
+    """Windows as packed arrays. See Window for their meaning. A bad one ends only its own generation."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: _builtins.int
+    POSITIONS_FIELD_NUMBER: _builtins.int
+    MAX_WAITS_FIELD_NUMBER: _builtins.int
+    SIZES_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    PARENTS_FIELD_NUMBER: _builtins.int
+    CONFIDENCES_FIELD_NUMBER: _builtins.int
+    WINDOW_ID_FIELD_NUMBER: _builtins.int
+    window_id: _builtins.int
+    """Any number. Verdicts echo it, as they do Window.id."""
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each window, its generation. Each may appear once."""
+
+    @_builtins.property
+    def positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each window, its position."""
+
+    @_builtins.property
+    def max_waits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """For each window, its new max_wait in seconds. NaN leaves it as it is."""
+
+    @_builtins.property
+    def sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each window, its number of nodes."""
+
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each node of each window in turn, its token."""
+
+    @_builtins.property
+    def parents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each node, its parent within its window, or -1."""
+
+    @_builtins.property
+    def confidences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """For each node, the probability that it is accepted if its parent is."""
+
+    def __init__(
+        self,
+        *,
+        ids: _abc.Iterable[_builtins.int] | None = ...,
+        positions: _abc.Iterable[_builtins.int] | None = ...,
+        max_waits: _abc.Iterable[_builtins.float] | None = ...,
+        sizes: _abc.Iterable[_builtins.int] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        parents: _abc.Iterable[_builtins.int] | None = ...,
+        confidences: _abc.Iterable[_builtins.float] | None = ...,
+        window_id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confidences", b"confidences", "ids", b"ids", "max_waits", b"max_waits", "parents", b"parents", "positions", b"positions", "sizes", b"sizes", "token_ids", b"token_ids", "window_id", b"window_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WindowBatch: _TypeAlias = WindowBatch  # noqa: Y015
+
+@_typing.final
+class VerifyBatchResponse(_message.Message):
+    """A message from the verifier on VerifyBatch. Its parts apply in the order of the fields."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERIFIER_ID_FIELD_NUMBER: _builtins.int
+    STARTED_FIELD_NUMBER: _builtins.int
+    VERDICTS_FIELD_NUMBER: _builtins.int
+    FAILURES_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_FIELD_NUMBER: _builtins.int
+    verifier_id: _builtins.str
+    """Names this verifier process. It is in the first message, which is sent at once. Behind a proxy, it
+    tells a drafter that two calls have reached the same verifier.
+    """
+    @_builtins.property
+    def started(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchStarted]:
+        """The generations that are valid and queued."""
+
+    @_builtins.property
+    def verdicts(self) -> Global___VerdictBatch:
+        """What one pass committed. A verdict with a finish reason ends its generation."""
+
+    @_builtins.property
+    def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchFailure]:
+        """The generations that were refused or have failed."""
+
+    @_builtins.property
+    def heartbeat(self) -> Global___BatchHeartbeat:
+        """Sent at heartbeat_interval, whether or not the call is silent."""
+
+    def __init__(
+        self,
+        *,
+        verifier_id: _builtins.str = ...,
+        started: _abc.Iterable[Global___BatchStarted] | None = ...,
+        verdicts: Global___VerdictBatch | None = ...,
+        failures: _abc.Iterable[Global___BatchFailure] | None = ...,
+        heartbeat: Global___BatchHeartbeat | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "verdicts", b"verdicts"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "heartbeat", b"heartbeat", "started", b"started", "verdicts", b"verdicts", "verifier_id", b"verifier_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VerifyBatchResponse: _TypeAlias = VerifyBatchResponse  # noqa: Y015
+
+@_typing.final
+class BatchStarted(_message.Message):
+    """The answer to a valid BatchStart."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    STARTED_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """The generation."""
+    @_builtins.property
+    def started(self) -> Global___VerifyStarted:
+        """As on Verify."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        started: Global___VerifyStarted | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["started", b"started"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "started", b"started"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchStarted: _TypeAlias = BatchStarted  # noqa: Y015
+
+@_typing.final
+class VerdictBatch(_message.Message):
+    """Verdicts as packed arrays. Unless it says otherwise, a list has an element for each of `ids`, and
+    means what the field of Verdict does.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: _builtins.int
+    POSITIONS_FIELD_NUMBER: _builtins.int
+    NUM_TOKENS_FIELD_NUMBER: _builtins.int
+    NUM_ACCEPTED_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    VERIFIED_NODES_FIELD_NUMBER: _builtins.int
+    FINISH_REASONS_FIELD_NUMBER: _builtins.int
+    NEEDS_WINDOW_FIELD_NUMBER: _builtins.int
+    LATE_FIELD_NUMBER: _builtins.int
+    TRIMMED_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    WINDOW_IDS_FIELD_NUMBER: _builtins.int
+    WINDOW_AGES_FIELD_NUMBER: _builtins.int
+    SECONDS_BEFORE_PASS_FIELD_NUMBER: _builtins.int
+    PASS_SECONDS_FIELD_NUMBER: _builtins.int
+    LOGPROB_WIDTHS_FIELD_NUMBER: _builtins.int
+    LOGPROB_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    OUTLOOK_FIELD_NUMBER: _builtins.int
+    pass_seconds: _builtins.float
+    """The seconds of the pass, which all share."""
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The generations that got tokens."""
+
+    @_builtins.property
+    def positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The index of the first token committed here."""
+
+    @_builtins.property
+    def num_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many tokens were committed."""
+
+    @_builtins.property
+    def num_accepted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many of them, from the front, were guesses."""
+
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The committed tokens of each generation in turn."""
+
+    @_builtins.property
+    def verified_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many nodes the pass verified."""
+
+    @_builtins.property
+    def finish_reasons(self) -> _containers.RepeatedScalarFieldContainer[_options_pb2.FinishReason.ValueType]:
+        """Set in a generation's last verdict."""
+
+    @_builtins.property
+    def needs_window(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
+        """No usable node is left."""
+
+    @_builtins.property
+    def late(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
+        """A window came too late for the pass at its own position."""
+
+    @_builtins.property
+    def trimmed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
+        """Usable nodes were left out."""
+
+    @_builtins.property
+    def cached_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Prompt tokens found in the prefix cache."""
+
+    @_builtins.property
+    def preemptions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How often the generation has been preempted."""
+
+    @_builtins.property
+    def window_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The id of the newest window received."""
+
+    @_builtins.property
+    def window_ages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Seconds since that window arrived, or NaN if there was none."""
+
+    @_builtins.property
+    def seconds_before_pass(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Seconds from the previous verdict, or the start, to this pass."""
+
+    @_builtins.property
+    def logprob_widths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many logprobs each token has: 0, or 1 plus its alternatives. Empty if all are 0."""
+
+    @_builtins.property
+    def logprob_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each committed token with logprobs, itself and then its alternatives, the likeliest first."""
+
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The log-probability of each of logprob_token_ids."""
+
+    @_builtins.property
+    def outlook(self) -> Global___Outlook:
+        """What guesses cost now."""
+
+    def __init__(
+        self,
+        *,
+        ids: _abc.Iterable[_builtins.int] | None = ...,
+        positions: _abc.Iterable[_builtins.int] | None = ...,
+        num_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        num_accepted: _abc.Iterable[_builtins.int] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        verified_nodes: _abc.Iterable[_builtins.int] | None = ...,
+        finish_reasons: _abc.Iterable[_options_pb2.FinishReason.ValueType] | None = ...,
+        needs_window: _abc.Iterable[_builtins.bool] | None = ...,
+        late: _abc.Iterable[_builtins.bool] | None = ...,
+        trimmed: _abc.Iterable[_builtins.bool] | None = ...,
+        cached_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        preemptions: _abc.Iterable[_builtins.int] | None = ...,
+        window_ids: _abc.Iterable[_builtins.int] | None = ...,
+        window_ages: _abc.Iterable[_builtins.float] | None = ...,
+        seconds_before_pass: _abc.Iterable[_builtins.float] | None = ...,
+        pass_seconds: _builtins.float = ...,
+        logprob_widths: _abc.Iterable[_builtins.int] | None = ...,
+        logprob_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        outlook: Global___Outlook | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["outlook", b"outlook"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reasons", b"finish_reasons", "ids", b"ids", "late", b"late", "logprob_token_ids", b"logprob_token_ids", "logprob_widths", b"logprob_widths", "logprobs", b"logprobs", "needs_window", b"needs_window", "num_accepted", b"num_accepted", "num_tokens", b"num_tokens", "outlook", b"outlook", "pass_seconds", b"pass_seconds", "positions", b"positions", "preemptions", b"preemptions", "seconds_before_pass", b"seconds_before_pass", "token_ids", b"token_ids", "trimmed", b"trimmed", "verified_nodes", b"verified_nodes", "window_ages", b"window_ages", "window_ids", b"window_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VerdictBatch: _TypeAlias = VerdictBatch  # noqa: Y015
+
+@_typing.final
+class BatchFailure(_message.Message):
+    """The end of a generation that did not finish."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """The generation."""
+    status: _builtins.bytes
+    """The google.rpc.Status that a Verify call would have ended with, serialized."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        status: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchFailure: _TypeAlias = BatchFailure  # noqa: Y015
+
+@_typing.final
+class BatchHeartbeat(_message.Message):
+    """Shows that a VerifyBatch call is alive."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    QUEUED_FIELD_NUMBER: _builtins.int
+    STOPPING_FIELD_NUMBER: _builtins.int
+    stopping: _builtins.bool
+    """The verifier is in its grace period. It takes no new generation, and ends the call after the last."""
+    @_builtins.property
+    def progress(self) -> Global___Progress:
+        """What the engine is doing now."""
+
+    @_builtins.property
+    def queued(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The generations that are waiting for a place or for cache."""
+
+    def __init__(
+        self,
+        *,
+        progress: Global___Progress | None = ...,
+        queued: _abc.Iterable[_builtins.int] | None = ...,
+        stopping: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "queued", b"queued", "stopping", b"stopping"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchHeartbeat: _TypeAlias = BatchHeartbeat  # noqa: Y015

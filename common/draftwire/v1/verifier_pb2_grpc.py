@@ -50,6 +50,11 @@ class VerifierServiceStub:
                 request_serializer=draftwire_dot_v1_dot_verifier__pb2.VerifyRequest.SerializeToString,
                 response_deserializer=draftwire_dot_v1_dot_verifier__pb2.VerifyResponse.FromString,
                 _registered_method=True)
+        self.VerifyBatch = channel.stream_stream(
+                '/draftwire.v1.VerifierService/VerifyBatch',
+                request_serializer=draftwire_dot_v1_dot_verifier__pb2.VerifyBatchRequest.SerializeToString,
+                response_deserializer=draftwire_dot_v1_dot_verifier__pb2.VerifyBatchResponse.FromString,
+                _registered_method=True)
 
 
 class VerifierServiceServicer:
@@ -78,6 +83,14 @@ class VerifierServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def VerifyBatch(self, request_iterator, context):
+        """Any number of generations on one call, with one message each way for each pass. It follows the
+        rules of Verify, and each generation is cancelled, times out and fails by itself.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_VerifierServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -95,6 +108,11 @@ def add_VerifierServiceServicer_to_server(servicer, server):
                     servicer.Verify,
                     request_deserializer=draftwire_dot_v1_dot_verifier__pb2.VerifyRequest.FromString,
                     response_serializer=draftwire_dot_v1_dot_verifier__pb2.VerifyResponse.SerializeToString,
+            ),
+            'VerifyBatch': grpc.stream_stream_rpc_method_handler(
+                    servicer.VerifyBatch,
+                    request_deserializer=draftwire_dot_v1_dot_verifier__pb2.VerifyBatchRequest.FromString,
+                    response_serializer=draftwire_dot_v1_dot_verifier__pb2.VerifyBatchResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -179,6 +197,33 @@ class VerifierService:
             '/draftwire.v1.VerifierService/Verify',
             draftwire_dot_v1_dot_verifier__pb2.VerifyRequest.SerializeToString,
             draftwire_dot_v1_dot_verifier__pb2.VerifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def VerifyBatch(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/draftwire.v1.VerifierService/VerifyBatch',
+            draftwire_dot_v1_dot_verifier__pb2.VerifyBatchRequest.SerializeToString,
+            draftwire_dot_v1_dot_verifier__pb2.VerifyBatchResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,10 @@ class VerifierServiceStub:
     """One generation. Send a start message, then any number of windows. The verifier answers
     `started`, then a verdict for each pass. Half-closing finishes plainly; cancelling stops.
     """
+    VerifyBatch: _grpc.StreamStreamMultiCallable[_verifier_pb2.VerifyBatchRequest, _verifier_pb2.VerifyBatchResponse]
+    """Any number of generations on one call, with one message each way for each pass. It follows the
+    rules of Verify, and each generation is cancelled, times out and fails by itself.
+    """
 
 @_typing.type_check_only
 class VerifierServiceAsyncStub(VerifierServiceStub):
@@ -54,6 +58,10 @@ class VerifierServiceAsyncStub(VerifierServiceStub):
     Verify: _aio.StreamStreamMultiCallable[_verifier_pb2.VerifyRequest, _verifier_pb2.VerifyResponse]  # type: ignore[assignment]
     """One generation. Send a start message, then any number of windows. The verifier answers
     `started`, then a verdict for each pass. Half-closing finishes plainly; cancelling stops.
+    """
+    VerifyBatch: _aio.StreamStreamMultiCallable[_verifier_pb2.VerifyBatchRequest, _verifier_pb2.VerifyBatchResponse]  # type: ignore[assignment]
+    """Any number of generations on one call, with one message each way for each pass. It follows the
+    rules of Verify, and each generation is cancelled, times out and fails by itself.
     """
 
 class VerifierServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -83,6 +91,16 @@ class VerifierServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_verifier_pb2.VerifyResponse], _abc.AsyncIterator[_verifier_pb2.VerifyResponse]]:
         """One generation. Send a start message, then any number of windows. The verifier answers
         `started`, then a verdict for each pass. Half-closing finishes plainly; cancelling stops.
+        """
+
+    @_abc_1.abstractmethod
+    def VerifyBatch(
+        self,
+        request_iterator: _MaybeAsyncIterator[_verifier_pb2.VerifyBatchRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_verifier_pb2.VerifyBatchResponse], _abc.AsyncIterator[_verifier_pb2.VerifyBatchResponse]]:
+        """Any number of generations on one call, with one message each way for each pass. It follows the
+        rules of Verify, and each generation is cancelled, times out and fails by itself.
         """
 
 def add_VerifierServiceServicer_to_server(servicer: VerifierServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
