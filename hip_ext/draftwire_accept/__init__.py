@@ -4,21 +4,21 @@ There are three backends: HIP kernels, a CPU library, and the torch reference th
 """
 
 from draftwire_accept.backends import backend_for
-from draftwire_accept.batch import (
-    AcceptRequest,
-    Backend,
-    Candidate,
-    Failure,
-    Outcome,
-    SamplingParams,
-)
+from draftwire_accept.batch import AcceptRequest, Candidate, Failure, Outcome, SamplingParams
+from draftwire_accept.input_batch import InputBatch, SamplingBatch
+from draftwire_accept.interface import Backend
+from draftwire_accept.results import Acceptance, TokenLogprobs
 
 __all__ = [
     "AcceptRequest",
+    "Acceptance",
     "Backend",
     "Candidate",
     "Failure",
+    "InputBatch",
     "Outcome",
+    "SamplingBatch",
     "SamplingParams",
+    "TokenLogprobs",
     "backend_for",
 ]

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from draftwire_accept import gpu
-from draftwire_accept.batch import AcceptRequest, Backend, Outcome, SamplingParams
+from draftwire_accept.batch import AcceptRequest, Outcome, SamplingParams
 from draftwire_accept.cpu import CpuBackend
+from draftwire_accept.interface import Backend
 from draftwire_accept.reference import ReferenceBackend
 
 logger = logging.getLogger(__name__)

@@ -1,13 +1,11 @@
-"""The inputs and results of acceptance, which are the same for every backend."""
+"""One request's inputs and results, as plain Python values. The reference works on these."""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
-
-import torch
+from typing import NamedTuple
 
 # A temperature below this means greedy decoding, as in vLLM. Dividing by it could overflow.
 GREEDY_BELOW = 1e-5
@@ -121,34 +119,3 @@ class Candidate(NamedTuple):
     token_id: int
     # Its log-probability at temperature 1, plus the temperature times its Gumbel noise.
     noisy_logprob: float
-
-
-class Backend(Protocol):
-    """An implementation of sampling: `accept` serves the verifier, and `rank` serves drafts."""
-
-    @property
-    def name(self) -> str: ...
-
-    def accept(self, logits: torch.Tensor, requests: Sequence[AcceptRequest]) -> list[Outcome]:
-        """Walks down each request's tree for as long as a guess equals the target's token.
-
-        `logits` is [the requests' rows, vocab_size].
-        """
-
-    def rank(
-        self,
-        logits: torch.Tensor,
-        requests: Sequence[AcceptRequest],
-        nodes: Sequence[Sequence[int]],
-        count: int,
-    ) -> list[list[Candidate]]:
-        """Returns the `count` best tokens to follow each of `nodes`, the best first.
-
-        `nodes` lists guesses of each request, -1 for the root, and `logits` has a row for each.
-        """
-
-
-def check_rows(logits: torch.Tensor, rows: int) -> None:
-    """Raises unless `logits` has `rows` contiguous rows. Native code trusts this shape."""
-    if logits.ndim != 2 or logits.shape[0] != rows or logits.stride(1) != 1:
-        raise ValueError(f"expected {rows} contiguous rows of logits, got {tuple(logits.shape)}")

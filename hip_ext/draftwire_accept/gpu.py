@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
-from draftwire_accept import packing
-from draftwire_accept.batch import AcceptRequest, Candidate, Logprobs, Outcome
+from draftwire_accept import records
 from draftwire_accept.build import library_name
+from draftwire_accept.input_batch import SamplingBatch
+from draftwire_accept.native import NativeBackend, Problem, Records, tables_of
+from draftwire_accept.ragged import Ints
 
 PLATFORM = "hip" if torch.version.hip else "cuda"
 LIBRARY = Path(__file__).with_name(library_name(PLATFORM))
 # One block of 256 threads combines a row, with a thread for each chunk of 2,048 tokens.
 MAX_VOCABULARY = 1 << 19
+# The features that any request in the batch uses. The launches of the others are skipped.
+_SAMPLING = 1
+_TOP_K = 2
+_TOP_P = 4
 
 
 def share_torch_runtime() -> None:
@@ -30,7 +34,7 @@ def share_torch_runtime() -> None:
     raise OSError("torch has not loaded libamdhip64")
 
 
-class GpuBackend:
+class GpuBackend(NativeBackend):
     """Runs csrc/accept.hip. Each call makes one copy to the device and one back."""
 
     def __init__(self, library: Path = LIBRARY, name: str = PLATFORM) -> None:
@@ -38,7 +42,7 @@ class GpuBackend:
         self._library = ctypes.CDLL(str(library))
         pointer = ctypes.c_void_p
         self._library.dw_select.argtypes = (
-            ctypes.POINTER(packing.Problem),
+            ctypes.POINTER(Problem),
             pointer,
             pointer,
             pointer,
@@ -46,52 +50,58 @@ class GpuBackend:
         )
         self._library.dw_scratch_bytes.restype = ctypes.c_int64
 
-    def _select(
-        self, logits: torch.Tensor, problem: packing.Problem, walks: int
-    ) -> tuple[Any, Any]:
-        """Launches the kernels, and reads their results back. With no `walks`, it only ranks.
+    def _walk(
+        self, logits: torch.Tensor, sampling: SamplingBatch, top_count: int
+    ) -> tuple[Ints, Records]:
+        return self._select(logits, sampling, None, top_count)
 
-        Returns each walk's ending as [walks, 2], and scored tokens as [rows, 1 + top_count]: first
-        the token that the row chose, and then its best tokens.
-        """
-        if logits.shape[1] > MAX_VOCABULARY:
-            raise ValueError(f"the extension takes {MAX_VOCABULARY} tokens, not {logits.shape[1]}")
-        rows = len(logits)
-        width = 1 + problem.top_count
-        scratch = logits.new_empty(self._library.dw_scratch_bytes(rows), dtype=torch.uint8)
+    def _rank(
+        self, logits: torch.Tensor, sampling: SamplingBatch, rows: Ints, count: int
+    ) -> Records:
+        _, scored = self._select(logits, sampling, rows, count)
+        return scored[:, 1:]
+
+    def _select(
+        self, logits: torch.Tensor, sampling: SamplingBatch, selection: Ints | None, top_count: int
+    ) -> tuple[Ints, Records]:
+        """Launches the kernels, and returns what `_walk` does. With a `selection`, it only ranks."""
+        rows, vocab_size = logits.shape
+        if vocab_size > MAX_VOCABULARY:
+            raise ValueError(f"the extension takes {MAX_VOCABULARY} tokens, not {vocab_size}")
+        problem = Problem.of(logits, sampling, top_count)
+        problem.features = _features(sampling.requests)
+        uploaded = _upload(tables_of(sampling, selection), problem, logits.device)
+        walks = len(sampling.requests) if selection is None else 0
+        width = 1 + top_count
+        scratch = uploaded.new_empty(self._library.dw_scratch_bytes(rows))
         # The endings and the scored tokens share one tensor, so that one copy brings both back.
-        results = logits.new_empty((walks + rows * width, 2), dtype=torch.int32)
+        results = uploaded.new_empty((walks + rows * width, 2), dtype=torch.int32)
         stream = torch.cuda.current_stream(logits.device).cuda_stream if logits.is_cuda else None
         endings = results.data_ptr() if walks else None
         tops = results.data_ptr() + walks * results.stride(0) * results.itemsize
         if error := self._library.dw_select(problem, scratch.data_ptr(), endings, tops, stream):
             raise RuntimeError(f"the acceptance kernels did not launch: {self.name} error {error}")
         on_host = results.cpu().numpy()
-        return on_host[:walks], np.frombuffer(on_host[walks:], packing.SCORED).reshape(rows, width)
+        return on_host[:walks], np.frombuffer(on_host[walks:], records.SCORED).reshape(rows, width)
 
-    def accept(self, logits: torch.Tensor, requests: Sequence[AcceptRequest]) -> list[Outcome]:
-        packed = packing.pack(logits, requests)
-        endings, tops = self._select(logits, packed.problem, len(requests))
-        outcomes = packing.outcomes(requests, endings)
-        first_row = 0
-        for index, (request, outcome) in enumerate(zip(requests, outcomes, strict=True)):
-            if request.params.top_logprobs is not None:
-                count = min(request.params.top_logprobs, logits.shape[1])
-                logprobs = [
-                    Logprobs(chosen_logprob, [(token, logprob) for logprob, token in best[:count]])
-                    for (chosen_logprob, _), *best in tops[first_row:][outcome.rows].tolist()
-                ]
-                outcomes[index] = outcome._replace(logprobs=logprobs)
-            first_row += request.rows
-        return outcomes
 
-    def rank(
-        self,
-        logits: torch.Tensor,
-        requests: Sequence[AcceptRequest],
-        nodes: Sequence[Sequence[int]],
-        count: int,
-    ) -> list[list[Candidate]]:
-        packed = packing.pack(logits, requests, nodes, count)
-        _, tops = self._select(logits, packed.problem, 0)
-        return packing.candidates(tops[:, 1:])
+def _features(requests: Records) -> int:
+    return (
+        _SAMPLING * bool(requests["temperature"].any())
+        | _TOP_K * bool(requests["top_k"].any())
+        | _TOP_P * bool((requests["top_p"] < 1).any())
+    )
+
+
+def _upload(tables: dict[str, Records], problem: Problem, device: torch.device) -> torch.Tensor:
+    """Copies the tables to `device` in one buffer, points `problem` into it, and returns it."""
+    size = sum(table.nbytes for table in tables.values())
+    # A copy from pageable memory would wait for the forward pass.
+    staged = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    np.concatenate([table.view(np.uint8) for table in tables.values()], out=staged.numpy())
+    uploaded = staged.to(device, non_blocking=True)
+    address = uploaded.data_ptr()
+    for field, table in tables.items():
+        setattr(problem, field, address)
+        address += table.nbytes
+    return uploaded

@@ -35,12 +35,26 @@ class SamplingBatch:
     seqs: Ints
     trees: PackedTrees
     masks: Masks
+    vocab_size: int
     first_rows: Ints
-    top_logprobs: Ints  # for each sequence, how many alternatives it wants; -1 for no logprobs
+    logprob_widths: Ints  # for each sequence, as in `TokenLogprobs`
     requests: NDArray[Any]
     rows: NDArray[Any]
     entries: NDArray[Any]
     mask_bytes: NDArray[np.uint8]
+
+    @staticmethod
+    def of(requests: Sequence[AcceptRequest], vocab_size: int) -> SamplingBatch:
+        """Lays out requests that are given in the reference's form."""
+        inputs = InputBatch(len(requests))
+        for request in requests:
+            inputs.add(request.params, request.token_ids, request.prompt_length)
+        trees = PackedTrees.of([(request.guesses, request.parents) for request in requests])
+        masks = {
+            index: {node: mask for node, mask in request.masks.items() if node < request.rows - 1}
+            for index, request in enumerate(requests)
+        }
+        return inputs.describe(np.arange(len(requests)), trees, vocab_size, masks)
 
     def as_requests(self) -> list[AcceptRequest]:
         """Returns the same batch in the form that the reference takes."""
@@ -69,7 +83,7 @@ class InputBatch:
         self.prompt_lengths = np.zeros(capacity, np.int64)
         self.params: dict[int, SamplingParams] = {}
         self._requests = np.zeros(capacity, records.REQUEST)
-        self._top_logprobs = np.zeros(capacity, np.int64)
+        self._logprob_widths = np.zeros(capacity, np.int64)
         self._is_penalised = np.zeros(capacity, bool)
         self._num_counted = np.zeros(capacity, np.int64)  # leading tokens that penalties know of
         self._adjustments = Adjustments()
@@ -96,7 +110,7 @@ class InputBatch:
         self.lengths[seq] = len(token_ids)
         self.prompt_lengths[seq] = prompt_length
         self._requests[seq] = _request_record(params, prompt_length)
-        self._top_logprobs[seq] = -1 if params.top_logprobs is None else params.top_logprobs
+        self._logprob_widths[seq] = 0 if params.top_logprobs is None else 1 + params.top_logprobs
         self._is_penalised[seq] = params.penalised
         self._num_counted[seq] = prompt_length
         self._add_adjustments(seq, params)
@@ -105,7 +119,8 @@ class InputBatch:
         return seq
 
     def _add_adjustments(self, seq: int, params: SamplingParams) -> None:
-        if params.penalised:
+        # The other penalties count only the output.
+        if params.repetition_penalty != 1:
             prompt = self.token_ids[seq, : self.prompt_lengths[seq]]
             self._adjustments.flag(seq, prompt, records.IN_PROMPT)
         if params.min_tokens:
@@ -124,7 +139,7 @@ class InputBatch:
     def append(self, seqs: Ints, token_ids: Ints, counts: Ints) -> None:
         """Commits tokens. `token_ids` is [seqs, longest], of which each has its first `counts`."""
         lengths = self.lengths[seqs]
-        self._make_room(int(lengths.max()) + token_ids.shape[1])
+        self._make_room(int(lengths.max(initial=0)) + token_ids.shape[1])
         # What lands past a sequence's new length is never read.
         self.token_ids[seqs[:, None], lengths[:, None] + np.arange(token_ids.shape[1])] = token_ids
         self.lengths[seqs] = lengths + counts
@@ -161,10 +176,11 @@ class InputBatch:
     ) -> SamplingBatch:
         """Lays out one call. It needs no logits, so it can run while the device computes them."""
         masks = masks or {}
+        vocab_size = int(vocab_size)
         row_counts = trees.sizes + 1
         first_rows = starts_of(row_counts)
         rows = self._rows(seqs, trees, first_rows)
-        requests = self._requests[seqs]
+        requests = self._requests.take(seqs)
         requests["first_row"] = first_rows
         requests["rows"] = row_counts
         requests["top_k"] *= requests["top_k"] < vocab_size
@@ -178,8 +194,9 @@ class InputBatch:
             seqs=seqs,
             trees=trees,
             masks=masks,
+            vocab_size=vocab_size,
             first_rows=first_rows,
-            top_logprobs=self._top_logprobs[seqs],
+            logprob_widths=np.minimum(self._logprob_widths[seqs], 1 + vocab_size),
             requests=requests,
             rows=rows,
             entries=self._adjustments.entries,
@@ -211,7 +228,9 @@ class InputBatch:
         self._adjustments.count_output(owner_seqs, new_tokens)
         self._num_counted[penalised] = self.lengths[penalised]
         needs_entry = is_penalised.repeat(trees.sizes)
-        self._adjustments.locate(seqs.repeat(trees.sizes)[needs_entry], trees.token_ids[needs_entry])
+        self._adjustments.locate(
+            seqs.repeat(trees.sizes)[needs_entry], trees.token_ids[needs_entry]
+        )
 
 
 def _as_array(token_ids: Collection[int]) -> Ints:
@@ -225,7 +244,7 @@ def _request_record(params: SamplingParams, prompt_length: int) -> NDArray[Any]:
     record["seed"] = params.seed
     record["choice"] = params.choice
     record["temperature"] = 0 if params.greedy else params.temperature
-    record["top_k"] = 0 if params.greedy else params.top_k
+    record["top_k"] = 0 if params.greedy else min(params.top_k, _MAX_INT32)
     record["top_p"] = 1 if params.greedy else params.top_p
     record["min_p"] = params.min_p
     record["repetition_penalty"] = params.repetition_penalty

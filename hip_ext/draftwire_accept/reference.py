@@ -15,9 +15,12 @@ from draftwire_accept.batch import (
     Logprobs,
     Outcome,
     SamplingParams,
-    check_rows,
 )
+from draftwire_accept.input_batch import SamplingBatch
+from draftwire_accept.interface import Backend, check_logits
 from draftwire_accept.noise import gumbel
+from draftwire_accept.ragged import Floats, Ints
+from draftwire_accept.results import Acceptance
 
 
 def adjust(raw: torch.Tensor, request: AcceptRequest, node: int) -> torch.Tensor:
@@ -27,8 +30,10 @@ def adjust(raw: torch.Tensor, request: AcceptRequest, node: int) -> torch.Tensor
     guessed = [request.guesses[index] for index in request.path_to(node)]
     history = [*request.token_ids, *guessed]
 
-    if params.logit_bias:
-        logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
+    # A draft's head may lack the target's highest ids.
+    bias = {token: value for token, value in params.logit_bias.items() if token < len(logits)}
+    if bias:
+        logits[list(bias)] += logits.new_tensor(list(bias.values()))
     if params.penalised:
         ids = torch.tensor(history, device=logits.device)
         seen = torch.bincount(ids, minlength=len(logits))[: len(logits)] > 0
@@ -115,7 +120,7 @@ def _logprobs(rows: torch.Tensor, outcome: Outcome, count: int) -> list[Logprobs
     ]
 
 
-def with_logprobs(
+def _with_logprobs(
     logits: torch.Tensor, requests: Sequence[AcceptRequest], outcomes: list[Outcome]
 ) -> list[Outcome]:
     """Adds logprobs to the outcomes of the requests that want them, in place."""
@@ -145,32 +150,35 @@ def _candidates(
     return [Candidate(token_id, score) for token_id, score in pairs if score > -math.inf]
 
 
-class ReferenceBackend:
-    """The backend for any device. It works a row at a time, so it is slow."""
+class ReferenceBackend(Backend):
+    """The backend for any device. It works a row at a time, so it is slow.
+
+    It reads only the requests' tokens and options, and none of the records that native code does.
+    """
 
     name = "torch"
 
+    def accept_batch(self, logits: torch.Tensor, sampling: SamplingBatch) -> Acceptance:
+        return Acceptance.of(self.accept(logits, sampling.as_requests()), sampling.logprob_widths)
+
+    def rank_batch(
+        self, logits: torch.Tensor, sampling: SamplingBatch, rows: Ints, count: int
+    ) -> tuple[Ints, Floats]:
+        check_logits(logits, len(rows), sampling.vocab_size)
+        requests = sampling.as_requests()
+        token_ids = np.zeros((len(rows), count), np.int64)
+        scores = np.full((len(rows), count), -np.inf)
+        for index, row in enumerate(rows.tolist()):
+            owner = int(sampling.first_rows.searchsorted(row, side="right")) - 1
+            node = row - int(sampling.first_rows[owner]) - 1
+            candidates = _candidates(logits[index], requests[owner], node, count)
+            for place, candidate in enumerate(candidates):
+                token_ids[index, place], scores[index, place] = candidate
+        return token_ids, scores
+
     def accept(self, logits: torch.Tensor, requests: Sequence[AcceptRequest]) -> list[Outcome]:
         sizes = [request.rows for request in requests]
-        check_rows(logits, sum(sizes))
-        return with_logprobs(
+        check_logits(logits, sum(sizes), logits.shape[-1])
+        return _with_logprobs(
             logits, requests, list(map(walk, torch.split(logits, sizes), requests))
         )
-
-    def rank(
-        self,
-        logits: torch.Tensor,
-        requests: Sequence[AcceptRequest],
-        nodes: Sequence[Sequence[int]],
-        count: int,
-    ) -> list[list[Candidate]]:
-        wanted = [
-            (request, node)
-            for request, request_nodes in zip(requests, nodes, strict=True)
-            for node in request_nodes
-        ]
-        check_rows(logits, len(wanted))
-        return [
-            _candidates(row, request, node, count)
-            for row, (request, node) in zip(logits, wanted, strict=True)
-        ]

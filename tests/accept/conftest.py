@@ -27,11 +27,11 @@ class OnDevice(GpuBackend):
         whole = logits.new_empty(0).set_(logits.untyped_storage()).to(self._device)
         return whole.as_strided(logits.shape, logits.stride(), logits.storage_offset())
 
-    def accept(self, logits, *arguments):
-        return super().accept(self._moved(logits), *arguments)
+    def accept_batch(self, logits, *arguments):
+        return super().accept_batch(self._moved(logits), *arguments)
 
-    def rank(self, logits, *arguments):
-        return super().rank(self._moved(logits), *arguments)
+    def rank_batch(self, logits, *arguments):
+        return super().rank_batch(self._moved(logits), *arguments)
 
 
 @pytest.fixture

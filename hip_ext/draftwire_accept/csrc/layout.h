@@ -1,4 +1,4 @@
-// The batch as native code sees it. packing.py writes these records, field for field.
+// The batch as native code sees it. records.py and native.py mirror these records, field for field.
 #pragma once
 
 #include <stdint.h>
