@@ -35,12 +35,16 @@ class Nodes(Forest):
     expanded: Bools  # a model has ranked the tokens that may follow it
     looked_up: Bools  # the proposers that read text have been asked what may follow it
     forbidden: Bools  # the request's grammar does not allow it
+    offered: Bools  # it is in the newest window that was sent
+    in_pass: Bools  # the running pass is expected to verify it
     cache_offsets: Ints  # its slot in the draft model's cache, after the committed tokens; or -1
 
 
-def _new_nodes(trees: Ints, parents: Ints, token_ids: Ints, depths: Ints, features: Floats) -> Nodes:
+def _new_nodes(
+    trees: Ints, parents: Ints, token_ids: Ints, depths: Ints, features: Floats
+) -> Nodes:
     count = len(trees)
-    expanded, looked_up, forbidden = np.zeros((3, count), bool)
+    expanded, looked_up, forbidden, offered, in_pass = np.zeros((5, count), bool)
     return Nodes(
         trees=trees,
         parents=parents,
@@ -53,6 +57,8 @@ def _new_nodes(trees: Ints, parents: Ints, token_ids: Ints, depths: Ints, featur
         expanded=expanded,
         looked_up=looked_up,
         forbidden=forbidden,
+        offered=offered,
+        in_pass=in_pass,
         cache_offsets=np.full(count, -1),
     )
 
@@ -202,7 +208,9 @@ class GuessTrees:
         nodes.extend(added)
         self.rescore()
 
-    def add_listed_continuations(self, continuations: Sequence[tuple[int, Sequence[int], int]]) -> None:
+    def add_listed_continuations(
+        self, continuations: Sequence[tuple[int, Sequence[int], int]]
+    ) -> None:
         """Adds continuations that are given as (node, token ids, match length)."""
         if not continuations:
             return

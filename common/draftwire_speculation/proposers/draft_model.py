@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from draftwire_accept import InputBatch
-from draftwire_accept.ragged import Bools, Ints, PackedTrees, spread, starts_of
+from draftwire_accept.ragged import Bools, Ints, PackedTrees, starts_of
 from draftwire_engine.batch import Batch, synthetic_segment
-from draftwire_engine.cache.blocks import BLOCK_SLOTS, blocks_for
 from draftwire_engine.cache.tables import BlockTables
 from draftwire_engine.runner import PendingPass, Runner
 from draftwire_speculation.forest import MAX_NODES, ranks_within
@@ -75,6 +75,8 @@ class DraftModelProposer:
         rows = np.clip(self.chunk_rows - starts_of(wanted), 0, wanted)
         seqs = seqs[rows > 0]
         rows = rows[rows > 0]
+        if not len(seqs):
+            return
         batch = self.tables.batch(seqs, rows, PackedTrees.empty(len(seqs)))
         threads = torch.get_num_threads()
         if beside_target:
@@ -85,17 +87,21 @@ class DraftModelProposer:
             torch.set_num_threads(threads)
         self.tables.commit(seqs, self.tables.num_computed[seqs] + rows)
 
-    def propose(self, trees: GuessTrees, nodes: Ints) -> None:
+    def propose(
+        self, trees: GuessTrees, nodes: Ints, meanwhile: Callable[[], None] = lambda: None
+    ) -> None:
         """Runs one step, which ranks what follows `nodes` and any of their ancestors not yet ranked.
 
         The committed tokens must have their blocks. A sequence with no room for its guesses is left
-        as it is.
+        as it is. `meanwhile` runs while the device does, and may add guesses.
         """
         forest = trees.nodes
         is_wanted = _with_ancestors(forest, nodes)
         is_guess = forest.parents >= 0
         is_cached = forest.cache_offsets >= 0
-        seqs = self._with_room(forest, np.unique(forest.trees[nodes]), is_guess & (is_wanted | is_cached))
+        seqs = self._with_room(
+            forest, np.unique(forest.trees[nodes]), is_guess & (is_wanted | is_cached)
+        )
         in_step = trees.of(seqs)
         ranked = (in_step & is_wanted & ~forest.expanded).nonzero()[0]
         if not len(ranked):
@@ -126,6 +132,7 @@ class DraftModelProposer:
         masks = self._masks(trees, ranked, ranked_owners)
         sampling = self._inputs.describe(seqs, packed, vocab_size, masks)
         rows = sampling.first_rows[ranked_owners] + 1 + ranked_offsets
+        meanwhile()
 
         logits = pending.result().logits[:, :vocab_size]
         self.tables.commit(seqs, self._inputs.lengths[seqs])

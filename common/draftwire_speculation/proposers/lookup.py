@@ -67,7 +67,9 @@ class LookupProposer:
         periods = (num_committed + depths)[:, None]
         offsets = np.arange(longest) % periods
         is_committed = offsets < num_committed[:, None]
-        committed = self._inputs.token_ids[seqs[:, None], positions[:, None] + offsets * is_committed]
+        committed = self._inputs.token_ids[
+            seqs[:, None], positions[:, None] + offsets * is_committed
+        ]
         from_the_end = np.maximum(offsets - periods, -LONGEST_MATCH)
         guessed = endings[np.arange(len(nodes))[:, None], from_the_end]
         sizes = np.where(depths <= LONGEST_MATCH, longest, np.minimum(num_committed, longest))

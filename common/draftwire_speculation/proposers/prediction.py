@@ -7,8 +7,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from draftwire_accept import InputBatch
 from draftwire_accept.ragged import Ints
 from draftwire_speculation.calibration import LONGEST_MATCH

@@ -1,88 +1,190 @@
-"""Decides whether the draft model pays, from measured acceptance, step time, round trip and pass cost."""
+"""Decides which requests are worth guessing for, and whether with the draft model."""
 
 from __future__ import annotations
 
+import logging
 import math
 
-from draftwire.v1.verifier_pb2 import Outlook
-from draftwire_speculation.tree import worthwhile
+import numpy as np
+
+from draftwire_accept.ragged import Floats, Ints
+from draftwire_draft.drafting.streams import Status, Streams
+from draftwire_speculation.pricing import PRICED_GUESSES, Outlook
+from draftwire_speculation.proposers.draft_model import DraftModelProposer
+
+logger = logging.getLogger(__name__)
+
+SURE_GUESS = 0.85
+"""A guess that is at least this likely is about as good as guesses get."""
 
 _LONGEST_CHAIN = 8
-_PROBE_SHARE = 0.01  # of the time, spent on finding out whether a resting model would pay again
-PROBE_ROUNDS = 3
-SURE_GUESS = 0.85
+# An unused model comes back only if it should gain this much, so that a close call does not flap.
+_MARGIN_TO_RESUME = 1.03
+# The share of the time that goes to finding out whether an unused model would pay again.
+_PROBE_SHARE = 0.01
+_PROBE_ROUNDS = 3
+# A lookup that promises nothing is still waited for if that takes under this share of a pass.
+_FREE_WAIT_SHARE = 0.04
 _SLACK_SECONDS = 0.02
+# A step has a row for each token that the last pass committed, and then one for each node it expands.
+_ROWS_A_STREAM = 2
 
 
 class Average:
     """A mean that starts from a guess, follows its first samples fast, and then forgets slowly."""
 
     def __init__(self, guess: float, guess_weight: float, memory: float) -> None:
-        self.value, self._weight, self._memory = guess, guess_weight, memory
+        self.value = guess
+        self._weight = guess_weight
+        self._memory = memory
 
-    def add(self, sample: float) -> None:
-        self._weight = min(self._weight + 1, self._memory)
-        self.value += (sample - self.value) / self._weight
+    def add(self, sample: float, count: int = 1) -> None:
+        """Adds the mean of `count` samples. Large batches lengthen the memory, so none replaces it."""
+        self._weight = min(self._weight + count, self._memory * math.sqrt(count))
+        self.value += (sample - self.value) * min(1.0, count / self._weight)
+
+    def add_seconds(self, sample: float, typical: float = 1e-3) -> None:
+        """Adds a duration, but caps an outlier: one stall must not switch speculation off."""
+        self.add(min(sample, 3 * self.value + typical) if self._weight else sample)
 
     @property
-    def hopeful_share(self) -> float:
-        """For an average of zeros and ones: the most that the true share is likely to be."""
+    def upper_bound(self) -> float:
+        """For an average of zeros and ones, the most that the true share is likely to be."""
         return min(1.0, self.value + 2 * math.sqrt(self.value * (1 - self.value) / self._weight))
-
-    def add_seconds(self, sample: float) -> None:
-        """One stall must not switch speculation off."""
-        self.add(min(sample, 3 * self.value + 1e-3) if self._weight else sample)
 
 
 class Policy:
-    def __init__(self, step_seconds: float = 0.0, prefill_row_seconds: float = 0.0) -> None:
-        self.acceptance = Average(0.75, 4, 100)  # of the model's first guess
-        self.step_seconds = Average(step_seconds, 1, 12)
-        self.round_trip = Average(0.0, 0, 8)
-        self.worth_of_waiting = Average(0.0, 0, 20)  # in tokens; see shaping.ahead_window
-        self._prefill_row_seconds = prefill_row_seconds
-        self._probe_credit = 0.0
+    """Weighs measured acceptance, step time and round trip against the verifier's prices."""
 
-    @staticmethod
-    def rows_to_spare(outlook: Outlook) -> bool:
-        """False when the verifier is so busy that even a nearly sure guess is not worth its row."""
-        return worthwhile([SURE_GUESS], outlook.pass_seconds, outlook.tokens_per_second) > 0
-
-    def model_pays(self, outlook: Outlook) -> bool:
-        """Whether a chain of some length could beat plain decoding.
-
-        Resting ends most measuring, so a run of hard tokens must not be enough to cause it.
-        """
-        plain, tokens = outlook.pass_seconds[0], 1.0
-        for length in range(1, _LONGEST_CHAIN + 1):
-            tokens += self.acceptance.hopeful_share**length
-            drafting = length * self.step_seconds.value + self.round_trip.value
-            if tokens * plain > drafting + outlook.pass_seconds[length]:
-                return True
-        return False
-
-    def __str__(self) -> str:
-        return (
-            f"its first guess is right {self.acceptance.value:.0%} of the time, a step takes "
-            f"{1e3 * self.step_seconds.value:.1f} ms and a round trip {1e3 * self.round_trip.value:.1f} ms"
+    def __init__(self, streams: Streams, model: DraftModelProposer | None) -> None:
+        self.model_pays = True
+        self.acceptance = Average(0.75, guess_weight=4, memory=100)  # of the model's first choice
+        self.round_trip = Average(0.0, guess_weight=0, memory=8)
+        # A fresh window's surplus, less the tokens lost by waiting for it. See `shaping.ahead_window`.
+        self.worth_of_waiting = Average(0.0, guess_weight=0, memory=20)
+        self._streams = streams
+        self._model = model
+        self._row_seconds = model.row_seconds if model else 0.0
+        self._lone_step = Average(model.step_seconds if model else 0.0, guess_weight=1, memory=12)
+        self._each_further_stream = Average(
+            _ROWS_A_STREAM * self._row_seconds, guess_weight=1, memory=24
         )
-
-    def take_probe(self, outlook: Outlook, uncomputed_rows: int) -> bool:
-        """Call once for each verdict while the model rests. True when a probe has been saved up for."""
-        self._probe_credit += _PROBE_SHARE * outlook.pass_seconds[0] / outlook.running_requests
-        rounds = PROBE_ROUNDS * (self.step_seconds.value + self.round_trip.value)
-        if self._probe_credit < uncomputed_rows * self._prefill_row_seconds + rounds:
-            return False
         self._probe_credit = 0.0
-        return True
 
-    def model_wait(self, outlook: Outlook) -> float:
-        """Generous, since a window ends the wait: it may follow another stream's pass, then drafting."""
-        drafting = 2 * _LONGEST_CHAIN * self.step_seconds.value
-        return drafting + 2 * (self.round_trip.value + outlook.pass_seconds[0]) + _SLACK_SECONDS
+    def step_seconds(self, num_streams: int) -> float:
+        """Returns how long one step of the model takes for so many streams, host work included."""
+        return self._lone_step.value + (num_streams - 1) * self._each_further_stream.value
 
-    def lookup_wait(self, outlook: Outlook, expected_tokens: float) -> float:
-        """Waits for a lookup if that costs little, or if the last one promised more than a round trip."""
-        if self.round_trip.value > max(expected_tokens, 0.04) * outlook.pass_seconds[0]:
-            return 0.0
-        return 2 * self.round_trip.value + _SLACK_SECONDS
+    def observe_step(self, num_streams: int, seconds: float) -> None:
+        if num_streams == 1:
+            self._lone_step.add_seconds(seconds)
+            return
+        extra = max(0.0, seconds - self._lone_step.value) / (num_streams - 1)
+        self._each_further_stream.add_seconds(extra, typical=self._lone_step.value / num_streams)
+
+    def decide(self, seqs: Ints, outlook: Outlook) -> None:
+        """Sets `wants_guesses`, `uses_model` and `model_waits` for requests of one verifier."""
+        streams = self._streams
+        is_fixed = streams.is_fixed(seqs)
+        has_spare_rows = bool(outlook.window_costs[1] < SURE_GUESS)
+        uses_model = np.zeros(len(seqs), bool)
+        if self._model:
+            can_use_model = streams.model_fits[seqs] & (self._model.max_depths(seqs) >= 0)
+            uses_model = can_use_model & is_fixed
+            automatic = seqs[can_use_model & ~is_fixed]
+            if has_spare_rows and len(automatic):
+                uses_model[can_use_model & ~is_fixed] = self._weigh_model(automatic, outlook) or (
+                    self._probe(self._model, automatic, outlook) > 0
+                )
+            streams.model_waits[seqs] = self._model_wait(outlook)
+        streams.uses_model[seqs] = uses_model
+        can_guess = uses_model | streams.reads_text[seqs]
+        streams.wants_guesses[seqs] = is_fixed | (can_guess & has_spare_rows)
+
+    def _weigh_model(self, seqs: Ints, outlook: Outlook) -> bool:
+        can_overlap = not self._streams.shares_hardware[seqs[0]]
+        needed = 1.0 if self.model_pays else _MARGIN_TO_RESUME
+        pays = self._best_speedup(outlook, can_overlap) > needed
+        if pays != self.model_pays:
+            logger.info(
+                "%s: its first choice is right %.0f%% of the time, a draft step takes %.1f ms and a "
+                "round trip %.1f ms, and a target pass takes %.1f ms.",
+                "Using the draft model again" if pays else "Not using the draft model",
+                100 * self.acceptance.value,
+                1e3 * self.step_seconds(outlook.running_requests),
+                1e3 * self.round_trip.value,
+                1e3 * outlook.pass_seconds[0],
+            )
+        self.model_pays = pays
+        return pays
+
+    def _best_speedup(self, outlook: Outlook, can_overlap: bool) -> float:
+        """Returns what the best chain of guesses should gain over plain decoding.
+
+        It hopes for the best of acceptance. Little is measured while the model is unused, so a run of
+        hard tokens must not be enough to stop using it.
+        """
+        running = outlook.running_requests
+        pass_seconds = outlook.pass_seconds[: _LONGEST_CHAIN + 1].tolist()
+        plain = pass_seconds[0]
+        # What a pass costs before its first row, which two groups that take turns pay twice.
+        fixed = max(0.0, 2 * plain - pass_seconds[1])
+        whole_step = self.step_seconds(running)
+        half_step = self.step_seconds(-(-running // 2))
+        acceptance = self.acceptance.upper_bound
+        tokens = 1.0
+        best = 0.0
+        for length in range(1, _LONGEST_CHAIN + 1):
+            tokens += acceptance**length
+            seconds = length * whole_step + self.round_trip.value + pass_seconds[length]
+            if can_overlap and running > 1:
+                half_pass = (pass_seconds[length] + fixed) / 2
+                drafting = length * half_step
+                one_turn = half_pass + drafting + self.round_trip.value
+                seconds = min(seconds, max(2 * half_pass, 2 * drafting, one_turn))
+            best = max(best, tokens * plain / seconds)
+        return best
+
+    def _probe(self, model: DraftModelProposer, seqs: Ints, outlook: Outlook) -> Ints:
+        """Tries the unused model on a request now and then. Returns the trial rounds that each has left."""
+        streams = self._streams
+        uncomputed = model.tables.num_uncomputed(seqs)
+        # A round does not count while the model is still catching up.
+        rounds = np.maximum(streams.probe_rounds[seqs] - (uncomputed <= PRICED_GUESSES), 0)
+        has_started = streams.status[seqs] != Status.STARTING
+        if has_started.any() and not rounds.any():
+            share = len(seqs) / outlook.running_requests
+            self._probe_credit += _PROBE_SHARE * share * outlook.pass_seconds[0]
+            cheapest = np.where(has_started, uncomputed, np.inf).argmin()
+            trial = _PROBE_ROUNDS * (self.step_seconds(1) + self.round_trip.value)
+            if self._probe_credit >= uncomputed[cheapest] * self._row_seconds + trial:
+                self._probe_credit = 0.0
+                # The first round only asks the verifier to wait.
+                rounds[cheapest] = 1 + _PROBE_ROUNDS
+        streams.probe_rounds[seqs] = rounds
+        return rounds
+
+    def _model_wait(self, outlook: Outlook) -> float:
+        """Returns a generous max_wait: a window may follow another group's pass, and it ends the wait.
+
+        It is a power of two, so that it seldom changes and has to be sent again.
+        """
+        drafting = 2 * _LONGEST_CHAIN * self.step_seconds(outlook.running_requests)
+        wait = drafting + 2 * (self.round_trip.value + outlook.pass_seconds[0]) + _SLACK_SECONDS
+        return 2.0 ** math.ceil(math.log2(wait))
+
+    def max_waits(self, seqs: Ints, expected_tokens: Floats) -> Floats:
+        """Returns how long the verifier should wait for each request's next window.
+
+        Guesses from text alone are waited for if that costs little, or if the last ones promised more
+        tokens than a round trip costs.
+        """
+        streams = self._streams
+        round_trip = self.round_trip.value
+        worth = np.maximum(expected_tokens, _FREE_WAIT_SHARE) * streams.pass_seconds[seqs, 0]
+        waits_for_text = streams.wants_guesses[seqs] & (round_trip <= worth)
+        text_wait = 2.0 ** math.ceil(math.log2(2 * round_trip + _SLACK_SECONDS))
+        waits = np.where(
+            streams.uses_model[seqs], streams.model_waits[seqs], waits_for_text * text_wait
+        )
+        return np.where(streams.is_fixed(seqs), streams.max_waits[seqs], waits)

@@ -1,0 +1,121 @@
+"""The draft service's proposers, and the trees that they grow together."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from draftwire_accept.ragged import Bools, Ints
+from draftwire_draft.drafting.policy import SURE_GUESS
+from draftwire_draft.drafting.streams import Status, Streams
+from draftwire_engine.cache.blocks import BLOCK_SLOTS
+from draftwire_engine.runner import Runner
+from draftwire_serving.config import DraftConfig
+from draftwire_speculation.guess_trees import GuessTrees
+from draftwire_speculation.proposer import ProposalContext, Proposer
+from draftwire_speculation.proposers.draft_model import DraftModelProposer
+from draftwire_speculation.proposers.grammar import GrammarProposer
+from draftwire_speculation.proposers.lookup import LookupProposer
+from draftwire_speculation.proposers.prediction import PredictionProposer
+
+# The text proposers are not asked about a node that is less likely than this.
+_TEXT_FLOOR = 0.1
+# The blocks that a request leaves free for guesses when it takes its share of the model's cache.
+_TREE_BLOCKS = 2
+
+
+class Proposers:
+    """Asks the proposers for guesses, and shares out the draft model's cache."""
+
+    def __init__(self, config: DraftConfig, runner: Runner | None, streams: Streams) -> None:
+        inputs = streams.inputs
+        self.trees = GuessTrees(inputs, config.max_branches)
+        self.model = DraftModelProposer(runner, inputs) if runner else None
+        # These cost next to nothing, so they are asked about every likely node. A new proposer of
+        # that kind goes in this list, ahead of the grammar's, which checks what the others added.
+        self._from_text: list[Proposer] = [
+            PredictionProposer(inputs),
+            *([LookupProposer(inputs)] if config.lookup else []),
+            GrammarProposer(inputs),
+        ]
+        self._streams = streams
+
+    def add_sequence(self, seq: int, context: ProposalContext) -> None:
+        can_guess = [proposer.add_sequence(seq, context) for proposer in self._from_text]
+        self._streams.reads_text[seq] = any(can_guess)
+        if self.model:
+            self.model.add_sequence(seq, context)
+
+    def remove_sequence(self, seq: int) -> None:
+        self.trees.remove(np.array([seq]))
+        for proposer in self._from_text:
+            proposer.remove_sequence(seq)
+        if self.model:
+            self.model.remove_sequence(seq)
+
+    def start_over(self, seqs: Ints) -> None:
+        """Forgets the guesses and the model's cache for sequences whose last step failed halfway."""
+        self.trees.remove(seqs)
+        if self.model:
+            for seq in seqs.tolist():
+                self.model.tables.release(seq)
+
+    def propose_from_text(self, seqs: Ints) -> None:
+        """Asks the text proposers about every likely node that they have not seen."""
+        trees = self.trees
+        trees.roots(seqs)
+        nodes = trees.nodes
+        is_new = ~nodes.looked_up & (nodes.p_paths >= _TEXT_FLOOR) & trees.of(seqs)
+        new = (is_new & self._streams.reads_text[nodes.trees]).nonzero()[0]
+        new = new[trees.can_grow(new)]
+        if len(new):
+            nodes.looked_up[new] = True
+            for proposer in self._from_text:
+                proposer.propose(trees, new)
+
+    def is_copying(self, seqs: Ints) -> Bools:
+        """Returns where the text alone is nearly sure of the next token, so the model can sit out."""
+        nodes = self.trees.nodes
+        is_sure = (
+            (nodes.depths == 1) & (nodes.p_paths > SURE_GUESS) & ~nodes.expanded[nodes.parents]
+        )
+        by_seq = np.zeros(self._streams.inputs.capacity, bool)
+        by_seq[nodes.trees[is_sure]] = True
+        return by_seq[seqs]
+
+    def reserve(self, model: DraftModelProposer, seqs: Ints) -> Ints:
+        """Gives the committed tokens blocks in the model's cache, and returns the `seqs` that got them."""
+        tables = model.tables
+        has_room = tables.num_blocks[seqs] > 0
+        has_room[has_room] = tables.grow(
+            seqs[has_room], self._streams.inputs.lengths[seqs[has_room]]
+        )
+        for index in (~has_room).nonzero()[0]:
+            has_room[index] = self._make_room(model, int(seqs[index]))
+        return seqs[has_room]
+
+    def _make_room(self, model: DraftModelProposer, seq: int) -> bool:
+        """A decoding request takes the blocks of those that are still starting or not using the model."""
+        streams = self._streams
+        tables = model.tables
+        is_starting = streams.status == Status.STARTING
+        wanted = int(streams.inputs.lengths[seq]) + _TREE_BLOCKS * BLOCK_SLOTS
+        if not is_starting[seq] and tables.reachable_slots(seq) < wanted:
+            idle = ((tables.num_blocks > 0) & (is_starting | ~streams.uses_model)).nonzero()[0]
+            # Request ids rise, so the youngest gives way first.
+            for other in idle[(-streams.request_ids[idle]).argsort()].tolist():
+                self._release(model, other)
+                if tables.reachable_slots(seq) >= wanted:
+                    break
+        if not tables.num_blocks[seq]:
+            # One that is starting leaves more, or it would return at once after giving way.
+            return tables.open(seq, 2 * _TREE_BLOCKS + 1 if is_starting[seq] else _TREE_BLOCKS)
+        one = np.array([seq])
+        if tables.grow(one, streams.inputs.lengths[one]).all():
+            return True
+        self._release(model, seq)
+        return False
+
+    def _release(self, model: DraftModelProposer, seq: int) -> None:
+        model.tables.release(seq)
+        nodes = self.trees.nodes
+        nodes.cache_offsets[nodes.trees == seq] = -1
