@@ -11,14 +11,12 @@ from tests.support.tiny import PROMPT, text_of
 
 def misses(predicted, output):
     """The places in the output that were not guessed."""
-    token_ids = [7]
     missed = []
-    prediction = Prediction(predicted, token_ids, prompt_length=1)
+    prediction = Prediction(predicted)
     for index, token in enumerate(output):
-        prediction.catch_up()
-        if (match := prediction.after(())) is None or match.token_id != token:
+        if (place := prediction.place_after(())) is None or predicted[place.next_index] != token:
             missed.append(index)
-        token_ids.append(token)
+        prediction.follow([token])
     return missed
 
 

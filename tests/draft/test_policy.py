@@ -1,5 +1,7 @@
 """Never slower than plain. The clock is simulated, so nothing here is timed."""
 
+import statistics
+
 import pytest
 
 from tests.support.simulation import Simulation
@@ -83,6 +85,7 @@ def test_windows_drafted_ahead_start_the_next_pass_without_a_round_trip(target, 
             good_draft,
             step_seconds=1e-4,
             round_trip=0.05,
+            shares_hardware=False,
             lookup=False,
             draft_ahead=draft_ahead,
         )
@@ -91,3 +94,34 @@ def test_windows_drafted_ahead_start_the_next_pass_without_a_round_trip(target, 
 
     assert share_without_wait("off") < 0.1
     assert share_without_wait("on") > 0.5
+
+
+def on_accelerators(target, draft, pass_ms, row_ms, **settings):
+    return Simulation(
+        target,
+        draft,
+        step_seconds=1e-3,
+        rows_a_step=256,
+        round_trip=1e-3,
+        host_seconds=3e-4,
+        pass_seconds=lambda rows: (pass_ms + row_ms * rows) / 1e3,
+        shares_hardware=False,
+        **settings,
+    )
+
+
+@pytest.mark.parametrize("streams", [1, 8, 48])
+@pytest.mark.parametrize(("pass_ms", "row_ms"), [(2, 0.1), (5, 0.03)])
+def test_at_a_gpus_pace_speculation_is_never_slower_than_plain(
+    target, good_draft, streams, pass_ms, row_ms
+):
+    simulation = on_accelerators(target, good_draft, pass_ms, row_ms)
+    speed_up(simulation, streams, max_tokens=30)
+    assert speed_up(simulation, streams, max_tokens=100)[0] > 0.97
+
+
+def test_two_groups_take_turns_when_drafting_is_slower_than_a_second_pass(target):
+    simulation = on_accelerators(target, target, pass_ms=2, row_ms=0.05, lookup=False)
+    prompts = [[*PROMPT, 10 + index] for index in range(16)]
+    simulation.run(prompts, max_tokens=100, max_draft_tokens=4, **OPTIONS)
+    assert statistics.median(simulation.rows_by_pass) == 8 * 5
