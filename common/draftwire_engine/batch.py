@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
+from typing import Self
 
+import numpy as np
+
+from draftwire_accept.ragged import NO_INTS, Bools, Ints, PackedTrees, spread, starts_of
 from draftwire_engine.cache.blocks import BLOCK_SLOTS, blocks_for
 
 
@@ -15,6 +21,8 @@ class Segment:
     A sequence's slots hold a linear trunk, and then a tree of guesses. Node i of the tree lies in
     slot `trunk + i`, attends to the trunk and its ancestors, and takes its position from its depth.
     Earlier passes may already have computed the first nodes.
+
+    Segments are the readable form of a `Batch`, for start-up checks and the reference attention.
     """
 
     # The sequence's block table.
@@ -34,11 +42,6 @@ class Segment:
     def trunk(self) -> int:
         """The number of slots before the tree."""
         return self.end_slot - len(self.parents)
-
-    def check_blocks(self) -> None:
-        """Raises if the block table is too short. Native kernels would write out of bounds."""
-        if self.end_slot > len(self.blocks) * BLOCK_SLOTS:
-            raise ValueError("a segment's rows run past its blocks")
 
     def node_positions(self) -> list[int]:
         """Returns the position of each node in the whole tree."""
@@ -77,15 +80,99 @@ def synthetic_segment(
     )
 
 
+@dataclass(frozen=True)
 class Batch:
-    """The input of one forward pass: segments laid end to end, with no padding."""
+    """The input of one forward pass: the sequences' new rows, laid end to end with no padding.
 
-    def __init__(self, segments: Sequence[Segment]) -> None:
-        self.segments = segments
-        self.token_ids: list[int] = []
-        self.positions: list[int] = []
-        self.logits_indices: list[int] = []
-        for segment in segments:
-            self.logits_indices += (len(self.token_ids) + row for row in segment.logits_indices)
-            self.token_ids += segment.token_ids
-            self.positions += segment.positions()
+    Each sequence's rows and slots are laid out as `Segment` describes.
+    """
+
+    token_ids: Ints  # [rows]
+    positions: Ints  # [rows]
+    query_lens: Ints  # [sequences], how many rows each adds
+    first_slots: Ints  # [sequences], the slot of each one's first new row
+    # Each sequence's whole tree, including the nodes that earlier passes have cached.
+    trees: PackedTrees
+    # [sequences, width]. Entries past a sequence's last slot are never read.
+    block_tables: Ints
+    # The rows whose logits are wanted, in the order in which they are returned.
+    logits_indices: Ints = field(default_factory=lambda: NO_INTS)
+
+    @classmethod
+    def of(cls, segments: Sequence[Segment]) -> Self:
+        width = max((len(segment.blocks) for segment in segments), default=0)
+        block_tables = np.zeros((len(segments), width), np.int32)
+        for table, segment in zip(block_tables, segments, strict=True):
+            if segment.end_slot > len(segment.blocks) * BLOCK_SLOTS:
+                raise ValueError("a segment's rows run past its blocks")
+            table[: len(segment.blocks)] = segment.blocks
+        query_lens = _joined([len(segment.token_ids)] for segment in segments)
+        return cls(
+            token_ids=_joined(segment.token_ids for segment in segments),
+            positions=_joined(segment.positions() for segment in segments),
+            query_lens=query_lens,
+            first_slots=_joined([segment.first_slot] for segment in segments),
+            trees=PackedTrees.of([_tree_of(segment) for segment in segments]),
+            block_tables=block_tables,
+            logits_indices=_joined(
+                [first_row + row for row in segment.logits_indices]
+                for first_row, segment in zip(starts_of(query_lens), segments, strict=True)
+            ),
+        )
+
+    @property
+    def end_slots(self) -> Ints:
+        return self.first_slots + self.query_lens
+
+    @property
+    def trunks(self) -> Ints:
+        """The number of slots before each sequence's tree."""
+        return self.end_slots - self.trees.sizes
+
+    def with_logits_for(self, owners: Ints, offsets: Ints) -> Self:
+        """Asks for the logits of node `offsets[i]` in the tree of sequence `owners[i]`, in that order.
+
+        An offset of -1 is the trunk's last token. Each must be one of this pass's rows.
+        """
+        first_node_rows = self.query_lens.cumsum() - self.trees.sizes
+        return replace(self, logits_indices=first_node_rows[owners] + offsets)
+
+    def with_logits_for_trees(self, samples: Bools) -> Self:
+        """Asks for the logits of the trunk's last token and all guesses, where `samples` is true."""
+        owners, offsets = spread((self.trees.sizes + 1) * samples)
+        return self.with_logits_for(owners, offsets - 1)
+
+    def check_blocks(self) -> None:
+        """Raises if the block tables are too narrow. Native kernels would write out of bounds."""
+        if self.end_slots.max(initial=0) > self.block_tables.shape[1] * BLOCK_SLOTS:
+            raise ValueError("a sequence's rows run past its blocks")
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        """The same batch as a Python object for each sequence. It is too slow for a fast path."""
+        segments = []
+        for index, first_row in enumerate(starts_of(self.query_lens).tolist()):
+            first_slot = int(self.first_slots[index])
+            rows = int(self.query_lens[index])
+            wanted = np.unique(self.logits_indices) - first_row
+            segments.append(
+                Segment(
+                    blocks=self.block_tables[index, : blocks_for(first_slot + rows)].tolist(),
+                    first_slot=first_slot,
+                    token_ids=self.token_ids[first_row : first_row + rows].tolist(),
+                    parents=self.trees.tree(index)[1],
+                    logits_indices=wanted[(wanted >= 0) & (wanted < rows)].tolist(),
+                )
+            )
+        return segments
+
+
+def _joined(lists: Iterable[Iterable[int]]) -> Ints:
+    return np.fromiter(chain.from_iterable(lists), np.int64)
+
+
+def _tree_of(segment: Segment) -> tuple[list[int], Sequence[int]]:
+    """Returns a segment's guesses and their parents. A cached node's token is not needed, and is 0."""
+    nodes = len(segment.parents)
+    padded = [0] * nodes + list(segment.token_ids)
+    return padded[len(padded) - nodes :], segment.parents

@@ -45,7 +45,7 @@ def measure_cache_bytes(model: Model, fraction: float, max_rows: int) -> int:
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     try:
-        model.forward(cache, Batch([segment] * -(-max_rows // length)))
+        model.forward(cache, Batch.of([segment] * -(-max_rows // length)))
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"a pass of --max-batch-rows {max_rows} does not fit: {error}"

@@ -44,8 +44,10 @@ def input_tensors(
     batch: Batch, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Returns the token ids, positions and logits indices that `call_module` takes."""
-    token_ids, positions = torch.tensor([batch.token_ids, batch.positions], device=device)
-    logits_indices = torch.tensor(batch.logits_indices, dtype=torch.long, device=device)
+    token_ids, positions, logits_indices = (
+        torch.tensor(array, dtype=torch.long, device=device)
+        for array in (batch.token_ids, batch.positions, batch.logits_indices)
+    )
     return token_ids, positions, logits_indices
 
 

@@ -90,7 +90,7 @@ class Probe:
             return query.new_zeros(1, rows, num_heads, spec.value_dim)
 
         module.set_attn_implementation(interface.IMPLEMENTATION)
-        batch = Batch([Segment((), 0, self._prompt[:1], logits_indices=(0,))])
+        batch = Batch.of([Segment([0], 0, self._prompt[:1], logits_indices=(0,))])
         call_module(module, *input_tensors(batch, self._device), record)
         return calls
 
@@ -135,7 +135,7 @@ class Probe:
         """
         *prefix, root, child, grandchild = self._prompt
         blocks = [cache.block_count - 1]
-        model.forward(cache, Batch([Segment(blocks, 0, prefix, logits_indices=(0,))]))
+        model.forward(cache, Batch.of([Segment(blocks, 0, prefix, logits_indices=(0,))]))
         stray = self._prompt[0]
         neighbour = Segment([0], 0, [stray])
         tree = Segment(
@@ -145,7 +145,7 @@ class Probe:
             parents=(-1, -1, 1),
             logits_indices=(0, 2, 3),
         )
-        return model.forward(cache, Batch([neighbour, tree]))
+        return model.forward(cache, Batch.of([neighbour, tree]))
 
 
 def _centred(logits: torch.Tensor) -> torch.Tensor:

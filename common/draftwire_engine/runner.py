@@ -1,4 +1,4 @@
-"""A loaded model with its cache: segments go in, and logits come out."""
+"""A loaded model with its cache: a batch goes in, and logits come out."""
 
 from __future__ import annotations
 
@@ -8,25 +8,29 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 
 from draftwire_accept import backend_for
+from draftwire_accept.ragged import Ints
 from draftwire_engine import devices, distributed
 from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
-from draftwire_engine.cache.kv_cache import KVCache, Move, moves_for
+from draftwire_engine.cache.kv_cache import KVCache
 from draftwire_engine.errors import StartupError
 from draftwire_engine.model import Model
 from draftwire_engine.processors import processors_of
 
 logger = logging.getLogger(__name__)
 
+_NO_MOVES: Ints = np.zeros((0, 2), np.int64)
+
 
 @dataclass(frozen=True)
 class ForwardOutput:
     """What a pass computed. On a GPU, the tensors are complete for any work queued after them."""
 
-    logits: torch.Tensor  # [the segments' logits_indices, vocab_size]
+    logits: torch.Tensor  # [logits_indices, vocab_size]
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ class Runner:
         self.backend = backend_for(model.device, model.vocab_size, model.load_acceptance)
         self.fast_paths = {**model.fast_paths, "acceptance": self.backend.name != "torch"}
         self.followers: distributed.Followers | None = None
-        self._moves: list[Move] = []
+        self._moves = _NO_MOVES
         try:
             blocks = distributed.all_reduce_min(min(cache_bytes // block_bytes, max_blocks))
             self.cache = KVCache(model.cache_spec, blocks, model.device)
@@ -80,30 +84,30 @@ class Runner:
         self._forward = model.forward
         if model.bind_to_cache:
             self._forward = model.bind_to_cache(self.cache, self.fast_paths)
+        # The row counts that a pass is padded to, if it is replayed from a graph.
+        self.graph_sizes: Sequence[int] = getattr(self._forward, "graph_sizes", ())
 
-    def keep_path(self, blocks: Sequence[int], trunk: int, path: Sequence[int]) -> None:
-        """Keeps the accepted path through a tree, by moving its nodes to the slots after the trunk.
+    def move_slots(self, sources: Ints, destinations: Ints) -> None:
+        """Copies keys and values between physical slots, to keep the accepted paths through trees.
 
-        The moves of all sequences are made together, at the start of the next pass.
+        All moves are made together, at the start of the next pass.
         """
-        self._moves += moves_for(blocks, trunk, path)
+        self._moves = np.concatenate((self._moves, np.stack((sources, destinations), axis=1)))
 
-    def launch(self, segments: Sequence[Segment]) -> PendingPass:
+    def launch(self, batch: Batch) -> PendingPass:
         """Starts a forward pass. The caller must read its result before it launches another.
 
         A GPU gets its kernels queued now, and runs them while the host goes on. On a CPU the host is
         the device, so the pass runs when its result is read.
         """
-        moves = self._moves
-        self._moves = []
         if self.model.device.type == "cpu":
-            return PendingPass(partial(self._execute_on_all_ranks, moves, segments))
-        output = self._execute_on_all_ranks(moves, segments)
+            return PendingPass(partial(self._execute_on_all_ranks, batch))
+        output = self._execute_on_all_ranks(batch)
         return PendingPass(lambda: output)
 
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
         """Launches a pass and returns its logits, for callers with nothing to do meanwhile."""
-        return self.launch(segments).result().logits
+        return self.launch(Batch.of(segments)).result().logits
 
     def time_pass(self, segments: Sequence[Segment]) -> float:
         """Runs a pass, waits until the device has finished it, and returns the seconds taken."""
@@ -112,19 +116,19 @@ class Runner:
         devices.synchronize(self.model.device)
         return time.perf_counter() - started
 
-    def _execute_on_all_ranks(
-        self, moves: Sequence[Move], segments: Sequence[Segment]
-    ) -> ForwardOutput:
+    def _execute_on_all_ranks(self, batch: Batch) -> ForwardOutput:
         if self.followers is None:
-            return ForwardOutput(self.step(moves, segments))
-        with self.followers.in_step((moves, segments)):
-            return ForwardOutput(self.step(moves, segments))
+            return ForwardOutput(self.step(self._moves, batch))
+        with self.followers.in_step((self._moves, batch)):
+            return ForwardOutput(self.step(self._moves, batch))
 
     @torch.no_grad()
-    def step(self, moves: Sequence[Move], segments: Sequence[Segment]) -> torch.Tensor:
+    def step(self, moves: Ints, batch: Batch) -> torch.Tensor:
         """Runs this rank's part of a pass: first the pending cache moves, then the model."""
         self.cache.move(moves)
-        return self._forward(self.cache, Batch(segments))
+        # Whichever part of a pass raises, each move must be made exactly once.
+        self._moves = _NO_MOVES
+        return self._forward(self.cache, batch)
 
     def require_fast_paths(self) -> None:
         """Raises `StartupError` if any fast path was turned off."""

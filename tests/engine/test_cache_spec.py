@@ -52,7 +52,7 @@ def test_layers_of_different_shapes_take_the_declared_bytes_and_all_move():
 
 def test_attention_writes_only_the_layer_that_it_is_given():
     cache = KVCache(MIXED, 1, CPU)
-    attention = TorchAttention(cache, Batch([Segment([0], 0, [0])]))
+    attention = TorchAttention(cache, Batch.of([Segment([0], 0, [0])]))
     key = torch.ones(1, 1, 1, 16)
     attention(7, torch.ones(1, 2, 1, 16), key, key, LayerOptions(1.0, 0, 0.0))
     assert [index for index, layer in cache.layers.items() if layer.keys.any()] == [7]

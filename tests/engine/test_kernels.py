@@ -98,7 +98,7 @@ def test_native_attention_equals_masked_sdpa(kernels):
         group = rng.choice([1, 3, 4])
         dim = rng.choice([16, 48, 80])
         options = LayerOptions(0.3, rng.choice([0, 1, 5, 20]), rng.choice([0, 1.5]))
-        batch = Batch(random_segments(rng))
+        batch = Batch.of(random_segments(rng))
         spec = CacheSpec({0: PagedKVSpec(kv_heads * group, kv_heads, dim, dim, torch.float32)})
         ours = KVCache(spec, 24, torch.device("cpu"))
         theirs = KVCache(spec, 24, torch.device("cpu"))

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -12,6 +13,7 @@ from transformers import AutoConfig
 from draftwire_engine import devices, families
 from draftwire_engine.attention import reference
 from draftwire_engine.batch import Segment
+from draftwire_engine.cache.blocks import BLOCK_SLOTS
 from draftwire_engine.cpu import library
 from draftwire_engine.errors import StartupError
 from draftwire_engine.loading.checkpoint import Checkpoint
@@ -38,7 +40,9 @@ def paged_logits(model):
     third = runner.forward(
         [Segment(blocks, 13, tree, (-1, -1, 0, 1, 1, 4), (0, 2, 5, 6)), neighbour]
     )[:-1]
-    runner.keep_path(blocks, 14, [1, 4, 5])
+    # The path is nodes 1, 4 and 5, in slots 15, 18 and 19. It goes to slots 14, 15 and 16.
+    physical = (np.array(blocks)[:, None] * BLOCK_SLOTS + np.arange(BLOCK_SLOTS)).ravel()
+    runner.move_slots(physical[[15, 18, 19]], physical[[14, 15, 16]])
     return torch.cat(
         [first, second, third, runner.forward([Segment(blocks, 17, IDS[17:], (), range(23))])]
     )

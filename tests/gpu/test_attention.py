@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -77,7 +78,7 @@ def test_a_guess_that_overflows_spoils_only_the_rows_that_see_it(device, tensor,
 @given(st.lists(st.floats(0, 1), max_size=40))
 def test_a_span_holds_exactly_a_nodes_descendants(picks):
     parents = [round(pick * node) - 1 for node, pick in enumerate(picks)]
-    spans = tree_spans(parents)
+    spans = tree_spans(np.array(parents, int))
     for node, (order, _) in enumerate(spans):
         line = [node]
         while parents[line[-1]] >= 0:

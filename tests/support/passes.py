@@ -17,11 +17,11 @@ class Intercept:
         self._runner = runner
         self._launch = launch = runner.launch
 
-        def intercepted(segments):
+        def intercepted(batch):
             def run():
-                return launch(segments).result().logits
+                return launch(batch).result().logits
 
-            return PendingPass(lambda: ForwardOutput(hook(segments, run)))
+            return PendingPass(lambda: ForwardOutput(hook(batch.segments, run)))
 
         runner.launch = intercepted
 

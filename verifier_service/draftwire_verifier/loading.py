@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from draftwire_engine.watchdog import StepWatchdog
-from draftwire_verifier.core.engine import Engine
-from draftwire_verifier.core.records import StepOutput
-from draftwire_verifier.core.profiling import measure_costs
-from draftwire_verifier.core.scheduler import Scheduler
-from draftwire_verifier.core.sequences import Sequences
 import hashlib
 import logging
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,10 +22,16 @@ from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.loader import check_placement
 from draftwire_engine.loading.support import context_length
 from draftwire_engine.runner import Runner
+from draftwire_engine.watchdog import StepWatchdog
 from draftwire_serving import options, wire
 from draftwire_serving.config import VerifierConfig
 from draftwire_serving.grammars import GrammarPool
 from draftwire_speculation.forest import MAX_NODES
+from draftwire_verifier.core.engine import Engine
+from draftwire_verifier.core.profiling import measure_costs
+from draftwire_verifier.core.records import StepOutput
+from draftwire_verifier.core.scheduler import Scheduler
+from draftwire_verifier.core.sequences import Sequences
 from draftwire_verifier.rank import find_checkpoint, load_shard
 
 logger = logging.getLogger(__name__)

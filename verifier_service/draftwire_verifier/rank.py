@@ -62,8 +62,8 @@ def follow(rank: int) -> None:
     devices.claim(device, config.threads, config.tensor_parallel)
     distributed.join(meeting_file, rank, config.tensor_parallel, device)
     runner = load_shard(config, find_checkpoint(config, revision), device)
-    for moves, segments in messages:
-        runner.step(moves, segments)
+    for moves, batch in messages:
+        runner.step(moves, batch)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,9 @@ async def running(
         )
 
         dispatcher = Dispatcher(client, await client.ready(), host.telemetry.meter)
-        host.vital += await stack.enter_async_context(in_background(client.run(dispatcher.dispatch)))
+        host.vital += await stack.enter_async_context(
+            in_background(client.run(dispatcher.dispatch))
+        )
         host.watch_steps(client.watchdog)
         service.dispatcher = dispatcher
         # The engine may have chosen max_running from the device's memory.

@@ -17,11 +17,6 @@ def blocks_for(slots: int) -> int:
     return -(-slots // BLOCK_SLOTS)
 
 
-def physical_slot(blocks: Sequence[int], slot: int) -> int:
-    """Maps a sequence's slot through its block table, to block * BLOCK_SLOTS + offset."""
-    return blocks[slot // BLOCK_SLOTS] * BLOCK_SLOTS + slot % BLOCK_SLOTS
-
-
 @dataclass(eq=False)
 class BlockTable:
     """The blocks of one sequence. It remembers their hashes, so the sequence may only grow."""

@@ -10,22 +10,11 @@ from typing import NamedTuple
 
 import torch
 
-from draftwire_engine.cache.blocks import BLOCK_SLOTS, physical_slot
+from draftwire_accept.ragged import Ints
+from draftwire_engine.cache.blocks import BLOCK_SLOTS
 from draftwire_engine.cache.spec import CacheSpec, PagedKVSpec
 from draftwire_engine.devices import pinned_for
 from draftwire_engine.memory import huge_pages
-
-Move = tuple[int, int]
-"""Copies one token's keys and values, in every layer, from one physical slot to another."""
-
-
-def moves_for(blocks: Sequence[int], trunk: int, path: Sequence[int]) -> list[Move]:
-    """Returns the moves that put a path through a tree into the slots that follow the trunk."""
-    return [
-        (physical_slot(blocks, trunk + node), physical_slot(blocks, trunk + depth))
-        for depth, node in enumerate(path)
-        if node != depth
-    ]
 
 
 class PagedKV(NamedTuple):
@@ -72,13 +61,18 @@ class KVCache:
             return huge_pages(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
-    def move(self, moves: Sequence[Move]) -> None:
-        """Makes all the moves at once: every source is read before any destination is written."""
-        if not moves:
+    def move(self, moves: Ints) -> None:
+        """Copies keys and values in every layer. `moves` is [moves, 2]: from and to, as physical slots.
+
+        Every source is read before any destination is written. So a move may overwrite another's
+        source, and running out of memory leaves the cache as it was.
+        """
+        if not len(moves):
             return
-        slots = pinned_for(self.device, torch.tensor(moves).T)  # [2, moves]
+        slots = pinned_for(self.device, torch.as_tensor(moves).T)  # [2, moves]
         slots = slots.to(self.device, non_blocking=True)
         from_block, to_block = slots // BLOCK_SLOTS
         from_offset, to_offset = slots % BLOCK_SLOTS
-        for stack in self._stacks:
-            stack[:, to_block, :, to_offset] = stack[:, from_block, :, from_offset]
+        sources = [stack[:, from_block, :, from_offset] for stack in self._stacks]
+        for stack, source in zip(self._stacks, sources, strict=True):
+            stack[:, to_block, :, to_offset] = source

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from array import array
-
+import numpy as np
 import torch
 
+from draftwire_accept.ragged import starts_of
 from draftwire_engine.attention.interface import LayerOptions, with_contiguous_heads
 from draftwire_engine.batch import Batch
 from draftwire_engine.cache.kv_cache import KVCache
@@ -25,23 +25,23 @@ class NativeBatch:
     """A batch as the kernels read it. `layout` points into arrays that this object keeps alive."""
 
     def __init__(self, batch: Batch) -> None:
-        sequences = array("i")
-        blocks = array("i")
-        parents = array("i")
-        first_row = 0
-        for segment in batch.segments:
-            segment.check_blocks()
-            rows = len(segment.token_ids)
-            # The fields of Batch::Sequence in csrc/kernels.h.
-            sequences.extend(
-                (first_row, rows, segment.first_slot, segment.trunk, len(blocks), len(parents))
-            )
-            blocks.extend(segment.blocks)
-            parents.extend(segment.parents)
-            first_row += rows
-        self._arrays = (sequences, blocks, parents, array("i", batch.positions))
-        addresses = (values.buffer_info()[0] for values in self._arrays)
-        self.layout = BatchLayout(*addresses, len(batch.segments), first_row)
+        batch.check_blocks()
+        count, width = batch.block_tables.shape
+        rows = batch.query_lens
+        nodes = batch.trees.sizes
+        # The fields of Batch::Sequence in csrc/kernels.h.
+        fields = (
+            starts_of(rows),
+            rows,
+            batch.first_slots,
+            batch.trunks,
+            np.arange(0, count * width, width),
+            starts_of(nodes),
+        )
+        arrays = (np.array(fields).T, batch.block_tables, batch.trees.parents, batch.positions)
+        self._arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
+        addresses = (array.ctypes.data for array in self._arrays)
+        self.layout = BatchLayout(*addresses, count, len(batch.positions))
 
 
 def attention_layout(cache: KVCache, layer_index: int, options: LayerOptions) -> AttentionLayout:

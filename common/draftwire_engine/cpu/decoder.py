@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
+from draftwire_accept.ragged import Ints
 from draftwire_engine import families
 from draftwire_engine.attention.interface import LayerOptions
 from draftwire_engine.batch import Batch
@@ -82,16 +83,25 @@ class FusedDecoder:
             for index, options in self._layer_options.items():
                 self._layers[index].attention = attention_layout(cache, index, options)
             self._bound_cache = cache
+        wanted = batch.logits_indices
+        if (wanted[1:] > wanted[:-1]).all():
+            return self._run(batch, wanted)
+        ascending, order = np.unique(wanted, return_inverse=True)
+        return self._run(batch, ascending)[torch.from_numpy(order)]
+
+    def _run(self, batch: Batch, logits_indices: Ints) -> torch.Tensor:
+        """`logits_indices` must ascend, since the kernel moves those rows to the front in place."""
         # [rows, hidden_size]
-        hidden = self._embeddings.index_select(0, torch.tensor(batch.token_ids)).float()
+        hidden = self._embeddings.index_select(0, torch.from_numpy(batch.token_ids)).float()
         native_batch = NativeBatch(batch)
-        logits_indices = array("i", batch.logits_indices)
+        logits_indices = logits_indices.astype(np.int32)
         logits = torch.empty(len(logits_indices), self._layout.head.outputs, dtype=torch.float32)
         self._decode(
             self._layout,
             native_batch.layout,
             hidden.data_ptr(),
-            *logits_indices.buffer_info(),
+            logits_indices.ctypes.data,
+            len(logits_indices),
             logits.data_ptr(),
             torch.get_num_threads(),
         )

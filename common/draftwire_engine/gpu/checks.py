@@ -29,7 +29,7 @@ class AttentionProblem:
     def __init__(
         self, layer: PagedKVSpec, segments: Sequence[Segment], device: torch.device
     ) -> None:
-        self._batch = Batch(segments)
+        self._batch = Batch.of(segments)
         self._tiling = Tiling(layer)
         generator = torch.Generator().manual_seed(0)
 

@@ -61,15 +61,15 @@ class GraphForward:
     def __init__(self, eager: EagerForward, cache: KVCache, runtime: GpuRuntime) -> None:
         self._eager = eager
         self._cache = cache
-        self._sizes = runtime.graph_sizes
-        self._shapes = [LaunchShape(rows, rows, rows) for rows in self._sizes]
+        self.graph_sizes = runtime.graph_sizes
+        self._shapes = [LaunchShape(rows, rows, rows) for rows in self.graph_sizes]
         buffer_size = self._shapes[-1].tables_start + _MAX_TABLE_ENTRIES
         self._buffer = torch.zeros(buffer_size, dtype=torch.int32, device=cache.device)
         self._replays = {}
         record = runtime.make_recorder()
         # The largest comes first, so that the others fit in the memory that it has used.
         for shape in reversed(self._shapes):
-            self._upload(Batch([]), shape)
+            self._upload(Batch.of([]), shape)
             metadata = AttentionMetadata(self._buffer, shape)
             self._replays[shape] = record(partial(eager.run, cache, metadata))
 
@@ -85,7 +85,7 @@ class GraphForward:
     def __call__(self, cache: KVCache, batch: Batch) -> torch.Tensor:
         if cache is not self._cache:
             raise ValueError("graphs are bound to the cache that they were captured with")
-        index = bisect.bisect_left(self._sizes, len(batch.token_ids))
+        index = bisect.bisect_left(self.graph_sizes, len(batch.token_ids))
         if index == len(self._shapes) or not self._upload(batch, self._shapes[index]):
             return self._eager(cache, batch)
         padded_logits = self._replays[self._shapes[index]]()

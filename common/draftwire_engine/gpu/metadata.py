@@ -4,19 +4,19 @@ The buffer holds, in this order:
 
 - six columns, which `AttentionMetadata` names;
 - the tiles, each a few rows of one sequence;
-- the tables: for each sequence, its block table and then its tree's nodes.
+- the tables: all sequences' block tables, and then all their trees' nodes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from draftwire_accept.ragged import Ints, spread, starts_of
 from draftwire_engine.batch import Batch
-from draftwire_engine.cache.blocks import blocks_for, physical_slot
+from draftwire_engine.cache.blocks import BLOCK_SLOTS
 
 _COLUMNS = 6
 _SLOT_MAPPING_COLUMN = 2
@@ -33,24 +33,35 @@ def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-def tree_spans(parents: Sequence[int]) -> list[tuple[int, int]]:
-    """Numbers the nodes depth first, and returns the range of numbers in each node's subtree.
+def tree_spans(parents: Ints) -> Ints:
+    """Numbers a forest's nodes depth first, and returns each subtree's range of numbers, [nodes, 2].
 
     A node's number is its order, and starts its span. It attends to exactly those nodes whose span
     holds its order, so two comparisons replace a tree mask.
     """
-    subtree_sizes = [1] * len(parents)
-    for node in reversed(range(len(parents))):
-        if parents[node] >= 0:
-            subtree_sizes[parents[node]] += subtree_sizes[node]
-    spans = []
-    next_child_order = {-1: 0}
-    for node, parent in enumerate(parents):
-        order = next_child_order[parent]
-        next_child_order[parent] = order + subtree_sizes[node]
-        next_child_order[node] = order + 1
-        spans.append((order, order + subtree_sizes[node]))
-    return spans
+    # A last node stands above all trees. Jump k leads 2**k levels up, so depth d takes log d jumps.
+    top = len(parents)
+    parents = np.append(np.where(parents < 0, top, parents), top)
+    jumps = []
+    ancestors = parents
+    while ancestors.min() < top:
+        jumps.append(ancestors)
+        ancestors = ancestors[ancestors]
+
+    sizes = np.ones(top + 1, np.int64)
+    for ancestors in jumps:
+        sizes += np.bincount(ancestors, sizes).astype(np.int64)
+
+    # A node comes right after its parent and its elder siblings' subtrees.
+    by_parent = parents[:top].argsort(kind="stable")
+    sorted_parents = parents[by_parent]
+    before = starts_of(sizes[by_parent])
+    distances = np.zeros(top + 1, np.int64)
+    distances[by_parent] = 1 + before - before[sorted_parents.searchsorted(sorted_parents)]
+    for ancestors in jumps:
+        distances += distances[ancestors]
+    orders = distances[:top] - 1
+    return np.stack((orders, orders + sizes[:top]), axis=1)
 
 
 @dataclass(frozen=True)
@@ -94,7 +105,7 @@ class AttentionMetadata:
 
 
 def unpadded_shape(batch: Batch, tile_rows: int) -> LaunchShape:
-    tiles = sum(-(-len(segment.token_ids) // tile_rows) for segment in batch.segments)
+    tiles = int((-(-batch.query_lens // tile_rows)).sum())
     return LaunchShape(len(batch.token_ids), len(batch.logits_indices), tiles)
 
 
@@ -103,36 +114,53 @@ def build_metadata(batch: Batch, shape: LaunchShape, tile_rows: int) -> torch.Te
 
     Rows past the batch's are padding: they write nothing to the cache, and nothing attends to them.
     """
-    slot_mapping: list[int] = []
-    slots: list[int] = []
-    orders: list[int] = []
-    tiles: list[int] = []
-    tables: list[int] = []
-    for segment in batch.segments:
-        segment.check_blocks()
-        new_slots = range(segment.first_slot, segment.end_slot)
-        trunk = segment.trunk
-        spans = tree_spans(segment.parents)
+    batch.check_blocks()
+    owners, offsets = spread(batch.query_lens)
+    slots = batch.first_slots[owners] + offsets
+    blocks = batch.block_tables[owners, slots // BLOCK_SLOTS]
+    slot_mapping = blocks * BLOCK_SLOTS + slots % BLOCK_SLOTS
 
-        blocks_start = len(tables)
-        tables += segment.blocks[: blocks_for(segment.end_slot)]
-        nodes_start = len(tables)
-        for (span_start, span_end), position in zip(spans, segment.node_positions(), strict=True):
-            tables += (span_start, span_end, position)
-        for first_row in range(0, len(new_slots), tile_rows):
-            row_count = min(tile_rows, len(new_slots) - first_row)
-            tiles += (len(slots) + first_row, row_count, trunk, blocks_start, nodes_start)
+    nodes = _nodes(batch)
+    node_offsets = slots - batch.trunks[owners]
+    is_guess = node_offsets >= 0
+    orders = np.full(len(slots), -1)
+    orders[is_guess] = nodes[(starts_of(batch.trees.sizes)[owners] + node_offsets)[is_guess], 0]
 
-        slot_mapping += (physical_slot(segment.blocks, slot) for slot in new_slots)
-        orders += (spans[slot - trunk][0] if slot >= trunk else -1 for slot in new_slots)
-        slots += new_slots
+    num_blocks = -(-batch.end_slots // BLOCK_SLOTS)
+    block_tables = batch.block_tables[np.arange(batch.block_tables.shape[1]) < num_blocks[:, None]]
+    tiles = _tiles(batch, tile_rows, num_blocks)
 
-    buffer = np.zeros(shape.tables_start + len(tables), np.int32)
+    buffer = np.zeros(shape.tables_start + block_tables.size + nodes.size, np.int32)
     columns = buffer[: shape.tiles_start].reshape(_COLUMNS, -1)
     columns[_SLOT_MAPPING_COLUMN] = -1
     contents = (batch.token_ids, batch.positions, slot_mapping, slots, orders, batch.logits_indices)
     for column, values in zip(columns, contents, strict=True):
         column[: len(values)] = values
-    buffer[shape.tiles_start : shape.tiles_start + len(tiles)] = tiles
-    buffer[shape.tables_start :] = tables
+    buffer[shape.tiles_start : shape.tiles_start + tiles.size] = tiles.ravel()
+    buffer[shape.tables_start :] = np.concatenate((block_tables, nodes.ravel()))
     return torch.from_numpy(buffer)
+
+
+def _nodes(batch: Batch) -> Ints:
+    """Returns the nodes of all trees, [nodes, NODE_FIELDS]."""
+    trees = batch.trees
+    if not len(trees.parents):
+        return np.zeros((0, NODE_FIELDS), np.int64)
+    first_nodes = starts_of(trees.sizes).repeat(trees.sizes)
+    spans = tree_spans(np.where(trees.parents < 0, -1, trees.parents + first_nodes))
+    return np.column_stack((spans, batch.trunks.repeat(trees.sizes) + trees.depths))
+
+
+def _tiles(batch: Batch, tile_rows: int, num_blocks: Ints) -> Ints:
+    """Cuts each sequence's rows into tiles, [tiles, TILE_FIELDS]."""
+    owners, numbers = spread(-(-batch.query_lens // tile_rows))
+    offsets = numbers * tile_rows
+    nodes_starts = num_blocks.sum() + NODE_FIELDS * starts_of(batch.trees.sizes)
+    fields = (
+        starts_of(batch.query_lens)[owners] + offsets,
+        np.minimum(batch.query_lens[owners] - offsets, tile_rows),
+        batch.trunks[owners],
+        starts_of(num_blocks)[owners],
+        nodes_starts[owners],
+    )
+    return np.array(fields).T

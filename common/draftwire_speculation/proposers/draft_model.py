@@ -11,7 +11,7 @@ import torch
 from draftwire_accept import InputBatch
 from draftwire_accept.ragged import Bools, Ints, PackedTrees, starts_of
 from draftwire_engine.batch import Batch, synthetic_segment
-from draftwire_engine.cache.tables import BlockTables
+from draftwire_engine.block_tables import BlockTables
 from draftwire_engine.runner import PendingPass, Runner
 from draftwire_speculation.forest import MAX_NODES, ranks_within
 from draftwire_speculation.guess_trees import MAX_BRANCHES, GuessTrees, Nodes

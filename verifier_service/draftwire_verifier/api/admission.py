@@ -55,4 +55,6 @@ def finish_reason_on_arrival(request: NewRequest) -> FinishReason:
     has_output = len(request.token_ids) > request.prompt_length
     if has_output and request.token_ids[-1] in request.ending_ids:
         return FinishReason.STOP
-    return FinishReason.LENGTH if len(request.token_ids) >= request.max_length else FinishReason.NONE
+    return (
+        FinishReason.LENGTH if len(request.token_ids) >= request.max_length else FinishReason.NONE
+    )

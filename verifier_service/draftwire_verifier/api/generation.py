@@ -47,7 +47,9 @@ class Generation:
     new request id, as any resumed request would.
     """
 
-    def __init__(self, dispatcher: Dispatcher, carrier: Carrier, call: Call, wire_id: int = 0) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, carrier: Carrier, call: Call, wire_id: int = 0
+    ) -> None:
         self.carrier = carrier
         self.wire_id = wire_id
         self.record = GenerationRecord(call, dispatcher.metrics)

@@ -71,7 +71,9 @@ class VerifierService:
     @reports_errors
     async def Verify(self, requests: object, context: Any) -> None:
         with self._calls.rpc(_VERIFY, context) as call:
-            stream = VerifyStream(context, call, self._ready_dispatcher(), self._limiter, self.limits)
+            stream = VerifyStream(
+                context, call, self._ready_dispatcher(), self._limiter, self.limits
+            )
             await self._limiter.serve(stream.run)
 
     @reports_errors

@@ -27,7 +27,9 @@ from draftwire_verifier.api.outbox import Outbox
 from draftwire_verifier.api.verify_stream import CallLimits
 from draftwire_verifier.api.window_checks import check_shape
 
-ServeGeneration = Callable[[pb.BatchStart, Callable[[Call], Coroutine[Any, Any, None]]], Awaitable[None]]
+ServeGeneration = Callable[
+    [pb.BatchStart, Callable[[Call], Coroutine[Any, Any, None]]], Awaitable[None]
+]
 """Runs a generation as a call of its own: with its token checked, its span, and a place in the limit."""
 
 # How often a call checks whether it is idle, or its verifier is stopping.
@@ -79,9 +81,11 @@ class VerifyBatch:
             now = time.monotonic()
             if self._open or not self._outbox.is_idle:
                 last_busy = now
-            elif self._is_half_closed or not self._limiter.is_open:
-                return
-            elif now - last_busy > self._limits.idle_seconds:
+            elif (
+                self._is_half_closed
+                or not self._limiter.is_open
+                or now - last_busy > self._limits.idle_seconds
+            ):
                 return
             interval = self._heartbeat_interval
             if self._open and interval and now - last_heartbeat >= interval:
@@ -146,7 +150,9 @@ class VerifyBatch:
         generation = Generation(self._dispatcher, self, call, start.id)
         self._open[start.id].generation = generation
         try:
-            async with asyncio.timeout(to_seconds(start.timeout) if start.HasField("timeout") else None):
+            async with asyncio.timeout(
+                to_seconds(start.timeout) if start.HasField("timeout") else None
+            ):
                 await generation.run(start.start, start.separate_hardware)
         except TimeoutError:
             code = grpc.StatusCode.DEADLINE_EXCEEDED

@@ -40,7 +40,9 @@ def check_shape(batch: WindowBatch) -> None:
     """Raises if the arrays do not fit each other, so that no one window can be blamed."""
     for name in ("positions", "max_waits", "sizes"):
         if (count := len(getattr(batch, name))) != len(batch.ids):
-            raise InvalidFieldError(f"window.{name}", f"has {count} values for {len(batch.ids)} ids")
+            raise InvalidFieldError(
+                f"window.{name}", f"has {count} values for {len(batch.ids)} ids"
+            )
     if len(set(batch.ids)) < len(batch.ids):
         raise InvalidFieldError("window.ids", "an id appears twice")
     nodes = sum(batch.sizes)
@@ -96,4 +98,6 @@ def check_windows(
     else:
         guesses = Forest.unpack(sizes, token_ids, parents, confidences)
     max_waits = np.minimum(max_waits, to_seconds(info.max_wait))
-    return CheckedWindows(Windows(request_ids, positions, max_waits, guesses, batch.window_id), errors)
+    return CheckedWindows(
+        Windows(request_ids, positions, max_waits, guesses, batch.window_id), errors
+    )

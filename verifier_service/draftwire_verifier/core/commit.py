@@ -9,7 +9,7 @@ import numpy as np
 from draftwire_accept import Acceptance
 from draftwire_accept import Failure as RowFailure
 from draftwire_accept.ragged import Bools, Floats, Ints
-from draftwire_engine.cache.tables import BlockTables
+from draftwire_engine.block_tables import BlockTables
 from draftwire_engine.runner import Runner
 from draftwire_speculation.windows import Verdicts
 from draftwire_verifier.core.records import Failure, FailureCause

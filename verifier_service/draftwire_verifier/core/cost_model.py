@@ -68,7 +68,9 @@ class CostModel:
             sizes = np.array([*self._graph_sizes, 0])
             padded = np.maximum(sizes[sizes[:-1].searchsorted(rows)], rows)
         # Past the largest size that was measured, a pass is bound by arithmetic, so it is linear.
-        table = np.interp(padded, self._rows, self._seconds) * np.maximum(padded / self._rows[-1], 1)
+        table = np.interp(padded, self._rows, self._seconds) * np.maximum(
+            padded / self._rows[-1], 1
+        )
         return self._scale * (table + rows * context * self._seconds_per_context_token)
 
     def step_seconds(self, requests: int, rows: Ints | int) -> Any:
@@ -92,7 +94,9 @@ class CostModel:
 
     def outlook(self, requests: int) -> Outlook:
         rows = requests * np.arange(1, PRICED_GUESSES + 2)
-        return Outlook(self.step_seconds(requests, rows), self.tokens_per_second(requests), requests)
+        return Outlook(
+            self.step_seconds(requests, rows), self.tokens_per_second(requests), requests
+        )
 
     def observe_pass(self, rows: int, seconds: float, context: float = 0.0) -> None:
         """Learns from a decoding pass, whose rows had `context` tokens behind them on average."""
@@ -116,4 +120,6 @@ class CostModel:
         plain_steps = np.minimum(seconds / self.step_seconds(running, running), _LONGEST_ROUND)
         rate = 1 - (1 - _SPEEDUP_RATE) ** len(tokens)
         self._tokens_per_round += rate * (float(tokens.mean()) - self._tokens_per_round)
-        self._plain_steps_per_round += rate * (float(plain_steps.mean()) - self._plain_steps_per_round)
+        self._plain_steps_per_round += rate * (
+            float(plain_steps.mean()) - self._plain_steps_per_round
+        )

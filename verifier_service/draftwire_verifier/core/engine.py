@@ -6,25 +6,29 @@ import logging
 import queue
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from contextlib import suppress
-from draftwire_accept.ragged import Ints
+from draftwire_accept import Acceptance
+from draftwire_accept.ragged import Ints, PackedTrees
 from draftwire_engine.batch import Segment
 from draftwire_engine.cache.blocks import BlockTable
-
-from draftwire_accept import Acceptance
-from draftwire_accept.ragged import PackedTrees
 from draftwire_engine.grammar import Grammar
 from draftwire_engine.runner import Runner
 from draftwire_engine.watchdog import StepWatchdog
 from draftwire_speculation.windows import Windows
-from draftwire_verifier.core.commit import Commit, commit_tokens, failures_of, keep_accepted_paths, verdicts_of
-from draftwire_verifier.core.sequences import AUTOMATIC
+from draftwire_verifier.core.commit import (
+    Commit,
+    commit_tokens,
+    failures_of,
+    keep_accepted_paths,
+    verdicts_of,
+)
 from draftwire_verifier.core.pacing import Pacer
 from draftwire_verifier.core.records import Failure, FailureCause, NewRequest, StepOutput
 from draftwire_verifier.core.scheduler import Plan, Scheduler
+from draftwire_verifier.core.sequences import AUTOMATIC
 
 logger = logging.getLogger(__name__)
 
@@ -154,7 +158,9 @@ class Engine:
         cost_model = self.scheduler.cost_model
         if plan.is_decoding_only:
             rows = len(plan.seqs) + len(plan.guesses.token_ids)
-            cost_model.observe_pass(rows, ended - started, commit.positions.sum() / len(commit.seqs))
+            cost_model.observe_pass(
+                rows, ended - started, commit.positions.sum() / len(commit.seqs)
+            )
             cost_model.observe_host(len(plan.seqs), host_seconds)
         is_automatic = self.sequences.max_draft_tokens[commit.seqs] == AUTOMATIC
         is_round = is_automatic & (self.sequences.num_passes[commit.seqs] > 1)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from draftwire_engine.batch import synthetic_segment
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 
+from draftwire_engine.batch import synthetic_segment
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
 from draftwire_engine.runner import Runner
 from draftwire_verifier.core.cost_model import CostModel

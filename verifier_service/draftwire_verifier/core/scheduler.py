@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from draftwire_accept.ragged import NO_INTS, Bools, Floats, Ints, PackedTrees, starts_of
-from draftwire_engine.cache.tables import BlockTables
+from draftwire_engine.block_tables import BlockTables
 from draftwire_speculation.forest import likeliest_first, ranks_within
 from draftwire_speculation.pricing import best_sizes
 from draftwire_verifier.core.cost_model import CostModel
@@ -145,7 +145,9 @@ class Scheduler:
             return NO_INTS, NO_INTS
         seconds = _LONGEST_PASS_SECONDS
         if num_decoding := len(self.running) - len(prefilling):
-            seconds = min(seconds, _PREFILL_STALL_PASSES * self.cost_model.pass_seconds(num_decoding))
+            seconds = min(
+                seconds, _PREFILL_STALL_PASSES * self.cost_model.pass_seconds(num_decoding)
+            )
         context = float(self.tables.num_computed[prefilling].max())
         affordable = self.cost_model.rows_within(seconds, self._max_rows, context) - rows_taken
         budget = min(max(affordable, _MIN_PREFILL_ROWS), self._max_rows - rows_taken)
@@ -186,7 +188,9 @@ class Scheduler:
             # One request's huge window must not stall the others.
             limit = max(rows_taken, self.cost_model.rows_within(_LONGEST_PASS_SECONDS, limit))
         seqs = sequences.windows.trees[nodes]
-        is_priced = (sequences.max_draft_tokens[seqs] == AUTOMATIC) & sequences.has_probabilities[seqs]
+        is_priced = (sequences.max_draft_tokens[seqs] == AUTOMATIC) & sequences.has_probabilities[
+            seqs
+        ]
 
         asked_for = self._asked_for(nodes[~is_priced], p_paths)[: limit - rows_taken]
         rows_taken += len(asked_for)

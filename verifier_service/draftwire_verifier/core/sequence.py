@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from draftwire_speculation.tree import Tree
+
 from draftwire.errors import RequestError
 from draftwire.v1 import options_pb2
 from draftwire.v1.verifier_pb2 import Verdict
 from draftwire_accept import SamplingParams
 from draftwire_engine.cache.blocks import BlockTable
 from draftwire_engine.grammar import Grammar
-from draftwire_speculation.tree import Tree
 
 
 @dataclass(frozen=True)

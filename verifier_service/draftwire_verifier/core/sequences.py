@@ -151,7 +151,9 @@ class Sequences:
         is_ending &= np.arange(token_ids.shape[1]) < counts[:, None]
         stops = is_ending.any(axis=1)
         counts = np.where(stops, is_ending.argmax(axis=1) + 1, counts)
-        reasons = np.where(stops, int(FinishReason.STOP), (counts == room) * int(FinishReason.LENGTH))
+        reasons = np.where(
+            stops, int(FinishReason.STOP), (counts == room) * int(FinishReason.LENGTH)
+        )
 
         self.inputs.append(seqs, token_ids, counts)
         self._advance_grammars(seqs, token_ids, counts)

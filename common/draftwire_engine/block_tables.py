@@ -68,7 +68,9 @@ class BlockTables:
         """Makes room for `slots` in each sequence, in order, and returns which of them have it."""
         has_room = _blocks_for(slots) <= self.num_blocks[seqs]
         short = (~has_room).nonzero()[0]
-        for index, seq, wanted in zip(short, seqs[short].tolist(), slots[short].tolist(), strict=True):
+        for index, seq, wanted in zip(
+            short, seqs[short].tolist(), slots[short].tolist(), strict=True
+        ):
             if self.allocator.grow(self._tables[seq], wanted):
                 self._mirror(seq)
                 has_room[index] = True
