@@ -43,6 +43,7 @@ class Options(TypedDict, total=False):
     resume: pb.Resume | None
     cache_salt: str | None
     prediction: str | None
+    model: str | None
     json_schema: Mapping[str, Any] | str | None
     best_effort: bool | None
     json_object: bool | None
@@ -159,13 +160,19 @@ def build_request(prompt: Prompt, **options: Unpack[Options]) -> pb.GenerateRequ
 
 def join_calls(pieces: Iterable[pb.ToolCall]) -> list[pb.ToolCall]:
     """Joins the streamed pieces of tool calls into whole calls."""
-    calls: dict[int, pb.ToolCall] = {}
+    by_index: dict[int, list[pb.ToolCall]] = {}
     for piece in pieces:
-        call = calls.setdefault(
-            piece.index, pb.ToolCall(index=piece.index, id=piece.id, name=piece.name)
+        by_index.setdefault(piece.index, []).append(piece)
+    # Each assignment to a protobuf string keeps the old copy, so the arguments are joined first.
+    return [
+        pb.ToolCall(
+            index=index,
+            id=parts[0].id,
+            name=parts[0].name,
+            arguments="".join(part.arguments for part in parts),
         )
-        call.arguments += piece.arguments
-    return list(calls.values())
+        for index, parts in by_index.items()
+    ]
 
 
 @dataclass(frozen=True)

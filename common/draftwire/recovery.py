@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 import time
+from collections.abc import Callable
 
 # The backoff doubles from a barely noticeable pause to one that does not load a restarting server.
 _FIRST_BACKOFF = 0.02
@@ -17,7 +18,8 @@ _BREAKS_WITHOUT_A_TOKEN = 2
 class Recovery:
     """Counts a generation's failed attempts since its last new token."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
         self.attempts = 0
         self._breaks = 0
         self._first_failure = 0.0
@@ -31,7 +33,7 @@ class Recovery:
         # Time spent queued on a server does not count as time spent looking for one.
         if was_taken or not self.attempts:
             self.attempts = 0
-            self._first_failure = time.monotonic()
+            self._first_failure = self._clock()
         self.attempts += 1
         if was_taken and not warned:
             self._breaks += 1
@@ -49,7 +51,7 @@ class Recovery:
     @property
     def seconds(self) -> float:
         """The time since the first failure of the current run of attempts."""
-        return time.monotonic() - self._first_failure
+        return self._clock() - self._first_failure
 
     def backoff(self) -> float:
         """Returns the seconds to wait before the next attempt.

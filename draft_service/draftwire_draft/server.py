@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -20,11 +19,16 @@ from draftwire_draft.api.http.app import Api
 from draftwire_draft.api.service import GenerationService
 from draftwire_draft.drafting.drafter import Drafter
 from draftwire_draft.drafting.loading import LoadedDraft, load_draft
+from draftwire_draft.fleet.clock import LoopClock
 from draftwire_draft.fleet.fleet import Fleet
 from draftwire_draft.fleet.routing import Router
-from draftwire_draft.generation.draft_session import Drafting, Switch
-from draftwire_draft.generation.generation import ServiceContext
+from draftwire_draft.generation.connections import Connections
+from draftwire_draft.generation.context import Limits, ServiceContext
+from draftwire_draft.generation.draft_session import DrafterHandle
 from draftwire_draft.generation.metrics import DraftMetrics
+from draftwire_draft.generation.pacing import ResponsePacer
+from draftwire_draft.generation.switch import Switch
+from draftwire_draft.generation.verify_call import CallSettings
 from draftwire_draft.text.chat.template import ChatSettings
 from draftwire_draft.text.processor import RequestProcessor
 from draftwire_engine.errors import StartupError
@@ -32,10 +36,10 @@ from draftwire_serving.config import DraftConfig
 from draftwire_serving.host import ServiceHost
 from draftwire_serving.limiter import StreamLimiter
 from draftwire_serving.listener import GENERATION_SERVICE
-from draftwire_serving.tasks import in_background
+from draftwire_serving.tasks import from_any_thread, in_background
 from draftwire_serving.telemetry import Telemetry
 from draftwire_serving.telemetry.instruments import gauge, gauges
-from draftwire_speculation.proposers.draft_model import DraftModel
+from draftwire_serving.worker import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +52,7 @@ class RunningDraft:
     http_address: str | None
     drafter: Drafter | None
     fleet: Fleet
+    connections: Connections
     vital: list[asyncio.Future[None]]
 
 
@@ -63,13 +68,23 @@ def _chat_settings(config: DraftConfig) -> ChatSettings:
     return ChatSettings(template, config.chat_template_kwargs, config.tool_format)
 
 
-def _build_drafter(
-    config: DraftConfig, draft: LoadedDraft | None, metrics: DraftMetrics
-) -> Drafter | None:
+async def _start_drafter(
+    config: DraftConfig,
+    draft: LoadedDraft | None,
+    handle: DrafterHandle,
+    worker: Worker,
+    host: ServiceHost,
+    stack: AsyncExitStack,
+) -> None:
+    """Runs the drafter on the worker's thread, unless there is nothing to guess with."""
     if not (draft or config.lookup):
-        return None
-    model = DraftModel(draft.runner) if draft else None
-    return Drafter(config, model, on_round_trip=metrics.network_time.record)
+        return
+    runner = draft.runner if draft else None
+    publish = from_any_thread(handle.deliver)
+    drafter = await worker.run(lambda: Drafter(config, runner, publish))
+    handle.attach(drafter)
+    host.watch_steps(drafter.watchdog)
+    host.vital.append(await stack.enter_async_context(worker.looping(drafter.run, drafter.stop)))
 
 
 def _verifier_states(fleet: Fleet) -> dict[str, float]:
@@ -79,8 +94,8 @@ def _verifier_states(fleet: Fleet) -> dict[str, float]:
 
 
 def _register_gauges(meter: Meter, context: ServiceContext, limiter: StreamLimiter) -> None:
-    drafter = context.drafting.drafter
-    switch = context.drafting.switch
+    drafter = context.drafter.drafter
+    switch = context.drafter.switch
     gauge(meter, "draftwire.streams", "Open generations.", lambda: len(limiter))
     gauge(
         meter,
@@ -99,7 +114,7 @@ def _register_gauges(meter: Meter, context: ServiceContext, limiter: StreamLimit
             meter,
             "draftwire.draft_cache.usage",
             "The share of the draft's blocks that streams hold.",
-            lambda: 1 - model.allocator.available / model.allocator.block_count,
+            lambda: model.tables.usage,
         )
         if (device := model.runner.model.device).type == "cuda":
             reserved = partial(torch.cuda.memory_reserved, device)
@@ -125,7 +140,7 @@ async def _serve_http(
 
 @asynccontextmanager
 async def running(
-    config: DraftConfig, telemetry: Telemetry | None = None
+    config: DraftConfig, telemetry: Telemetry | None = None, limits: Limits | None = None
 ) -> AsyncIterator[RunningDraft]:
     """Runs the draft service. It listens at once, and the block begins when it is ready."""
     async with AsyncExitStack() as stack:
@@ -133,17 +148,21 @@ async def running(
         host = ServiceHost(stack, "draft", config, limiter, telemetry)
         meter = host.telemetry.meter
         metrics = DraftMetrics(meter)
-        fleet = Fleet(config)
+        limits = limits or Limits()
+        clock = stack.enter_context(LoopClock())
+        fleet = Fleet(config, clock.now, limits.remembered_seconds)
+        pacer = ResponsePacer(limits.responses_per_second, limits.max_response_delay)
         switch = Switch(config.speculation_file)
+        handle = DrafterHandle(switch, pacer, metrics, limits.draft_stall_seconds)
         chat = _chat_settings(config)
-        text_thread = stack.enter_context(ThreadPoolExecutor(1, "text"))
+        worker = stack.enter_context(Worker("draft"))
         service = GenerationService(limiter, host.calls, metrics)
         address = await host.listen(
             GENERATION_SERVICE, service, add_GenerationServiceServicer_to_server
         )
         http_address = await _serve_http(config, service, host, stack)
 
-        draft = await host.worker.run(lambda: load_draft(config))
+        draft = await worker.run(lambda: load_draft(config))
         logger.info("Waiting for a verifier at %s", config.verifier_address)
         states = partial(_verifier_states, fleet)
         gauges(meter, "draftwire.verifiers", "The verifiers' addresses.", "state", states)
@@ -154,13 +173,13 @@ async def running(
         await fleet.check_draft()
 
         # The draft model is timed only now that the verifier has warmed up, in case they share cores.
-        drafter = await host.worker.run(lambda: _build_drafter(config, draft, metrics))
-        if drafter:
-            await host.run_model(drafter.run, drafter.stop, lambda: drafter.watchdog.step_age)
-        service.backing = ServiceContext(
-            config, fleet, Router(), Drafting(drafter, switch), text_thread
+        await _start_drafter(config, draft, handle, worker, host, stack)
+        settings = CallSettings(config.stall_timeout, limits.idle_call_seconds, clock.now)
+        connections = await stack.enter_async_context(Connections(settings, handle.report))
+        service.context = ServiceContext(
+            config, limits, clock.now, fleet, Router(), connections, handle, pacer
         )
-        _register_gauges(meter, service.backing, limiter)
+        _register_gauges(meter, service.context, limiter)
 
         await host.open(is_alive=lambda: not host.is_hung(), is_ready=lambda: fleet.is_available)
-        yield RunningDraft(address, http_address, drafter, fleet, host.vital)
+        yield RunningDraft(address, http_address, handle.drafter, fleet, connections, host.vital)

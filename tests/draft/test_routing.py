@@ -1,6 +1,5 @@
 """Choosing a model and a replica, and backing off between attempts."""
 
-import time
 from collections import Counter
 
 import grpc
@@ -80,11 +79,11 @@ def test_backoff_is_jittered_grows_and_is_capped():
     assert not recovery.is_harmful
 
 
-def test_time_in_a_queue_does_not_count_as_time_without_a_server(monkeypatch):
-    recovery = Recovery()
+def test_time_in_a_queue_does_not_count_as_time_without_a_server():
+    now = 0
+    recovery = Recovery(clock=lambda: now)
     recovery.failed(was_taken=True)
-    later = time.monotonic() + 100
-    monkeypatch.setattr(time, "monotonic", lambda: later)
+    now = 100
     assert recovery.seconds > 99
     recovery.failed(was_taken=True, warned=True)
     assert recovery.seconds == 0

@@ -61,6 +61,7 @@ class GenerateRequest(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     STRUCTURE_FIELD_NUMBER: _builtins.int
     PREDICTION_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Text to continue. It is tokenized as it stands, special tokens included."""
     cache_salt: _builtins.str
@@ -70,6 +71,10 @@ class GenerateRequest(_message.Message):
     prediction: _builtins.str
     """Text that the reply is expected to repeat in large part, such as a file that is being edited.
     It changes speed, never the output.
+    """
+    model: _builtins.str
+    """The name of the model that must answer: one of --served-model-name, or else a verifier's
+    --target-model. An unknown name is NOT_FOUND. Empty: the newest model that is available.
     """
     @_builtins.property
     def chat(self) -> Global___Chat:
@@ -112,10 +117,11 @@ class GenerateRequest(_message.Message):
         cache_salt: _builtins.str = ...,
         structure: Global___Structure | None = ...,
         prediction: _builtins.str = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "prompt", b"prompt", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping", "structure", b"structure", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "prediction", b"prediction", "prompt", b"prompt", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping", "structure", b"structure", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "model", b"model", "prediction", b"prediction", "prompt", b"prompt", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping", "structure", b"structure", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["text", "chat", "tokens"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
@@ -387,7 +393,9 @@ Global___Resume: _TypeAlias = Resume  # noqa: Y015
 
 @_typing.final
 class GenerateResponse(_message.Message):
-    """A piece of the reply: usually what one pass of the target committed."""
+    """A piece of the reply: what one pass of the target committed, or several passes when the client
+    lags or the service is loaded.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -401,18 +409,21 @@ class GenerateResponse(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    PASSES_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """New text. It can lag token_ids while a character or a possible stop string is incomplete.
     Special tokens and stop ids have no text.
     """
     accepted_tokens: _builtins.int
-    """How many of token_ids, from the front, were accepted guesses."""
+    """How many of token_ids were accepted guesses. Within one pass they come first."""
     accepted_text_bytes: _builtins.int
-    """How many UTF-8 bytes of text, from the front, those guesses released."""
+    """How many UTF-8 bytes of text, from the front, the first pass's guesses released."""
     reasoning: _builtins.str
     """New reasoning, if a chat's template has <think>. It is not part of text."""
     drafted_tokens: _builtins.int
-    """How many guesses the pass verified."""
+    """How many guesses the passes verified."""
+    passes: _builtins.int
+    """How many passes committed token_ids. An older service leaves it 0, and never merges passes."""
     @_builtins.property
     def start(self) -> Global___GenerationStart:
         """In the first response only."""
@@ -446,10 +457,11 @@ class GenerateResponse(_message.Message):
         reasoning: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         drafted_tokens: _builtins.int = ...,
+        passes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_text_bytes", b"accepted_text_bytes", "accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "finish", b"finish", "logprobs", b"logprobs", "reasoning", b"reasoning", "start", b"start", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_text_bytes", b"accepted_text_bytes", "accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "finish", b"finish", "logprobs", b"logprobs", "passes", b"passes", "reasoning", b"reasoning", "start", b"start", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -466,12 +478,15 @@ class GenerationStart(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     MODEL_FINGERPRINT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     """The seed in use."""
     model_fingerprint: _builtins.str
     """Identifies the target's weights, data type, tokenizer and chat template."""
     request_id: _builtins.str
     """Names this call in both services' logs and spans: its x-request-id header, or a new id."""
+    model: _builtins.str
+    """The name of the model that answers."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt as the target sees it."""
@@ -488,10 +503,11 @@ class GenerationStart(_message.Message):
         sampling: _options_pb2.SamplingOptions | None = ...,
         model_fingerprint: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_fingerprint", b"model_fingerprint", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "model_fingerprint", b"model_fingerprint", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,14 +7,38 @@ from typing import Any
 import grpc
 
 from draftwire.errors import RequestError
-from draftwire.v1.generation_pb2 import GenerateRequest
+from draftwire.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse
-from draftwire_draft.generation.generation import Generation, ServiceContext, Write
+from draftwire_draft.generation.context import ServiceContext
+from draftwire_draft.generation.generation import Generation, Write
 from draftwire_draft.generation.metrics import DraftMetrics
 from draftwire_draft.generation.record import GenerationRecord
+from draftwire_draft.text.records import Response
 from draftwire_serving.limiter import StreamLimiter
 from draftwire_serving.listener import GENERATION_SERVICE, reports_errors
 from draftwire_serving.telemetry.calls import Call, Calls
+
+
+def to_message(response: Response) -> GenerateResponse:
+    message = GenerateResponse(
+        start=response.start,
+        text=response.text,
+        reasoning=response.reasoning,
+        token_ids=response.token_ids,
+        tool_calls=response.tool_calls,
+        passes=response.passes,
+        drafted_tokens=response.drafted_tokens,
+        accepted_tokens=response.accepted_tokens,
+        accepted_text_bytes=response.accepted_text_bytes,
+        finish=response.finish,
+    )
+    for token in response.logprobs:
+        top = message.logprobs.add(
+            token_id=token.token_id, logprob=token.logprob, text=token.text
+        ).top
+        for other in token.top:
+            top.add(token_id=other.token_id, logprob=other.logprob, text=other.text)
+    return message
 
 
 class GenerationService:
@@ -24,36 +48,43 @@ class GenerationService:
         self._limiter = limiter
         self._calls = calls
         self._metrics = metrics
-        self.backing: ServiceContext | None = None  # set before the limiter opens
+        self.context: ServiceContext | None = None  # set before the limiter opens
 
     @property
     def is_ready(self) -> bool:
-        return self._limiter.is_open and bool(self.backing and self.backing.fleet.is_available)
+        return self._limiter.is_open and bool(self.context and self.context.fleet.is_available)
 
     def models(self) -> dict[str, GetModelInfoResponse]:
-        """Returns the models by the names that the OpenAI API takes, the newest first."""
+        """Returns the models that are available, by name. The default comes first."""
+        if models := self._open_context().fleet.available_models():
+            return models
+        raise RequestError(grpc.StatusCode.UNAVAILABLE, "no verifier answers", retry_after=1)
+
+    def model(self, name: str) -> GetModelInfoResponse:
+        """Returns a model by name. Raises NOT_FOUND if it is unknown, and UNAVAILABLE if it is down."""
+        self._open_context().fleet.fingerprints_named(name)
+        if info := self.models().get(name):
+            return info
+        raise RequestError(grpc.StatusCode.UNAVAILABLE, f"no verifier of {name} answers", 1)
+
+    def _open_context(self) -> ServiceContext:
         self._limiter.check_open()
-        assert self.backing
-        infos = [target.info for target in self.backing.fleet.targets.values()][::-1]
-        if not infos:
-            raise RequestError(grpc.StatusCode.UNAVAILABLE, "no verifier answers", retry_after=1)
-        if names := self.backing.config.served_model_name:
-            return {name.strip(): infos[0] for name in names.split(",")}
-        return {info.model: info for info in infos}
+        assert self.context
+        return self.context
 
     @reports_errors
     async def Generate(self, request: GenerateRequest, context: Any) -> None:
         """Handles the RPC. It is a coroutine, since grpc.aio never closes a cancelled generator."""
         with self._calls.rpc(f"{GENERATION_SERVICE}/Generate", context) as call:
-            await self.generate(request, call, context.write)
+            await self.generate(request, call, lambda response: context.write(to_message(response)))
 
     async def generate(self, request: GenerateRequest, call: Call, write: Write) -> None:
         """Runs one generation to its end, and passes each response to `write`."""
         record = GenerationRecord(call, self._metrics, request)
 
         async def run() -> None:
-            assert self.backing
-            await Generation(self.backing, request, call, record).run(write)
+            assert self.context
+            await Generation(self.context, request, call, record, write).run()
 
         try:
             await self._limiter.serve(run)

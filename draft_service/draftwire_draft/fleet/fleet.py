@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -12,9 +13,11 @@ import grpc
 
 from draftwire import transport
 from draftwire.durations import to_seconds
+from draftwire.errors import RequestError
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse
+from draftwire_draft.fleet import routing
 from draftwire_draft.fleet.discovery import Discovery, Endpoint
-from draftwire_draft.fleet.replica import Replica
+from draftwire_draft.fleet.replica import POLL_TIMEOUT, REMEMBERED_SECONDS, Replica
 from draftwire_draft.text.processor import RequestProcessor
 from draftwire_engine.errors import StartupError
 from draftwire_serving.config import DraftConfig
@@ -54,13 +57,25 @@ class Fleet:
     address that answers as something else is taken for a mistake, and fails start-up.
     """
 
-    def __init__(self, config: DraftConfig) -> None:
+    def __init__(
+        self,
+        config: DraftConfig,
+        clock: Callable[[], float],
+        remembered_seconds: float = REMEMBERED_SECONDS,
+    ) -> None:
+        """`clock` leaves out the time in which this process was too busy to hear a verifier."""
         self.replicas: list[Replica] = []
         self.targets: dict[str, RequestProcessor] = {}
         self.first_target: asyncio.Future[RequestProcessor] = asyncio.Future()
         self._discovery = Discovery(config.verifier_address)
         self._credentials = config.verifier_credentials()
         self._stall_timeout = config.stall_timeout
+        self._clock = clock
+        self._remembered_seconds = remembered_seconds
+        aliases = config.served_model_name
+        self._aliases = [name.strip() for name in aliases.split(",")] if aliases else []
+        # The names under which verifiers have reported each model, by fingerprint.
+        self._names: dict[str, set[str]] = defaultdict(set)
         self._discovered: set[ChannelKey] = set()
         self._last_seen: dict[str, float] = {}
         self._loading_target = asyncio.Lock()
@@ -76,6 +91,30 @@ class Fleet:
         infos = (replica.models.get(fingerprint) for replica in self.replicas)
         largest = max(filter(None, infos), key=lambda info: info.cache_tokens, default=None)
         return replace(target, info=largest) if target and largest else target
+
+    def names_of(self, fingerprint: str) -> list[str]:
+        """Returns the names that select a model. --served-model-name applies to every model."""
+        return self._aliases or sorted(self._names[fingerprint])
+
+    def fingerprints_named(self, name: str) -> set[str]:
+        """Returns the known models that a request's `model` selects. An empty name selects all."""
+        if not name or name in self._aliases:
+            return set(self.targets)
+        if named := {model for model in self.targets if name in self.names_of(model)}:
+            return named
+        known = {known: None for model in self.targets for known in self.names_of(model)}
+        if not known:
+            raise RequestError(grpc.StatusCode.UNAVAILABLE, "no verifier answers", retry_after=1)
+        raise RequestError(grpc.StatusCode.NOT_FOUND, f"the model is {' or '.join(known)}")
+
+    def available_models(self) -> dict[str, GetModelInfoResponse]:
+        """Returns the models that a verifier serves now, by name. A request's default comes first."""
+        models: dict[str, GetModelInfoResponse] = {}
+        for fingerprint in routing.ranked_models(self.replicas):
+            if target := self.target(fingerprint):
+                for name in self.names_of(fingerprint):
+                    models.setdefault(name, target.info)
+        return models
 
     async def check_draft(self) -> None:
         """Raises `StartupError` unless the draft model fits at least one target.
@@ -107,8 +146,9 @@ class Fleet:
 
     def _forget_old_models(self) -> None:
         for fingerprint, seen_at in list(self._last_seen.items()):
-            if time.monotonic() - seen_at > _FORGET_MODEL_SECONDS:
+            if self._clock() - seen_at > _FORGET_MODEL_SECONDS:
                 del self._last_seen[fingerprint]
+                del self._names[fingerprint]
                 del self.targets[fingerprint]
 
     async def _watch(self, key: ChannelKey, build_processor: BuildProcessor) -> None:
@@ -120,14 +160,16 @@ class Fleet:
         async with transport.async_channel(
             address, self._credentials, authority=authority
         ) as channel:
-            replica = Replica(address, channel, self._credentials)
+            replica = Replica(
+                address, channel, self._credentials, self._clock, self._remembered_seconds
+            )
             logged_state = ""
             self.replicas.append(replica)
             try:
                 while key in self._discovered or replica.streams:
                     if key in self._discovered:
                         state = await self._poll(replica, build_processor)
-                        if state != logged_state:
+                        if state and state != logged_state:
                             self._log_state(replica, state)
                             logged_state = state
                     else:
@@ -142,21 +184,29 @@ class Fleet:
         level = logging.WARNING if is_setback else logging.INFO
         logger.log(level, "The verifier at %s %s", replica.name, state)
 
-    async def _poll(self, replica: Replica, build_processor: BuildProcessor) -> str:
-        """Asks a replica for its model and load, and returns its state in words for the log."""
+    async def _poll(self, replica: Replica, build_processor: BuildProcessor) -> str | None:
+        """Asks a replica for its model and load, and returns its state in words for the log.
+
+        Returns None if the poll timed out because this process was busy, which says nothing.
+        """
+        asked_at = self._clock()
         try:
             info = await replica.ask()
             if to_seconds(info.progress.step_age) > self._stall_timeout:
                 problem = "its engine is stalled"
             elif await self._ensure_target(replica, info, build_processor):
                 replica.saw(info)
-                self._last_seen[info.fingerprint] = time.monotonic()
+                self._last_seen[info.fingerprint] = self._clock()
+                self._names[info.fingerprint].add(info.model)
                 if not self.first_target.done():
                     self.first_target.set_result(self.targets[info.fingerprint])
                 return "is up."
             else:
                 return "serves more than one model."
         except grpc.aio.AioRpcError as error:
+            timed_out = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            if timed_out and self._clock() - asked_at < POLL_TIMEOUT / 2:
+                return None
             problem = f"{error.code().name}, {error.details()}"
             if error.code() not in _TRANSIENT_CODES:
                 self._fail_start_up(f"{replica.name} did not answer as a verifier: {problem}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -13,11 +14,11 @@ from draftwire.v1 import verifier_pb2 as pb
 from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
 
 # GetModelInfo is answered even during a pass, so a slow answer means trouble.
-_POLL_TIMEOUT = 3.0
+POLL_TIMEOUT = 3.0
 # A tokenizer's files can have tens of megabytes.
 _TOKENIZER_TIMEOUT = 60.0
 # A model counts as present for several polls after it was last seen.
-_REMEMBERED_SECONDS = 8.0
+REMEMBERED_SECONDS = 8.0
 
 
 class Replica:
@@ -27,7 +28,14 @@ class Replica:
     a while after it was seen, and a failure only makes the address the last choice.
     """
 
-    def __init__(self, name: str, channel: grpc.aio.Channel, credentials: Credentials) -> None:
+    def __init__(
+        self,
+        name: str,
+        channel: grpc.aio.Channel,
+        credentials: Credentials,
+        clock: Callable[[], float] = time.monotonic,
+        remembered_seconds: float = REMEMBERED_SECONDS,
+    ) -> None:
         self.name = name
         self.channel = channel
         self.credentials = credentials
@@ -36,6 +44,13 @@ class Replica:
         self.streams = 0
         # Whether something has failed since its last answer.
         self.suspect = False
+        # Whether two calls may reach different verifiers. gRPC itself balances the forms of address
+        # that it resolves, and `ask` finds out about a proxy.
+        self.is_balanced = "," in name or "://" in name
+        # When it last refused VerifyBatch, if it ever has.
+        self.refused_batch_at: float | None = None
+        self._clock = clock
+        self._remembered_seconds = remembered_seconds
         self._foreign_streams = 0
         # Each model's last description and its time, by fingerprint.
         self._seen: dict[str, tuple[pb.GetModelInfoResponse, float]] = {}
@@ -48,21 +63,25 @@ class Replica:
     @property
     def models(self) -> dict[str, pb.GetModelInfoResponse]:
         """The models that it has reported lately, by fingerprint."""
-        oldest = time.monotonic() - _REMEMBERED_SECONDS
+        oldest = self._clock() - self._remembered_seconds
         return {fingerprint: info for fingerprint, (info, at) in self._seen.items() if at > oldest}
 
     def saw(self, info: pb.GetModelInfoResponse) -> None:
         """Records a healthy answer to a poll."""
         self._seen = {fingerprint: self._seen[fingerprint] for fingerprint in self.models}
-        self._seen[info.fingerprint] = info, time.monotonic()
+        self._seen[info.fingerprint] = info, self._clock()
         self._foreign_streams = max(0, info.open_streams - self.streams)
         self.suspect = False
 
     async def ask(self) -> pb.GetModelInfoResponse:
         """Calls `GetModelInfo`."""
-        info: pb.GetModelInfoResponse = await self.stub.GetModelInfo(
-            pb.GetModelInfoRequest(), timeout=_POLL_TIMEOUT, metadata=self.credentials.metadata()
+        call = self.stub.GetModelInfo(
+            pb.GetModelInfoRequest(), timeout=POLL_TIMEOUT, metadata=self.credentials.metadata()
         )
+        info: pb.GetModelInfoResponse = await call
+        # A verifier sends no headers, so any that come are an HTTP/2 proxy's.
+        if await call.initial_metadata():
+            self.is_balanced = True
         return info
 
     async def tokenizer_files(self, fingerprint: str) -> dict[str, bytes] | None:

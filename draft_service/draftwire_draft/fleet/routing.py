@@ -34,8 +34,19 @@ def conversation_key(request: GenerateRequest, prompt: Sequence[int]) -> str:
     return digest.hexdigest()[:16]
 
 
-def newest_model(replicas: Sequence[Replica], avoided: Collection[str] = ()) -> str | None:
-    """Returns the fingerprint of the model for a new request, or None if no replica has answered.
+def newest_model(
+    replicas: Sequence[Replica], avoided: Collection[str] = (), among: Collection[str] | None = None
+) -> str | None:
+    """Returns the fingerprint of the model for a new request, or None if no replica has one.
+
+    `among` limits the choice to the models that the request's name selects.
+    """
+    ranked = ranked_models(replicas, avoided)
+    return next((model for model in ranked if among is None or model in among), None)
+
+
+def ranked_models(replicas: Sequence[Replica], avoided: Collection[str] = ()) -> list[str]:
+    """Returns the fingerprints of the replicas' models, the newest first.
 
     The newest model is the one whose oldest replica is youngest. So every draft service comes to the
     same answer, and one old replica's restart does not change it. A model is passed over if it is
@@ -55,16 +66,15 @@ def newest_model(replicas: Sequence[Replica], avoided: Collection[str] = ()) -> 
     def preference(model: str) -> tuple[bool, bool, bool, int]:
         return model not in avoided, model in healthy, model in with_room, min(ready_times[model])
 
-    return max(ready_times, key=preference, default=None)
+    return sorted(ready_times, key=preference, reverse=True)
 
 
-def untried(
-    replicas: Sequence[Replica], fingerprint: str | None, tried: Collection[Replica]
+def has_untried(
+    replicas: Sequence[Replica], fingerprints: Collection[str], tried: Collection[Replica]
 ) -> bool:
-    """Returns whether a healthy replica has not been tried. A fingerprint of None means any model."""
+    """Returns whether a healthy replica with one of these models has not been tried."""
     return any(
-        (fingerprint in replica.models if fingerprint else replica.models)
-        and not (replica.suspect or replica in tried)
+        not (replica.suspect or replica in tried or replica.models.keys().isdisjoint(fingerprints))
         for replica in replicas
     )
 

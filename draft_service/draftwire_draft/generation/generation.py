@@ -3,275 +3,287 @@
 from __future__ import annotations
 
 import asyncio
+import enum
 import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
 
 import grpc
-from opentelemetry.trace import Span
 
-from draftwire import tracing
-from draftwire.durations import to_duration
 from draftwire.errors import InvalidFieldError, RequestError
 from draftwire.recovery import Recovery
-from draftwire.v1.generation_pb2 import GenerateRequest, GenerateResponse, GenerationStart
-from draftwire.v1.verifier_pb2 import Verdict, VerifyStart
+from draftwire.v1.generation_pb2 import GenerateRequest, GenerationStart
 from draftwire_draft.fleet import routing
-from draftwire_draft.fleet.fleet import Fleet
 from draftwire_draft.fleet.replica import Replica
-from draftwire_draft.generation.draft_session import Drafting, Speculation
+from draftwire_draft.generation.attempt import Attempt, PreparedRequest
+from draftwire_draft.generation.context import ServiceContext
+from draftwire_draft.generation.interruptions import Cause, Interruption
 from draftwire_draft.generation.record import GenerationRecord
-from draftwire_draft.generation.verify_call import Cause, InterruptedStreamError, VerifyCall
-from draftwire_draft.text.processor import RequestProcessor
-from draftwire_draft.text.transcript import Transcript
-from draftwire_serving.config import DraftConfig
-from draftwire_serving.listener import VERIFIER_SERVICE
+from draftwire_draft.text.records import Response
 from draftwire_serving.telemetry.calls import Call
-from draftwire_speculation.proposers.hints import Guidance
+from draftwire_speculation.proposer import ProposalContext
 
 logger = logging.getLogger(__name__)
 
-NEW_REQUEST_PATIENCE = 3.0  # seconds; its client has lost nothing, and may know a better place
-_HEARTBEATS_IN_A_STALL = 4
-_MISSES_OF_A_MODEL = 4  # behind a proxy, before a new request settles for another model
+# Behind a proxy, a new request misses its model this often before it settles for another.
+_MISSES_OF_A_MODEL = 4
+# The delay that a refused client is asked to wait before it tries again.
 _RETRY_SECONDS = 1.0
+_NO_VERIFIER = Interruption(Cause.BROKEN, "no verifier answers", grpc.StatusCode.UNAVAILABLE)
 
-Write = Callable[[GenerateResponse], Awaitable[None]]
-
-
-@dataclass(frozen=True)
-class ServiceContext:
-    """What all generations share."""
-
-    config: DraftConfig
-    fleet: Fleet
-    router: routing.Router
-    drafting: Drafting
-    text_thread: ThreadPoolExecutor  # its own, so that replies never queue behind long prompts
+Write = Callable[[Response], Awaitable[None]]
 
 
-@dataclass(frozen=True)
-class _Prepared:
-    target: RequestProcessor
-    start: VerifyStart  # its output ids grow with the reply, so it always resumes from there
-    transcript: Transcript
-    guidance: Guidance
-    key: str
+class State(enum.Enum):
+    """Where a generation is. An error, or its client's cancellation, ends it in any state.
 
+    PREPARING -> STARTING -> STREAMING -> FINISHED
+       ^   |         |           |
+       |   v         v           v
+       +--------- RECOVERING ----+
+    """
 
-def _cache_needed(start: VerifyStart) -> int:
-    return len(start.prompt_token_ids) + max(
-        start.stopping.max_tokens - 1, len(start.output_token_ids)
-    )
+    PREPARING = enum.auto()  # choosing a model, and tokenizing the request for it
+    STARTING = enum.auto()  # waiting for a verifier to take it
+    STREAMING = enum.auto()  # passing the verifier's tokens to the client
+    RECOVERING = enum.auto()  # it has no verifier, and decides whether to try again
+    FINISHED = enum.auto()
 
 
 class Generation:
+    """Runs one request. Each state has a method, which returns the next state."""
+
     def __init__(
         self,
-        backing: ServiceContext,
+        context: ServiceContext,
         request: GenerateRequest,
         call: Call,
         record: GenerationRecord,
+        write: Write,
     ) -> None:
-        self._backing, self._request, self._call, self._record = backing, request, call, record
-        self._fleet, self._recovery = backing.fleet, Recovery()
-        self._prepared: _Prepared | None = None
-        self._announced = False  # the client has `start`, so the model can no longer change
-        self._tried: set[Replica] = set()
-        self._misses: Counter[str] = Counter()
+        self.state = State.PREPARING
+        self._context = context
+        self._fleet = context.fleet
+        self._request = request
+        self._call = call
+        self._record = record
+        self._write = write
+        self._prepared: PreparedRequest | None = None
+        self._attempt: Attempt | None = None
+        # Once the client has `start`, the model can no longer change.
+        self._is_announced = False
+        self._recovery = Recovery(context.clock)
+        self._tried: set[Replica] = set()  # since the last token
+        self._misses: Counter[str] = Counter()  # refusals, by the model's fingerprint
         self._setbacks = 0
 
-    async def run(self, write: Write) -> None:
+    async def run(self) -> None:
+        self._check_speculation()
+        steps = {
+            State.PREPARING: self._prepare,
+            State.STARTING: self._start,
+            State.STREAMING: self._stream,
+            State.RECOVERING: self._recover,
+        }
+        try:
+            while self.state != State.FINISHED:
+                self.state = await steps[self.state]()
+        finally:
+            await self._close_attempt()
+
+    async def _prepare(self) -> State:
+        avoided = [model for model, misses in self._misses.items() if misses >= _MISSES_OF_A_MODEL]
+        fingerprint = self._fixed_model or routing.newest_model(
+            self._fleet.replicas, avoided, self._eligible_models()
+        )
+        if fingerprint is None:
+            return State.RECOVERING
+        if self._prepared is None or self._prepared.start.model_fingerprint != fingerprint:
+            self._prepared = await self._tokenize(fingerprint)
+        if self._prepared.transcript.is_complete:
+            # It was resumed after its stop string, so it needs no verifier.
+            await self._announce(self._prepared)
+            await self._respond(self._prepared)
+            return State.FINISHED
+        return State.STARTING
+
+    async def _start(self) -> State:
+        prepared = self._prepared
+        assert prepared
+        start = prepared.start
+        key = prepared.conversation_key
+        output_length = max(start.stopping.max_tokens - 1, len(prepared.transcript.output_ids))
+        cache_needed = len(start.prompt_token_ids) + output_length
+        replica = self._context.router.choose(
+            self._fleet.replicas, start.model_fingerprint, key, self._tried, cache_needed
+        )
+        if replica is None:
+            return State.RECOVERING
+        self._attempt = Attempt(self._context, prepared, replica, self._record)
+        # A proxy hashes this. It changes after a setback, or the proxy would choose as before.
+        affinity = f"{key}-{self._setbacks}" if self._setbacks else key
+        await self._attempt.start(self._call, affinity)
+        if not self._attempt.was_accepted:
+            return State.RECOVERING
+        self._context.router.settle(key, replica)
+        await self._announce(prepared)
+        return State.STREAMING
+
+    async def _stream(self) -> State:
+        """Writes a response in each turn. All that was committed is written before a failure counts."""
+        prepared = self._prepared
+        attempt = self._attempt
+        assert prepared
+        assert attempt
+        transcript = prepared.transcript
+        while True:
+            if transcript.is_complete:
+                # A slow client's last write must not keep the generation in its verifier's load.
+                await self._close_attempt()
+                await self._respond(prepared)
+                return State.FINISHED
+            if transcript.undelivered_tokens:
+                self._recovery.progressed()
+                self._tried.clear()
+                await self._respond(prepared)
+            elif attempt.has_ended:
+                return State.RECOVERING
+            await attempt.wait()
+
+    async def _recover(self) -> State:
+        attempt = await self._close_attempt()
+        if attempt is None:
+            interruption = _NO_VERIFIER
+            self._recovery.failed()
+        else:
+            interruption = self._interruption_of(attempt)
+            if interruption.cause in (Cause.SLOW_CLIENT, Cause.NO_BATCH_RPC):
+                return State.PREPARING
+            self._note_setback(attempt, interruption)
+        self._raise_unless_retryable(interruption)
+        await asyncio.sleep(self._recovery.backoff())
+        return State.PREPARING
+
+    def _check_speculation(self) -> None:
         request = self._request
-        if (
-            request.speculation.max_draft_tokens > 0 or request.prediction
-        ) and not self._backing.drafting.drafter:
+        needs_drafter = request.speculation.max_draft_tokens > 0 or request.prediction
+        if needs_drafter and self._context.drafter.drafter is None:
             field = "prediction" if request.prediction else "speculation.max_draft_tokens"
             raise InvalidFieldError(field, "this service has no draft model or lookup")
-        while True:
-            try:
-                return await self._attempt(await self._prepare(), write)
-            except InterruptedStreamError as interruption:
-                if interruption.cause != Cause.SLOW_CLIENT:
-                    self._check_hope(interruption)
-                    await asyncio.sleep(self._recovery.backoff())
 
     @property
     def _fixed_model(self) -> str:
-        if self._announced and self._prepared:
+        """The fingerprint of the only model that may continue the reply, if there is one yet."""
+        if self._is_announced and self._prepared:
             return self._prepared.start.model_fingerprint
         return self._request.resume.model_fingerprint
 
-    async def _prepare(self) -> _Prepared:
-        avoided = [own for own, misses in self._misses.items() if misses >= _MISSES_OF_A_MODEL]
-        fingerprint = self._fixed_model or routing.newest_model(self._fleet.replicas, avoided)
-        if fingerprint is None:
-            raise self._no_verifier()
-        if self._prepared and self._prepared.start.model_fingerprint == fingerprint:
-            return self._prepared
-        if (target := self._fleet.target(fingerprint)) is None:
+    def _eligible_models(self) -> set[str]:
+        if fingerprint := self._fixed_model:
+            return {fingerprint}
+        return self._fleet.fingerprints_named(self._request.model)
+
+    async def _tokenize(self, fingerprint: str) -> PreparedRequest:
+        request = self._request
+        target = self._fleet.target(fingerprint)
+        if target is None or fingerprint not in self._fleet.fingerprints_named(request.model):
             raise RequestError(
                 grpc.StatusCode.FAILED_PRECONDITION,
                 "resume.model_fingerprint: no verifier of this service has that model",
             )
         began = time.monotonic()
-        prepared = await asyncio.to_thread(target.prepare, self._request)
-        start, grammar = prepared.start, None
+        processed = await asyncio.to_thread(target.prepare, request)
+        start = processed.start
+        grammar = None
         if start.grammar:
-            field = "structure" if self._request.HasField("structure") else "chat.tools"
+            field = "structure" if request.HasField("structure") else "chat.tools"
             grammar = await target.grammars.compile(field, start.grammar)
-        interval = self._backing.config.stall_timeout / _HEARTBEATS_IN_A_STALL
-        start.heartbeat_interval.CopyFrom(to_duration(interval))
         self._record.prepared(began, target.info, start)
-        key = routing.conversation_key(self._request, start.prompt_token_ids)
-        self._prepared = _Prepared(
-            target, start, prepared.transcript, Guidance(grammar, prepared.prediction), key
+        context = ProposalContext(
+            target.info.vocabulary_size, start.cache_salt, grammar, processed.prediction
         )
-        return self._prepared
+        key = routing.conversation_key(request, start.prompt_token_ids)
+        return PreparedRequest(target, start, processed.transcript, context, key)
 
-    def _no_verifier(self) -> InterruptedStreamError:
-        self._recovery.failed()
-        return InterruptedStreamError(
-            Cause.BROKEN, "no verifier answers", grpc.StatusCode.UNAVAILABLE
-        )
-
-    async def _attempt(self, prepared: _Prepared, write: Write) -> None:
-        if prepared.transcript.stopped:  # resumed after its stop string
-            await self._announce(prepared, write)
-            await write(self._record.noted(prepared.transcript.respond(Verdict())))
+    async def _announce(self, prepared: PreparedRequest) -> None:
+        """Writes the first response, unless an earlier attempt has."""
+        if self._is_announced:
             return
-        fingerprint = prepared.start.model_fingerprint
-        replica = self._backing.router.choose(
-            self._fleet.replicas,
-            fingerprint,
-            prepared.key,
-            self._tried,
-            _cache_needed(prepared.start),
-        )
-        if replica is None:
-            raise self._no_verifier()
-        span = tracing.start_client_span(
-            self._call.tracer, f"{VERIFIER_SERVICE}/Verify", self._call.context
-        )
-        span.set_attributes(tracing.server_attributes(replica.name))
-        link = self._connect(prepared, replica, span)
-        code = grpc.StatusCode.CANCELLED
-        replica.streams += 1
-        try:
-            async with link.opened(prepared.start):
-                self._backing.router.settle(prepared.key, replica)
-                await self._announce(prepared, write)
-                if await self._relay(prepared, link, write):
-                    await link.let_finish()
-                    code = grpc.StatusCode.OK
-        except RequestError as error:
-            code = error.code
-            if link.accepted or not self._announced or code != grpc.StatusCode.INVALID_ARGUMENT:
-                raise
-            # Another verifier took this request, so this one differs, as in the size of its cache.
-            refusal = InterruptedStreamError(Cause.BUSY, error.for_logs, code)
-            self._note(refusal, replica, fingerprint, accepted=False)
-            raise refusal from None
-        except InterruptedStreamError as interruption:
-            code = interruption.code
-            self._note(interruption, replica, fingerprint, link.accepted)
-            raise
-        finally:
-            replica.streams -= 1
-            link.close()
-            tracing.end_client_span(span, code)
-
-    def _connect(self, prepared: _Prepared, replica: Replica, span: Span) -> VerifyCall:
-        target, call = prepared.target, self._call
-        # A proxy hashes this too. It changes after a setback, or the proxy would choose as before.
-        affinity = f"{prepared.key}-{self._setbacks}" if self._setbacks else prepared.key
-        metadata = (
-            *tracing.carried(span, call.request_id, call.context),
-            *replica.credentials.metadata(),
-            (routing.AFFINITY_HEADER, affinity),
-        )
-        verifier = replica.models.get(target.info.fingerprint, target.info)
-        speculation = Speculation(
-            self._backing.drafting,
-            self._record,
-            prepared.start,
-            verifier,
-            not target.mismatch,
-            prepared.guidance,
-        )
-        stream = replica.stub.Verify(timeout=call.time_left, metadata=metadata)
-        can_move = partial(
-            routing.untried, self._fleet.replicas, target.info.fingerprint, [replica]
-        )
-        return VerifyCall(stream, speculation, self._backing.config.stall_timeout, can_move)
-
-    async def _announce(self, prepared: _Prepared, write: Write) -> None:
-        if self._announced:
-            return
-        self._announced, start = True, prepared.start
+        self._is_announced = True
+        start = prepared.start
         opening = GenerationStart(
             seed=start.sampling.seed,
             prompt_token_ids=start.prompt_token_ids,
             sampling=start.sampling,
+            model=self._request.model or self._fleet.names_of(start.model_fingerprint)[0],
             model_fingerprint=start.model_fingerprint,
             request_id=self._call.request_id,
         )
-        await write(GenerateResponse(start=opening))
+        await self._write(Response(start=opening))
 
-    async def _relay(self, prepared: _Prepared, link: VerifyCall, write: Write) -> bool:
-        """Returns whether the verifier ended it too: a stop string is known only here."""
-        loop, respond = asyncio.get_running_loop(), prepared.transcript.respond
-        while True:
-            verdict = await link.next_verdict()
-            response = await loop.run_in_executor(self._backing.text_thread, respond, verdict)
-            prepared.start.output_token_ids.extend(response.token_ids)
-            self._recovery.progressed()
-            self._tried.clear()
-            await write(self._record.noted(response))
-            if response.HasField("finish"):
-                return bool(verdict.finish_reason)
+    async def _respond(self, prepared: PreparedRequest) -> None:
+        response = prepared.transcript.respond()
+        self._record.responded(response)
+        await self._write(response)
 
-    def _note(
-        self, interruption: InterruptedStreamError, replica: Replica, model: str, accepted: bool
-    ) -> None:
-        cause = interruption.cause
-        if cause == Cause.SLOW_CLIENT:
-            return
+    async def _close_attempt(self) -> Attempt | None:
+        attempt = self._attempt
+        self._attempt = None
+        if attempt:
+            await attempt.close()
+        return attempt
+
+    def _interruption_of(self, attempt: Attempt) -> Interruption:
+        """Returns why an attempt ended, or raises its error if no other attempt would do better."""
+        failure = attempt.failure
+        assert failure
+        if isinstance(failure, Interruption):
+            return failure
+        is_invalid = (
+            isinstance(failure, RequestError) and failure.code == grpc.StatusCode.INVALID_ARGUMENT
+        )
+        if is_invalid and self._is_announced and not attempt.was_accepted:
+            # Another verifier took this request, so this one differs, as in the size of its cache.
+            return Interruption(
+                Cause.BUSY, "it refuses the request", grpc.StatusCode.INVALID_ARGUMENT
+            )
+        raise failure
+
+    def _note_setback(self, attempt: Attempt, interruption: Interruption) -> None:
+        assert self._prepared
         if self._call.is_overdue:
             raise RequestError(grpc.StatusCode.DEADLINE_EXCEEDED, "the deadline has passed")
-        self._recovery.failed(was_taken=accepted, warned=cause == Cause.HANDED_OVER)
-        self._tried.add(replica)
+        cause = interruption.cause
+        self._recovery.failed(was_taken=attempt.was_accepted, warned=cause == Cause.HANDED_OVER)
+        self._tried.add(attempt.replica)
         self._setbacks += 1
         if cause in (Cause.BUSY, Cause.OTHER_MODEL):
-            self._misses[model] += 1
+            self._misses[self._prepared.start.model_fingerprint] += 1
         else:
-            replica.suspect = True
-        if accepted and not self._recovery.is_harmful:
-            logger.warning("Failing over from %s: %s", replica.name, interruption)
+            attempt.replica.suspect = True
+        if attempt.was_accepted and not self._recovery.is_harmful:
+            logger.warning("Failing over from %s: %s", attempt.replica.name, interruption.message)
             self._record.failed_over(cause)
 
-    def _check_hope(self, interruption: InterruptedStreamError) -> None:
+    def _raise_unless_retryable(self, interruption: Interruption) -> None:
         """Raises unless another attempt is worth making."""
         if self._recovery.is_harmful:
             raise RequestError(
                 grpc.StatusCode.ABORTED,
                 f"the request lost two verifiers with no token between, so it may be the cause "
-                f"({interruption})",
+                f"({interruption.message})",
             )
-        if routing.untried(self._fleet.replicas, self._fixed_model, self._tried):
+        if routing.has_untried(self._fleet.replicas, self._eligible_models(), self._tried):
             return
-        if interruption.cause == Cause.BUSY and not self._announced:
-            raise RequestError(interruption.code, str(interruption), _RETRY_SECONDS)
-        patience = self._backing.config.failover_timeout
-        if not self._announced:
-            patience = min(patience, NEW_REQUEST_PATIENCE)
+        if interruption.cause == Cause.BUSY and not self._is_announced:
+            raise RequestError(interruption.code, interruption.message, _RETRY_SECONDS)
+        patience = self._context.config.failover_timeout
+        if not self._is_announced:
+            patience = min(patience, self._context.limits.new_request_patience)
         if self._recovery.seconds > patience:
             raise RequestError(
                 grpc.StatusCode.UNAVAILABLE,
-                f"no verifier took the request for {patience:g} s ({interruption})",
+                f"no verifier took the request for {patience:g} s ({interruption.message})",
                 _RETRY_SECONDS,
             )

@@ -6,31 +6,37 @@ import time
 
 import grpc
 
-from draftwire.v1.generation_pb2 import GenerateRequest, GenerateResponse, GenerationFinish
+from draftwire.v1.generation_pb2 import GenerateRequest, GenerationFinish
 from draftwire.v1.options_pb2 import FINISH_REASON_STOP
-from draftwire.v1.verifier_pb2 import GetModelInfoResponse, Verdict, VerifyStart
+from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart
 from draftwire_draft.generation.metrics import DraftMetrics
+from draftwire_draft.text.records import Commit, Response
 from draftwire_serving.telemetry.calls import Call
 from draftwire_serving.telemetry.spans import Rounds
 
 _SAMPLING_ATTRIBUTES = ("temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty")
-
-
-def finish_name(finish: GenerationFinish) -> str:
-    return "stop" if finish.reason == FINISH_REASON_STOP else "length"
+_INPUT = {"type": "input"}
+_OUTPUT = {"type": "output"}
 
 
 class GenerationRecord:
+    """Records a generation's events. `drafted` and `verified` need be called only if `is_traced`."""
+
     def __init__(self, call: Call, metrics: DraftMetrics, request: GenerateRequest) -> None:
-        self._call, self._metrics = call, metrics
+        self.is_traced = call.timeline.is_recording
+        self._call = call
+        self._metrics = metrics
         self._labels = {
             "gen_ai.operation.name": "chat" if request.HasField("chat") else "text_completion",
             "gen_ai.provider.name": "draftwire",
         }
         self._rounds = Rounds(call.timeline, "draft")
-        self._drafting_seconds = self._drafted_at = 0.0
-        self._first_token: float | None = None
-        self._later_tokens = self._failovers = 0
+        # The drafting since the last verdict, and when it ended.
+        self._drafting_seconds = 0.0
+        self._drafted_at = 0.0
+        self._first_token_at: float | None = None
+        self._later_tokens = 0
+        self._failovers = 0
         self._fallback = ""
 
     def prepared(self, began: float, model: GetModelInfoResponse, start: VerifyStart) -> None:
@@ -46,16 +52,16 @@ class GenerationRecord:
         span.set_attribute("draftwire.model_fingerprint", model.fingerprint)
 
     def drafted(self, seconds: float) -> None:
-        """A round can have several windows, when the draft works ahead."""
+        """Records a window. A round can have several, when the drafter works ahead."""
         self._drafting_seconds += seconds
         self._drafted_at = time.monotonic()
 
-    def verdict_came(self, verdict: Verdict) -> None:
-        seconds, self._drafting_seconds = self._drafting_seconds, 0.0
-        if seconds or verdict.verified_nodes:
-            self._metrics.draft_time.record(seconds)
-            end, accepted = self._drafted_at, len(verdict.accepted_token_ids)
-            self._rounds.add(end - seconds, end, verdict.verified_nodes, accepted)
+    def verified(self, commit: Commit) -> None:
+        """Records the verdict that ends a round."""
+        if self._drafting_seconds or commit.num_verified:
+            began = self._drafted_at - self._drafting_seconds
+            self._rounds.add(began, self._drafted_at, commit.num_verified, commit.num_accepted)
+        self._drafting_seconds = 0.0
 
     def fell_back(self, reason: str) -> None:
         if reason != self._fallback:
@@ -68,34 +74,37 @@ class GenerationRecord:
         self._metrics.failovers.add(1, {"cause": str(cause)})
         self._call.span.add_event("failover", {"draftwire.cause": str(cause)})
 
-    def noted(self, response: GenerateResponse) -> GenerateResponse:
+    def responded(self, response: Response) -> None:
         """Counts a response, and completes its `finish`."""
-        metrics, now = self._metrics, time.monotonic()
-        metrics.tokens.add(len(response.token_ids), {"type": "output"})
-        if self._first_token is not None:
+        self._metrics.tokens.add(len(response.token_ids), _OUTPUT)
+        if self._first_token_at is not None:
             self._later_tokens += len(response.token_ids)
         elif response.token_ids:
-            self._first_token = now
-            metrics.first_token.record(now - self._call.began, self._labels)
-        if response.HasField("finish"):
-            finish = response.finish
-            finish.failovers, finish.fallback = self._failovers, self._fallback
-            metrics.tokens.add(finish.prompt_tokens, {"type": "input"})
-            if self._first_token is not None and self._later_tokens:
-                metrics.per_token.record(
-                    (now - self._first_token) / self._later_tokens, self._labels
-                )
-            self._call.span.set_attributes(
-                {
-                    "gen_ai.response.finish_reasons": [finish_name(finish)],
-                    "gen_ai.usage.output_tokens": finish.output_tokens,
-                    "gen_ai.usage.cache_read.input_tokens": finish.cached_tokens,
-                    "draftwire.target_passes": finish.target_passes,
-                    "draftwire.proposed": finish.drafted_tokens,
-                    "draftwire.accepted": finish.accepted_tokens,
-                }
-            )
-        return response
+            self._first_token_at = time.monotonic()
+            self._metrics.first_token.record(self._first_token_at - self._call.began, self._labels)
+            # The first pass commits one token, so any others came from passes that were merged in.
+            self._later_tokens = len(response.token_ids) - 1
+        if response.finish is not None:
+            self._finished(response.finish)
+
+    def _finished(self, finish: GenerationFinish) -> None:
+        finish.failovers = self._failovers
+        finish.fallback = self._fallback
+        self._metrics.tokens.add(finish.prompt_tokens, _INPUT)
+        if self._first_token_at is not None and self._later_tokens:
+            seconds = time.monotonic() - self._first_token_at
+            self._metrics.per_token.record(seconds / self._later_tokens, self._labels)
+        reason = "stop" if finish.reason == FINISH_REASON_STOP else "length"
+        self._call.span.set_attributes(
+            {
+                "gen_ai.response.finish_reasons": [reason],
+                "gen_ai.usage.output_tokens": finish.output_tokens,
+                "gen_ai.usage.cache_read.input_tokens": finish.cached_tokens,
+                "draftwire.target_passes": finish.target_passes,
+                "draftwire.proposed": finish.drafted_tokens,
+                "draftwire.accepted": finish.accepted_tokens,
+            }
+        )
 
     def close(self, code: grpc.StatusCode) -> None:
         self._rounds.flush()

@@ -20,6 +20,7 @@ from draftwire_draft.text.chat.reasoning import THINK_CLOSE, THINK_OPEN, Thinkin
 from draftwire_draft.text.chat.structure import grammar_for
 from draftwire_draft.text.chat.template import ChatSettings
 from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, Tools
+from draftwire_draft.text.detokenizer import TokenTexts
 from draftwire_draft.text.prompts import PromptEncoder
 from draftwire_draft.text.transcript import ReplyParsers, Transcript
 from draftwire_engine.errors import StartupError
@@ -64,6 +65,7 @@ class RequestProcessor:
     grammars: GrammarPool
     # Why the draft model cannot guess for this target, or None if it can.
     mismatch: str | None
+    token_texts: TokenTexts
 
     @classmethod
     def build(
@@ -93,6 +95,7 @@ class RequestProcessor:
                 )
             ),
             draft.mismatch_with(tokenizer.get_vocab()) if draft else None,
+            TokenTexts(tokenizer.backend_tokenizer),
         )
 
     def prepare(self, request: GenerateRequest) -> ProcessedRequest:
@@ -112,7 +115,7 @@ class RequestProcessor:
         start.grammar, parsers = self._grammar_and_parsers(request, start)
         options.check_start(start, self.info, prompt_field, "resume.output_token_ids")
         transcript = Transcript(
-            self.tokenizer, self.info, start, request.resume.text_bytes, parsers
+            self.token_texts, self.info, start, request.resume.text_bytes, parsers
         )
         # The transcript matches stop strings, since the verifier sees no text.
         start.stopping.ClearField("stop_strings")

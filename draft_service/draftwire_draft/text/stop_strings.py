@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
 
 class StopMatcher:
-    """Finds stop strings in a stream of text, and holds back what could be the start of one."""
+    """Finds stop strings in a stream of text, and holds back what could be the start of one.
+
+    The work is linear in the text: a position that cannot start a stop string is never tried again.
+    """
 
     def __init__(self, stop_strings: Sequence[str]) -> None:
-        self._stop_strings = stop_strings
+        self._stop_strings = tuple(sorted(stop_strings))
+        self._first_characters = {stop[0] for stop in stop_strings}
         self._held = ""
         self.matched: str | None = None
 
     def push(self, text: str, may_stop: bool = True) -> str:
         """Returns the text that is now safe to show. On a match, that is all that comes before it."""
+        if not self._held and self._first_characters.isdisjoint(text):
+            return text
         searched = len(self._held)
         text = self._held + text
-        match = self._first_match(text, searched) if may_stop else None
-        if match:
-            start, self.matched = match
+        new_ends = range(searched + 1, len(text) + 1)
+        if may_stop and any(text.endswith(self._stop_strings, 0, end) for end in new_ends):
+            start, self.matched = self._first_match(text, searched)
             self._held = ""
             return text[:start]
-        safe = min((partial_match(text, stop) for stop in self._stop_strings), default=len(text))
+        safe = 0
+        while safe < len(text) and not self._could_grow(text[safe:]):
+            safe += 1
         self._held = text[safe:]
         return text[:safe]
 
@@ -32,7 +41,12 @@ class StopMatcher:
         self._held = ""
         return held
 
-    def _first_match(self, text: str, searched: int) -> tuple[int, str] | None:
+    def _could_grow(self, text: str) -> bool:
+        """Returns whether a longer stop string starts with `text`. It would sort directly after it."""
+        index = bisect_right(self._stop_strings, text)
+        return index < len(self._stop_strings) and self._stop_strings[index].startswith(text)
+
+    def _first_match(self, text: str, searched: int) -> tuple[int, str]:
         """Returns the earliest, then shortest, match that ends past the first `searched` characters."""
         matches = []
         for stop in self._stop_strings:
@@ -40,7 +54,7 @@ class StopMatcher:
             if start >= 0:
                 matches.append((start, stop))
         # Of two strings that match at one place, the shorter is a prefix and so sorts first.
-        return min(matches, default=None)
+        return min(matches)
 
 
 def partial_match(text: str, stop: str) -> int:

@@ -1,27 +1,21 @@
-"""Turns a generation's verdicts into the responses that its client sees."""
+"""Turns a generation's committed tokens into the responses that its client sees."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tokenizers import Tokenizer
-
+from draftwire.durations import to_duration
 from draftwire.errors import InvalidFieldError
 from draftwire.messages import join_calls
-from draftwire.v1 import options_pb2
-from draftwire.v1.generation_pb2 import GenerateResponse, GenerationFinish
-from draftwire.v1.verifier_pb2 import GetModelInfoResponse, Verdict, VerifyStart
+from draftwire.v1.generation_pb2 import GenerationFinish
+from draftwire.v1.options_pb2 import FINISH_REASON_STOP, FinishReason
+from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart
 from draftwire_draft.text.chat.calls import CallParser
 from draftwire_draft.text.chat.reasoning import ReasoningSplitter, Thinking
-from draftwire_draft.text.detokenizer import Detokenizer
+from draftwire_draft.text.detokenizer import Detokenizer, TokenTexts
+from draftwire_draft.text.records import Commit, Logprob, Response, Scores
 from draftwire_draft.text.stop_strings import StopMatcher
-
-
-def committed_ids(verdict: Verdict) -> list[int]:
-    """Returns the tokens that a pass committed: the accepted guesses, then the target's next token."""
-    correction = [verdict.correction_token_id] if verdict.HasField("correction_token_id") else []
-    return [*verdict.accepted_token_ids, *correction]
 
 
 @dataclass(frozen=True)
@@ -35,100 +29,167 @@ class ReplyParsers:
     bytes_of: Callable[[int], bytes] = lambda token_id: b""
 
 
+@dataclass(slots=True)
+class _Usage:
+    """The running totals of a `GenerationFinish`."""
+
+    prompt_tokens: int
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    target_passes: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    verify_seconds: float = 0.0
+    wait_seconds: float = 0.0
+
+
 class Transcript:
     """Turns one generation's tokens into text, reasoning, tool calls, logprobs and usage.
 
+    `add` takes each pass's tokens, and `respond` returns all that is new as one response. How the
+    passes are grouped into responses makes no difference to the reply.
+
     Each token passes through the detokenizer, the reasoning splitter, the stop strings and the call
     parser, in that order. A stop string never cuts a call. When one matches, the rest of the
-    verdict is dropped from the ids, the logprobs and the usage too.
+    pass is dropped from the ids, the logprobs and the usage too.
 
     For a resumed generation it replays the output so far, of which `text_bytes` were delivered.
     """
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        token_texts: TokenTexts,
         model: GetModelInfoResponse,
         start: VerifyStart,
         text_bytes: int = 0,
         parsers: ReplyParsers | None = None,
     ) -> None:
+        self.output_ids: list[int] = []  # those that have been read, resumed ones included
+        self.is_complete = False  # the next response is the last
+        self.undelivered_tokens = 0
         self._parsers = parsers or ReplyParsers()
-        self._detokenizer = Detokenizer(tokenizer)
+        self._detokenizer = Detokenizer(token_texts)
         self._splitter = ReasoningSplitter(self._parsers.thinking)
         self._matcher = StopMatcher(list(start.stopping.stop_strings))
+        self._has_stop_strings = bool(start.stopping.stop_strings)
         self._silent_ids = {*model.eos_token_ids, *start.stopping.stop_token_ids}
         self._min_tokens = start.stopping.min_tokens
-        self._usage = GenerationFinish(prompt_tokens=len(start.prompt_token_ids))
-        self._undelivered = self._replay(start.output_token_ids, text_bytes)
+        self._usage = _Usage(len(start.prompt_token_ids))
+        self._finish_reason = 0
+        self._unread: list[Commit] = []
+        # The next response, and the pieces of its two strings.
+        self._response = Response()
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._replay(start.output_token_ids, text_bytes)
 
     @property
     def stopped(self) -> bool:
         """Whether a stop string has matched."""
         return self._matcher.matched is not None
 
-    def respond(self, verdict: Verdict) -> GenerateResponse:
-        """Returns the client's response for one verdict. The last one carries `finish`."""
-        response = GenerateResponse(text=self._undelivered, drafted_tokens=verdict.verified_nodes)
-        self._undelivered = ""
-        for index, token_id in enumerate(committed_ids(verdict)):
-            if self.stopped:
-                break
-            response.text += self._push(token_id, response)
-            response.token_ids.append(token_id)
-            if index < len(verdict.accepted_token_ids):
-                response.accepted_tokens += 1
-                response.accepted_text_bytes = len(response.text.encode())
-        self._add_logprobs(verdict, response)
-        self._count_pass(verdict, response)
-        if self.stopped or verdict.finish_reason:
-            self._finish(verdict, response)
-        calls = join_calls(response.tool_calls)
-        response.ClearField("tool_calls")
-        response.tool_calls.extend(calls)
+    def add(self, commit: Commit) -> None:
+        """Takes a pass's tokens. They are read at once only if they could complete a stop string."""
+        self.undelivered_tokens += len(commit.token_ids)
+        if self._has_stop_strings:
+            self._read(commit)
+        else:
+            self._unread.append(commit)
+        if commit.finish_reason:
+            self._finish_reason = commit.finish_reason
+            self.is_complete = True
+
+    def respond(self) -> Response:
+        """Returns what has been added since the last response. The last one carries `finish`."""
+        for commit in self._unread:
+            self._read(commit)
+        self._unread.clear()
+        self.undelivered_tokens = 0
+        if self.is_complete:
+            self._text.append(self._flush())
+            self._response.finish = self._finish()
+        return self._take_response()
+
+    def _take_response(self) -> Response:
+        response = self._response
+        response.text = "".join(self._text)
+        response.reasoning = "".join(self._reasoning)
+        if response.tool_calls:
+            response.tool_calls = join_calls(response.tool_calls)
+        self._response = Response()
+        self._text.clear()
+        self._reasoning.clear()
         return response
 
-    def _replay(self, token_ids: Iterable[int], text_bytes: int) -> str:
-        """Reads a resumed generation's output, and returns its text after the first `text_bytes`."""
-        pieces = []
-        for token_id in token_ids:
-            if self.stopped:
-                raise InvalidFieldError("resume.output_token_ids", "goes on after a stop string")
-            pieces.append(self._push(token_id, GenerateResponse()))
-        text = "".join(pieces).encode()
+    def _replay(self, token_ids: Sequence[int], text_bytes: int) -> None:
+        """Reads a resumed generation's output, and keeps only its text after the first `text_bytes`."""
+        if self._read_tokens(token_ids) < len(token_ids):
+            raise InvalidFieldError("resume.output_token_ids", "goes on after a stop string")
+        text = "".join(self._text).encode()
         # A reply that had finished has also delivered what was held back.
         if text_bytes > len(text):
-            text += self._flush(GenerateResponse()).encode()
+            text += self._flush().encode()
         if not 0 <= text_bytes <= len(text):
             raise InvalidFieldError(
                 "resume.text_bytes", f"the resumed ids have {len(text)} bytes of text"
             )
+        self._take_response()
         try:
-            return text[text_bytes:].decode()
+            self._text.append(text[text_bytes:].decode())
         except UnicodeDecodeError:
             raise InvalidFieldError("resume.text_bytes", "falls inside a character") from None
 
-    def _push(self, token_id: int, response: GenerateResponse) -> str:
-        """Reads one token. Adds its reasoning and calls to `response`, and returns its text."""
-        usage = self._usage
-        usage.output_tokens += 1
+    def _read(self, commit: Commit) -> None:
+        """Adds one pass to the next response."""
+        response = self._response
+        num_accepted = 0
+        if commit.num_accepted:
+            num_accepted = self._read_tokens(commit.token_ids[: commit.num_accepted])
+            if not response.passes:
+                response.accepted_text_bytes = len("".join(self._text).encode())
+        num_tokens = num_accepted + self._read_tokens(commit.token_ids[commit.num_accepted :])
+        if commit.logprobs:
+            response.logprobs += map(self._spell, commit.logprobs[:num_tokens])
+        if num_tokens:
+            response.passes += 1
+            response.drafted_tokens += commit.num_verified
+            response.accepted_tokens += num_accepted
+            self._count_pass(commit, num_accepted)
+
+    def _read_tokens(self, token_ids: Iterable[int]) -> int:
+        """Reads tokens until a stop string has matched, and returns how many it read."""
+        count = 0
+        for token_id in token_ids:
+            if self.stopped:
+                break
+            count += 1
+            self.output_ids.append(token_id)
+            self._response.token_ids.append(token_id)
+            self._text.append(self._push(token_id))
+        if self.stopped:
+            self.is_complete = True
+        return count
+
+    def _push(self, token_id: int) -> str:
+        """Reads one token. Keeps its reasoning and calls, and returns its text."""
         was_thinking = self._splitter.state == Thinking.YES
         reasoning, text = self._splitter.push(self._detokenize(token_id))
-        response.reasoning += reasoning
         if was_thinking or self._splitter.state == Thinking.YES:
-            usage.reasoning_tokens = usage.output_tokens
+            self._usage.reasoning_tokens = len(self.output_ids)
+        if reasoning:
+            self._reasoning.append(reasoning)
 
-        may_stop = usage.output_tokens > self._min_tokens
+        may_stop = len(self.output_ids) > self._min_tokens
         calls = self._parsers.calls
         if not calls:
-            return self._matcher.push(text, may_stop)
+            return self._matcher.push(text, may_stop) if self._has_stop_strings else text
         # A call may begin inside a token, so the characters go through one at a time.
         shown = ""
         for character in text:
             if self.stopped:
                 break
             safe = self._matcher.push(character, may_stop and not calls.in_call)
-            shown += self._extract_calls(safe, response)
+            shown += self._extract_calls(safe)
         return shown
 
     def _detokenize(self, token_id: int) -> str:
@@ -138,15 +199,14 @@ class Transcript:
             return self._detokenizer.flush() + self._parsers.markers[token_id]
         return self._detokenizer.push(token_id)
 
-    def _extract_calls(self, text: str, response: GenerateResponse) -> str:
-        """Moves the calls in `text` to `response`, and returns the rest."""
+    def _extract_calls(self, text: str) -> str:
+        """Moves the calls in `text` to the next response, and returns the rest."""
         if calls := self._parsers.calls:
             text, pieces = calls.push(text)
-            response.tool_calls.extend(pieces)
-            self._usage.tool_calls = calls.count
+            self._response.tool_calls += pieces
         return text
 
-    def _flush(self, response: GenerateResponse) -> str:
+    def _flush(self) -> str:
         """Returns the text that each stage held back, now that nothing more will come."""
         text = ""
         if not self.stopped:
@@ -155,39 +215,47 @@ class Transcript:
                 self._splitter.push(self._detokenizer.flush()),
                 self._splitter.flush(),
             ):
-                response.reasoning += reasoning
+                self._reasoning.append(reasoning)
                 text += answer
-        text = self._extract_calls(text, response)
+        text = self._extract_calls(text)
         if self._parsers.calls:
             text += self._parsers.calls.flush()
         return text
 
-    def _add_logprobs(self, verdict: Verdict, response: GenerateResponse) -> None:
-        response.logprobs.extend(verdict.logprobs[: len(response.token_ids)])
-        for logprob in response.logprobs:
-            logprob.text = self._parsers.bytes_of(logprob.token_id)
-            for top in logprob.top:
-                top.text = self._parsers.bytes_of(top.token_id)
+    def _spell(self, scores: Scores) -> Logprob:
+        bytes_of = self._parsers.bytes_of
+        (token_id, logprob), *alternatives = scores
+        top = [Logprob(other, value, bytes_of(other)) for other, value in alternatives]
+        return Logprob(token_id, logprob, bytes_of(token_id), top)
 
-    def _count_pass(self, verdict: Verdict, response: GenerateResponse) -> None:
+    def _count_pass(self, commit: Commit, num_accepted: int) -> None:
         """Adds a pass to the usage. The first is the prefill, so its time is not counted."""
         usage = self._usage
-        if not usage.target_passes:
-            usage.cached_tokens = verdict.cached_tokens
+        if usage.target_passes:
+            usage.verify_seconds += commit.pass_seconds
+            usage.wait_seconds += commit.seconds_before_pass
         else:
-            for total, part in (
-                (usage.verify_time, verdict.timings.forward_pass),
-                (usage.wait_time, verdict.timings.before_pass),
-            ):
-                total.FromNanoseconds(total.ToNanoseconds() + part.ToNanoseconds())
-        if response.token_ids:
-            usage.target_passes += 1
-        usage.drafted_tokens += verdict.verified_nodes
-        usage.accepted_tokens += response.accepted_tokens
+            usage.cached_tokens = commit.cached_tokens
+        usage.target_passes += 1
+        usage.drafted_tokens += commit.num_verified
+        usage.accepted_tokens += num_accepted
 
-    def _finish(self, verdict: Verdict, response: GenerateResponse) -> None:
-        response.text += self._flush(response)
+    def _finish(self) -> GenerationFinish:
         usage = self._usage
-        usage.reason = options_pb2.FINISH_REASON_STOP if self.stopped else verdict.finish_reason
-        usage.stop_string = self._matcher.matched or ""
-        response.finish.CopyFrom(usage)
+        calls = self._parsers.calls
+        return GenerationFinish(
+            reason=FINISH_REASON_STOP
+            if self.stopped
+            else FinishReason.ValueType(self._finish_reason),
+            stop_string=self._matcher.matched,
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=usage.cached_tokens,
+            output_tokens=len(self.output_ids),
+            reasoning_tokens=usage.reasoning_tokens,
+            tool_calls=calls.count if calls else 0,
+            target_passes=usage.target_passes,
+            drafted_tokens=usage.drafted_tokens,
+            accepted_tokens=usage.accepted_tokens,
+            verify_time=to_duration(usage.verify_seconds),
+            wait_time=to_duration(usage.wait_seconds),
+        )

@@ -44,11 +44,8 @@ class Api:
 
     def model_card(self, name: str) -> dict[str, Any]:
         """Returns a model's entry in `/v1/models`. An empty name means the first model."""
-        served = self.service.models()
-        name = name or next(iter(served))
-        if name not in served:
-            raise RequestError(grpc.StatusCode.NOT_FOUND, f"the model is {' or '.join(served)}")
-        info = served[name]
+        name = name or next(iter(self.service.models()))
+        info = self.service.model(name)
         return {
             "id": name,
             "object": "model",
@@ -98,6 +95,8 @@ class CompletionEndpoint:
                 raw_body = await exchange.read_body()
                 body, requests = await asyncio.to_thread(self._parse, raw_body)
                 model = api.model_card(body.model)["id"]
+                for choice in requests:
+                    choice.model = model
                 replies = ReplyBuilder(body, requests, model, call.request_id)
                 await exchange.answer(api.service, call, body, requests, replies)
         except RequestError as error:

@@ -14,13 +14,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Send
 
-from draftwire import GenerateRequest, GenerateResponse
+from draftwire import GenerateRequest
 from draftwire.errors import InvalidFieldError, RequestError
 from draftwire.transport import MAX_MESSAGE_BYTES
 from draftwire_draft.api.http import errors
 from draftwire_draft.api.openai.replies import ReplyBuilder
 from draftwire_draft.api.openai.schema import GenerationBody
 from draftwire_draft.api.service import GenerationService
+from draftwire_draft.text.records import Response
 from draftwire_serving.tasks import in_background, run_together
 from draftwire_serving.telemetry.calls import Call
 
@@ -73,9 +74,9 @@ class Exchange:
         all_started = asyncio.Barrier(len(requests))
         opened = [asyncio.Event() for _ in requests]
 
-        async def write(index: int, response: GenerateResponse) -> None:
+        async def write(index: int, response: Response) -> None:
             chunk = replies.add(index, response)
-            if body.stream and response.HasField("start"):
+            if body.stream and response.start:
                 await all_started.wait()
                 # OpenAI's client needs the choices to open in order.
                 if index > 0:

@@ -1,4 +1,4 @@
-"""Turns `GenerateResponse` messages into OpenAI's JSON, as chunks or as one whole reply."""
+"""Turns a generation's responses into OpenAI's JSON, as chunks or as one whole reply."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from draftwire import FINISH_REASON_STOP, GenerateRequest, GenerateResponse
+from draftwire import FINISH_REASON_STOP, GenerateRequest
 from draftwire.messages import join_calls
 from draftwire.v1.generation_pb2 import GenerationFinish, ToolCall
-from draftwire.v1.options_pb2 import TokenLogprob, TopLogprob
 from draftwire_draft.api.openai.schema import ChatBody, CompletionBody
+from draftwire_draft.text.records import Logprob, Response
 
 Json = dict[str, Any]
 # JSON has no infinity, so an impossible token gets this, as it does at OpenAI.
@@ -19,15 +19,15 @@ _LOWEST_LOGPROB = -9999.0
 _FINGERPRINT_LENGTH = 16
 
 
-def _token_text(entry: TokenLogprob | TopLogprob) -> str:
+def _token_text(entry: Logprob) -> str:
     return entry.text.decode(errors="replace")
 
 
-def _logprob(entry: TokenLogprob | TopLogprob) -> float:
+def _logprob(entry: Logprob) -> float:
     return entry.logprob if entry.logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
 
 
-def _chat_logprob(entry: TokenLogprob | TopLogprob) -> Json:
+def _chat_logprob(entry: Logprob) -> Json:
     return {"token": _token_text(entry), "logprob": _logprob(entry), "bytes": list(entry.text)}
 
 
@@ -43,12 +43,24 @@ def _tool_call(call: ToolCall, with_index: bool) -> Json:
     }
 
 
-def _finish_reason(response: GenerateResponse) -> str | None:
-    if not response.HasField("finish"):
+def _finish_reason(response: Response) -> str | None:
+    if response.finish is None:
         return None
     if response.finish.reason != FINISH_REASON_STOP:
         return "length"
     return "tool_calls" if response.finish.tool_calls else "stop"
+
+
+def _joined(responses: Sequence[Response]) -> Response:
+    """Returns all the responses of one choice as one."""
+    return Response(
+        start=responses[0].start,
+        text="".join(response.text for response in responses),
+        reasoning="".join(response.reasoning for response in responses),
+        logprobs=[entry for response in responses for entry in response.logprobs],
+        tool_calls=[call for response in responses for call in response.tool_calls],
+        finish=responses[-1].finish,
+    )
 
 
 class ReplyBuilder:
@@ -81,45 +93,37 @@ class ReplyBuilder:
         }
         # Each of these has an entry for each choice.
         self._usage = [GenerationFinish() for _ in requests]
-        self._merged = [GenerateResponse() for _ in requests]
+        self._responses: list[list[Response]] = [[] for _ in requests]
         self._text_offsets: Counter[int] = Counter()
 
-    def add(self, index: int, response: GenerateResponse) -> Json | None:
+    def add(self, index: int, response: Response) -> Json | None:
         """Takes a response of choice `index`. Returns its chunk, if there is one to stream."""
         body = self._body
         usage = self._usage[index]
-        if response.HasField("start"):
+        if response.start:
             usage.prompt_tokens = len(response.start.prompt_token_ids)
             fingerprint = response.start.model_fingerprint
             self._envelope["system_fingerprint"] = fingerprint[:_FINGERPRINT_LENGTH]
             if isinstance(body, CompletionBody) and body.echo:
                 response.text = self._requests[index].text
         usage.output_tokens += len(response.token_ids)
-        usage.MergeFrom(response.finish)
+        if response.finish:
+            usage.MergeFrom(response.finish)
         if body.stream:
             return self._chunk(index, response)
-        self._merge(index, response)
+        self._responses[index].append(response)
         return None
 
     def finish(self) -> Json:
         """Returns the whole reply, or a stream's last chunk, which has only the usage."""
-        merged = [] if self._body.stream else self._merged
+        merged = [] if self._body.stream else map(_joined, self._responses)
         choices = [self._choice(index, response) for index, response in enumerate(merged)]
         return self._envelope | {"choices": choices, "usage": self._total_usage()}
 
-    def _merge(self, index: int, response: GenerateResponse) -> None:
-        merged = self._merged[index]
-        # MergeFrom appends to repeated fields, but replaces strings.
-        text = merged.text + response.text
-        reasoning = merged.reasoning + response.reasoning
-        merged.MergeFrom(response)
-        merged.text = text
-        merged.reasoning = reasoning
-
-    def _chunk(self, index: int, response: GenerateResponse) -> Json | None:
-        opens_chat = self._is_chat and response.HasField("start")
+    def _chunk(self, index: int, response: Response) -> Json | None:
+        opens_chat = self._is_chat and response.start
         content = response.text or response.reasoning or response.tool_calls or response.logprobs
-        if not (opens_chat or content or response.HasField("finish")):
+        if not (opens_chat or content or response.finish):
             return None
         chunk: Json = {**self._envelope, "choices": [self._choice(index, response)]}
         if self._body.stream_options.continuous_usage_stats:
@@ -128,7 +132,7 @@ class ReplyBuilder:
             chunk["usage"] = None
         return chunk
 
-    def _choice(self, index: int, response: GenerateResponse) -> Json:
+    def _choice(self, index: int, response: Response) -> Json:
         choice: Json = {"index": index, "logprobs": None, "finish_reason": _finish_reason(response)}
         if self._requests[index].sampling.HasField("top_logprobs"):
             choice["logprobs"] = self._logprobs(index, response.logprobs)
@@ -137,8 +141,8 @@ class ReplyBuilder:
         key = "delta" if self._body.stream else "message"
         return choice | {key: self._message(response)}
 
-    def _message(self, response: GenerateResponse) -> Json:
-        message: Json = {"role": "assistant", "content": ""} if response.HasField("start") else {}
+    def _message(self, response: Response) -> Json:
+        message: Json = {"role": "assistant", "content": ""} if response.start else {}
         if response.text:
             message["content"] = response.text
         if response.reasoning:
@@ -150,7 +154,7 @@ class ReplyBuilder:
             message["content"] = response.text or None
         return message
 
-    def _logprobs(self, index: int, entries: Sequence[TokenLogprob]) -> Json:
+    def _logprobs(self, index: int, entries: Sequence[Logprob]) -> Json:
         """Returns logprobs in the chat API's shape, or in the completions API's."""
         if self._is_chat:
             content = [
