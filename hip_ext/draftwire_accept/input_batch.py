@@ -205,7 +205,7 @@ class InputBatch:
 
     def _rows(self, seqs: Ints, trees: PackedTrees, first_rows: Ints) -> NDArray[Any]:
         owners = np.arange(len(seqs)).repeat(trees.sizes + 1)
-        rows = np.full(len(owners) * len(records.ROW), -1, np.int32).view(records.ROW)
+        rows = np.full(len(owners) * records.ROW.itemsize, -1, np.int8).view(records.ROW)
         rows["request"] = owners
         rows["position"] = self.lengths[seqs][owners]
         if len(trees.token_ids):

@@ -17,7 +17,8 @@ NO_INTS: Ints = np.zeros(0, np.int64)
 
 def starts_of(sizes: Ints) -> Ints:
     """Returns where each list begins."""
-    return sizes.cumsum() - sizes
+    starts: Ints = sizes.cumsum() - sizes
+    return starts
 
 
 def spread(sizes: Ints) -> tuple[Ints, Ints]:

@@ -71,27 +71,56 @@ class AdjustedRow {
     }
   };
 
-  Search search_level(const Search& search, int level) const {
-    Weight histogram[kBins] = {}, total = 0, above = search.above;
+  struct Weighed {
+    uint32_t key;
+    Weight weight;
+  };
+
+  // Returns the lowest key that the filter starting at `first_level` keeps, of those from `floor` up.
+  // It is the search of rule.h, but each level reads only the tokens that the one before has left.
+  uint32_t filtered(int first_level, uint32_t floor) const {
+    static thread_local std::vector<Weighed> memory;
+    memory.resize(vocabulary_);
+    Weighed* tokens = memory.data();
+    int count = 0;
+    Weight total = 0;
     for (int token = 0; token < vocabulary_; ++token) {
       const uint32_t key = order_key(logits_[token]);
-      if (still_searched(search, level, key))
-        histogram[key >> shift_of(level) & 255] += weight_of(request_, level, logits_[token], peak_.score);
+      if (key < floor) continue;
+      const Weight weight = weight_of(request_, first_level, logits_[token], peak_.score);
+      tokens[count] = {key, weight};
+      count += weight > 0;
+      total += weight;
     }
-    for (Weight weight : histogram) total += weight;
-    const Weight allowance = allowance_at(request_, search, level, total);
-    uint32_t bin = kBins - 1;
-    while (bin > 0 && above + histogram[bin] < allowance) above += histogram[bin--];
-    return narrowed(search, level, bin, above, allowance);
+    const Weight allowance = allowance_at(request_, Search{}, first_level, total);
+    Weight above = 0;
+    for (int level = 0; level < kFilterLevels && count > 1; ++level) {
+      const auto bin_of = [level](const Weighed& token) { return token.key >> shift_of(level) & 255; };
+      Weight histogram[kBins] = {};
+      uint32_t bin = 0;
+      for (int i = 0; i < count; ++i) {
+        histogram[bin_of(tokens[i])] += tokens[i].weight;
+        bin = std::max(bin, bin_of(tokens[i]));
+      }
+      while (bin > 0 && above + histogram[bin] < allowance) above += histogram[bin--];
+      int kept = 0;
+      for (int i = 0; i < count; ++i) {
+        const Weighed token = tokens[i];
+        tokens[kept] = token;
+        kept += bin_of(token) == bin;
+      }
+      count = kept;
+    }
+    return count ? tokens[0].key : floor;
   }
 
   template <class Keeper>
   void sample(Keeper& keeper) const {
-    Search search{};
-    for (int level = 0; level < kLevels; ++level)
-      if (uses_level(request_, level)) search = search_level(search, level);
+    uint32_t floor = 0;
+    for (int level = 0; level < kLevels; level += kFilterLevels)
+      if (uses_level(request_, level)) floor = filtered(level, floor);
     for (int quad = 0; quad * 4 < vocabulary_; ++quad)
-      sample_quad(request_, row_.position, quad, logits_ + quad * 4, peak_.score, search.floor, keeper);
+      sample_quad(request_, row_.position, quad, logits_ + quad * 4, peak_.score, floor, keeper);
   }
 
   const int vocabulary_;
