@@ -1,5 +1,6 @@
 """Whole models on the GPU path: Triton attention, replayed passes, and the extension."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -90,7 +91,9 @@ def test_a_fast_path_that_fails_its_check_is_turned_off_loudly_or_is_fatal(
     from draftwire_engine.gpu import metadata
 
     if broken == "attention":  # every node sees its siblings
-        monkeypatch.setattr(metadata, "tree_spans", lambda parents: [(0, 1)] * len(parents))
+        monkeypatch.setattr(
+            metadata, "tree_spans", lambda parents: np.tile((0, 1), (len(parents), 1))
+        )
         folder = zoo.model()
     else:  # its model code reads the positions on the host
         folder = zoo.model(

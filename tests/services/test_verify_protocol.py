@@ -8,7 +8,7 @@ import pytest
 from draftwire import transport
 from draftwire.durations import to_duration
 from draftwire.v1.verifier_pb2 import GetModelInfoRequest, VerifyRequest, Window
-from draftwire_draft.text.transcript import committed_ids
+from draftwire_serving.wire import committed_ids
 from draftwire_verifier.loading import load_target
 from tests.support.bench import start_message, wrong
 from tests.support.services import verifier_config

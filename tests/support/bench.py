@@ -1,17 +1,43 @@
 """The verifier's engine stepped by hand, with scripted drafters and no sockets."""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from draftwire import build_request
 from draftwire.errors import RequestError
-from draftwire.v1.verifier_pb2 import VerifyStart
-from draftwire_draft.text.transcript import committed_ids
-from draftwire_speculation.tree import Tree
+from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart, Window
+from draftwire_serving import wire
 from draftwire_verifier.api.admission import admit
-from draftwire_verifier.core.sequence import Hint
-from draftwire_verifier.server import build_engine
+from draftwire_verifier.api.generation import error_for
+from draftwire_verifier.api.window_checks import as_batch, check_shape, check_windows
+from draftwire_verifier.core.records import NewRequest
+from draftwire_verifier.loading import build_engine, load_target
 from tests.support.services import verifier_config
 from tests.support.tiny import VOCABULARY
+
+
+@dataclass(frozen=True)
+class Tree:
+    token_ids: Sequence[int] = ()
+    parents: Sequence[int] = ()
+    confidences: Sequence[float] = ()
+
+    def at(self, position):
+        return Window(position=position, **vars(self))
+
+
+def checked(window, request_id, committed_length, info=None):
+    """Returns a window as the engine takes it, or raises what the service would."""
+    info = info or GetModelInfoResponse(vocabulary_size=1000, max_wait={"seconds": 20})
+    batch = as_batch(window, request_id)
+    check_shape(batch)
+    windows, errors = check_windows(
+        batch, [request_id], [committed_length], info, bool(window.confidences)
+    )
+    if errors:
+        raise errors[0]
+    return windows
 
 
 def chain(token_ids):
@@ -60,21 +86,18 @@ def start_message(prompt, output=(), **options):
 
 @dataclass
 class Run:
+    request: NewRequest
     drafter: object = None
-    request: object = None
     verdicts: list = field(default_factory=list)
     error: RequestError | None = None
 
-    def deliver(self, message):
-        if isinstance(message, RequestError):
-            self.error = message
-        else:
-            self.verdicts.append(message)
-            self.request.verdicts_written += 1
+    @property
+    def length(self):
+        return len(self.request.token_ids) + len(self.output)
 
     @property
     def output(self):
-        return [token for verdict in self.verdicts for token in committed_ids(verdict)]
+        return [token for verdict in self.verdicts for token in wire.committed_ids(verdict)]
 
     @property
     def accepted(self):
@@ -87,28 +110,42 @@ class Run:
 
 class Bench:
     def __init__(self, target, **settings):
-        self.target, self.engine = build_engine(verifier_config(target, **settings))
+        config = verifier_config(target, **settings)
+        self.target = load_target(config)
+        self.engine = build_engine(config, self.target, self._deliver)
         self.scheduler = self.engine.scheduler
         self.runs = []
+        self._request_ids = itertools.count(1)
 
     def submit(self, prompt, drafter=None, **options):
-        run = Run(drafter)
-        run.request = admit(start_message(prompt, **options), self.target, run.deliver)
-        self.engine.add(run.request)
-        self.runs.append(run)
-        return run
+        start = start_message(prompt, **options)
+        request = admit(next(self._request_ids), start, self.target.info, self.target.banned_ids)
+        self.engine.add(request)
+        self.runs.append(Run(request, drafter))
+        return self.runs[-1]
+
+    def offer(self, run, window):
+        windows = checked(window, run.request.request_id, run.length, self.target.info)
+        self.engine.offer_windows(windows)
+
+    def _deliver(self, output):
+        runs = {run.request.request_id: run for run in self.runs}
+        if verdicts := output.verdicts:
+            outlook = output.cost_model.outlook(1)
+            for row, request_id in enumerate(verdicts.request_ids):
+                runs[request_id].verdicts.append(wire.verdict_message(verdicts, row, outlook))
+        for failure in output.failures:
+            runs[failure.request_id].error = error_for(failure)
 
     def step(self):
+        """Returns whether a pass ran."""
         self.runs = [run for run in self.runs if not run.done]
         for run in self.runs:
             if run.drafter:
-                self.engine.offer(
-                    run.request, Hint(len(run.request.token_ids), run.drafter(run.output))
-                )
-        ran = self.engine.step()
-        self.scheduler.allocator.check_integrity(
-            request.table for request in self.scheduler.running
-        )
+                self.offer(run, run.drafter(run.output).at(run.length))
+        ran = self.engine.step() == 0
+        self.engine.flush()
+        self.scheduler.tables.check_integrity()
         return ran
 
     def finish(self):

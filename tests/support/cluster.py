@@ -13,9 +13,8 @@ from draftwire import AsyncClient, Reply
 from draftwire_cli.evaluate.sides import scrape
 from draftwire_cli.pair import free_address
 from draftwire_draft import server as draft_server
-from draftwire_verifier import server as verifier_server
 from tests.support.passes import delay_passes
-from tests.support.services import draft_config, eventually, verifier_config
+from tests.support.services import draft_config, eventually, running_verifier, verifier_config
 
 
 @dataclass
@@ -36,7 +35,7 @@ class Node:
 
     @property
     def busy(self):
-        return bool(self.engine.scheduler.running)
+        return len(self.engine.scheduler.running) > 0
 
 
 class Cluster(AsyncExitStack):
@@ -44,15 +43,15 @@ class Cluster(AsyncExitStack):
         super().__init__()
         self._target = target
 
-    async def _node(self, server, config):
+    async def _node(self, start, config):
         stack = await self.enter_async_context(AsyncExitStack())
-        running = await stack.enter_async_context(server.running(config))
+        running = await stack.enter_async_context(start(config))
         return Node(running, config, self.enter_context(Proxy(running.address)), stack)
 
     async def verifier(self, target=None, pass_seconds=0.005, **settings):
         """Its passes are slow enough for a fault to land in the middle of a reply."""
         node = await self._node(
-            verifier_server, verifier_config(target or self._target, **settings)
+            running_verifier, verifier_config(target or self._target, **settings)
         )
         delay_passes(node.engine.runner, pass_seconds)
         return node
@@ -60,7 +59,7 @@ class Cluster(AsyncExitStack):
     async def draft(self, *verifiers, model=None, metrics=False, **settings):
         settings.setdefault("verifier_address", ",".join(v.network.address for v in verifiers))
         config = draft_config(model, metrics_listen=free_address() if metrics else None, **settings)
-        node = await self._node(draft_server, config)
+        node = await self._node(draft_server.running, config)
         await eventually(lambda: sum(bool(r.models) for r in node.fleet.replicas) >= len(verifiers))
         return node
 

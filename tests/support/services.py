@@ -14,6 +14,8 @@ from draftwire_cli.flags import fields_of
 from draftwire_draft import server as draft_server
 from draftwire_serving.config import DraftConfig, VerifierConfig
 from draftwire_verifier import server as verifier_server
+from draftwire_verifier.core.engine import Engine
+from draftwire_verifier.process.launch import start_engine_thread
 
 ANY_PORT = "127.0.0.1:0"
 
@@ -37,9 +39,22 @@ def draft_config(draft, **settings):
     return DraftConfig(**defaults | fields_of(DraftConfig, settings))
 
 
+@dataclass(frozen=True)
+class LocalVerifier(verifier_server.RunningVerifier):
+    engine: Engine
+
+
+@asynccontextmanager
+async def running_verifier(config, telemetry=None):
+    """A verifier whose engine runs on a thread, so that tests can look into it."""
+    launched = start_engine_thread(config)
+    async with verifier_server.running(config, launched, telemetry) as verifier:
+        yield LocalVerifier(**vars(verifier), engine=launched.local())
+
+
 @dataclass
 class Services:
-    verifier: verifier_server.RunningVerifier
+    verifier: LocalVerifier
     draft: draft_server.RunningDraft
     client: AsyncClient
     verifier_stub: Any
@@ -49,9 +64,7 @@ class Services:
 async def serve(target, draft=None, telemetry=None, **settings):
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        verifier = await enter(
-            verifier_server.running(verifier_config(target, **settings), telemetry)
-        )
+        verifier = await enter(running_verifier(verifier_config(target, **settings), telemetry))
         drafting = await enter(
             draft_server.running(
                 draft_config(draft, verifier_address=verifier.address, **settings), telemetry

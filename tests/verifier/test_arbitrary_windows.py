@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from draftwire.errors import InvalidFieldError
 from draftwire.v1.verifier_pb2 import Window
-from draftwire_verifier.api.admission import check_window
 from tests.support.bench import Bench
 from tests.support.tiny import PROMPT, VOCABULARY
 
@@ -65,12 +64,9 @@ def test_no_sequence_of_windows_changes_the_output_or_leaks_a_block(tight, seque
     try:
         for _ in range(12):
             for run in data.draw(st.lists(st.sampled_from(runs), max_size=3)):
-                committed = len(run.request.token_ids)
-                window = data.draw(windows(sequence, committed))
+                window = data.draw(windows(sequence, run.length))
                 try:
-                    tight.engine.offer(
-                        run.request, check_window(window, committed, tight.target.info)
-                    )
+                    tight.offer(run, window)
                 except InvalidFieldError as error:
                     refusals.add(str(error).partition(".")[0])
             tight.step()
@@ -78,4 +74,6 @@ def test_no_sequence_of_windows_changes_the_output_or_leaks_a_block(tight, seque
         tight.finish()
     assert refusals <= {"window"}
     assert all(PROMPT + run.output == sequence for run in runs)
-    assert tight.scheduler.allocator.available == tight.scheduler.allocator.block_count
+    assert (
+        tight.scheduler.tables.allocator.available == tight.scheduler.tables.allocator.block_count
+    )

@@ -7,8 +7,7 @@ import torch
 
 from draftwire import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from draftwire_engine.cpu import library
-from draftwire_speculation.tree import Tree
-from tests.support.bench import Bench, chain, right_for, second_siblings
+from tests.support.bench import Bench, Tree, chain, right_for, second_siblings
 from tests.support.oracle import Oracle
 from tests.support.passes import observe_passes
 from tests.support.tiny import EOS, PROMPT, TOKENS, VOCABULARY

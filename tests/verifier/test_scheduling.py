@@ -1,13 +1,13 @@
 import random
 
 import pytest
+from draftwire_speculation.tree import Tree
+from draftwire_verifier.core.sequence import Hint, Request
 
 from draftwire_accept import SamplingParams
 from draftwire_engine.cache.blocks import BlockAllocator
-from draftwire_speculation.tree import Tree
 from draftwire_verifier.core.cost_model import PassCosts, denoise
 from draftwire_verifier.core.scheduler import Scheduler
-from draftwire_verifier.core.sequence import Hint, Request
 from tests.support.bench import chain
 from tests.support.simulation import pass_seconds
 

@@ -1,9 +1,9 @@
+from draftwire_speculation.tree import Tree, worthwhile
 from hypothesis import given
 from hypothesis import strategies as st
 
 from draftwire.errors import InvalidFieldError
 from draftwire.v1.verifier_pb2 import Window
-from draftwire_speculation.tree import Tree, worthwhile
 
 TOKENS = st.lists(st.integers(0, 2), max_size=5)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 from opentelemetry.metrics import Meter
@@ -79,14 +78,14 @@ class Dispatcher:
         """
         request_ids = [generation.request_id if generation else 0 for generation in generations]
         lengths = [len(generation.token_ids) if generation else 0 for generation in generations]
-        windows, errors = check_windows(batch, request_ids, lengths, self.info)
+        windows, errors = check_windows(batch, request_ids, lengths, self.info, has_probabilities)
         for generation, max_wait in zip(generations, windows.max_waits.tolist(), strict=True):
             # NaN, which changes nothing, fails the comparison.
             if generation and max_wait >= 0:
                 generation.max_wait = max_wait
         for index in errors:
             request_ids[index] = 0
-        self.engine.offer_windows(replace(windows, has_probabilities=has_probabilities))
+        self.engine.offer_windows(windows)
         return errors
 
     def dispatch(self, output: StepOutput) -> None:

@@ -56,6 +56,7 @@ def check_windows(
     request_ids: list[int],
     committed_lengths: Sequence[int],
     info: GetModelInfoResponse,
+    has_probabilities: bool = True,
 ) -> CheckedWindows:
     """Reads a batch that has passed `check_shape`. Its windows are for `request_ids`."""
     positions = to_ints(batch.positions)
@@ -98,6 +99,7 @@ def check_windows(
     else:
         guesses = Forest.unpack(sizes, token_ids, parents, confidences)
     max_waits = np.minimum(max_waits, to_seconds(info.max_wait))
-    return CheckedWindows(
-        Windows(request_ids, positions, max_waits, guesses, batch.window_id), errors
+    windows = Windows(
+        request_ids, positions, max_waits, guesses, batch.window_id, has_probabilities
     )
+    return CheckedWindows(windows, errors)
