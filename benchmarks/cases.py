@@ -15,7 +15,7 @@ from typing import Any
 
 from opentelemetry import trace
 
-from benchmarks import editing, in_process
+from benchmarks import editing, http_streams, in_process
 from benchmarks.figures import Figures, against_plain, same_ids, stream_rate
 from benchmarks.llama_cpp import SPECULATIVE_SETTINGS
 from benchmarks.otlp import OtlpReceiver
@@ -277,6 +277,16 @@ def tracing(rig: Rig) -> Figures:
     }
 
 
+def simulated(rig: Rig) -> Figures:
+    """Many streams on a simulated accelerator, over what that device alone could decode plainly."""
+    return rig.simulation.run(rig.repeats)
+
+
+def http(rig: Rig) -> Figures:
+    """256 streamed HTTP completions from a one-layer model, beside vLLM."""
+    return http_streams.compare(rig.vllm, rig.repeats)
+
+
 CASES: dict[str, Callable[[Rig], Figures]] = {
     "one-stream": one_stream,
     "checkouts": checkouts,
@@ -290,4 +300,8 @@ CASES: dict[str, Callable[[Rig], Figures]] = {
     "prediction": prediction,
     "tracing": tracing,
     "profile": in_process.profile,
+    "simulated": simulated,
+    "http": http,
 }
+# These make their own model and prompts.
+SYNTHETIC_CASES = {"simulated", "http"}

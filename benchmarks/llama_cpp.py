@@ -6,13 +6,15 @@ import os
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from benchmarks.peers import wait_until_healthy
 from benchmarks.timing import OUTPUT_TOKENS
-from draftwire_cli.evaluate.baseline import BaselineError, Server, events
+from draftwire.address import Address
+from draftwire_cli.evaluate.baseline import Server, events
 from draftwire_cli.evaluate.measure import Timing
 from draftwire_cli.pair import free_address
 
@@ -20,12 +22,6 @@ SPECULATIVE_SETTINGS = {
     "llama.cpp, window 3": ("--spec-draft-n-max", "3", "--spec-draft-p-min", "0"),
     "llama.cpp, window 7 cut at 0.4": ("--spec-draft-n-max", "7", "--spec-draft-p-min", "0.4"),
 }
-
-
-def _is_ready(server: Server) -> bool:
-    with suppress(BaselineError), server.open("/health"):
-        return True
-    return False
 
 
 def _generate(server: Server, prompt: Sequence[int]) -> Timing:
@@ -51,11 +47,11 @@ class LlamaCpp:
     @contextmanager
     def side(self, speculation: Sequence[str] = ()) -> Iterator[Callable[[Sequence[int]], Timing]]:
         """Starts the server with these extra flags, and yields a function that times a prompt."""
-        address = free_address()
+        address = Address.parse(free_address())
         server = Server(f"http://{address}")
-        host, port = address.split(":")
         command = [str(self.server), "-m", str(self.target), "-c", "4096", "-np", "1"]
-        command += ["-t", str(len(os.sched_getaffinity(0))), "--host", host, "--port", port]
+        command += ["-t", str(len(os.sched_getaffinity(0)))]
+        command += ["--host", address.host, "--port", str(address.port)]
         if speculation:
             command += ["-md", str(self.draft), "--spec-type", "draft-simple", *speculation]
         # The spin count is tuned for our services, so llama.cpp keeps its default.
@@ -64,10 +60,8 @@ class LlamaCpp:
         silent = subprocess.DEVNULL
         with subprocess.Popen(command, stdout=silent, stderr=silent, env=environment) as process:
             try:
-                while not _is_ready(server):
-                    if process.poll() is not None:
-                        raise RuntimeError(f"llama-server exited: {' '.join(command)}")
-                    time.sleep(0.2)
+                if not wait_until_healthy(process, address):
+                    raise RuntimeError(f"llama-server exited: {' '.join(command)}")
                 yield partial(_generate, server)
             finally:
                 process.terminate()

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
+from draftwire.address import Address
+
 
 def _spawn(work: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=work, args=arguments, daemon=True).start()
@@ -24,8 +26,7 @@ class Proxy:
     """Listens at `address` and forwards to `destination`, adding `round_trip` seconds of delay."""
 
     def __init__(self, destination: str, round_trip: float = 0.0) -> None:
-        host, _, port = destination.rpartition(":")
-        self._destination = (host, int(port))
+        self._destination = Address.parse(destination)
         self._delay = round_trip / 2
         self._server = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._server.getsockname()[1]}"
@@ -60,7 +61,7 @@ class Proxy:
             while True:
                 near, _ = self._server.accept()
                 try:
-                    far = socket.create_connection(self._destination)
+                    far = socket.create_connection((self._destination.host, self._destination.port))
                 except OSError:
                     near.close()
                     continue

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from benchmarks.cpu_time import with_children
 from benchmarks.llama_cpp import LlamaCpp
+from benchmarks.simulated import Simulation
 from benchmarks.timing import generate
 from draftwire import Client
 from draftwire_cli.pair import Service, free_address
@@ -29,6 +31,9 @@ class Rig:
     questions: Sequence[str]
     llama_cpp: LlamaCpp | None
     other_checkout: Path | None = None
+    vllm: Path | None = None
+    simulation: Simulation = field(default_factory=Simulation)
+    repeats: int = 2
     launcher: Sequence[str] = ()
 
     def from_checkout(self, folder: Path) -> Rig:
@@ -81,7 +86,10 @@ class Rig:
                 generate(client, prompt, max_tokens=3, max_draft_tokens=1)
 
 
-def memory_gib(service: Service, field: str) -> float:
-    """Returns a process's resident size: its peak for "VmHWM", and its present one for "VmRSS"."""
-    lines = Path(f"/proc/{service.process.pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 2**20
+def memory_gib(service: Service, kind: str) -> float:
+    """Returns the resident size of a service's processes: at peak for "VmHWM", and now for "VmRSS"."""
+    kib = 0
+    for process in with_children(service.process.pid):
+        lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+        kib += next(int(line.split()[1]) for line in lines if line.startswith(kind))
+    return kib / 2**20
