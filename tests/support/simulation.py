@@ -111,6 +111,8 @@ class Simulation:
             runner.time_pass = lambda segments: self._step_seconds(_rows(segments))
             observe_passes(runner, self._run_draft_step)
         self.drafter = Drafter(config, runner, self._offer, lambda: self._drafter_now)
+        if runner:
+            self.drafter.model.chunk_rows = 8 * rows_a_step
 
     def submit(self, prompt, **options):
         info = self.target.info

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from draftwire_accept.ragged import Floats, Ints
+from draftwire_accept.ragged import Bools, Floats, Ints
 from draftwire_draft.drafting.streams import Status, Streams
 from draftwire_speculation.pricing import PRICED_GUESSES, Outlook
 from draftwire_speculation.proposers.draft_model import DraftModelProposer
@@ -93,13 +93,20 @@ class Policy:
             uses_model = can_use_model & is_fixed
             automatic = seqs[can_use_model & ~is_fixed]
             if has_spare_rows and len(automatic):
-                uses_model[can_use_model & ~is_fixed] = self._weigh_model(automatic, outlook) or (
-                    self._probe(self._model, automatic, outlook) > 0
+                uses_model[can_use_model & ~is_fixed] = self._choose(
+                    self._model, automatic, outlook
                 )
             streams.model_waits[seqs] = self._model_wait(outlook)
         streams.uses_model[seqs] = uses_model
         can_guess = uses_model | streams.reads_text[seqs]
         streams.wants_guesses[seqs] = is_fixed | (can_guess & has_spare_rows)
+
+    def _choose(self, model: DraftModelProposer, seqs: Ints, outlook: Outlook) -> Bools | bool:
+        """Returns which automatic requests use the model: all if it pays, and else any on trial."""
+        if self._weigh_model(seqs, outlook):
+            self._streams.probe_rounds[seqs] = 0
+            return True
+        return self._probe(model, seqs, outlook) > 0
 
     def _weigh_model(self, seqs: Ints, outlook: Outlook) -> bool:
         can_overlap = not self._streams.shares_hardware[seqs[0]]
@@ -177,14 +184,18 @@ class Policy:
         """Returns how long the verifier should wait for each request's next window.
 
         Guesses from text alone are waited for if that costs little, or if the last ones promised more
-        tokens than a round trip costs.
+        tokens than a round trip costs. The requests wait together or not at all: one that waited alone
+        would miss a whole pass, whereas a late window still helps in the pass after.
         """
         streams = self._streams
         round_trip = self.round_trip.value
-        worth = np.maximum(expected_tokens, _FREE_WAIT_SHARE) * streams.pass_seconds[seqs, 0]
-        waits_for_text = streams.wants_guesses[seqs] & (round_trip <= worth)
-        text_wait = 2.0 ** math.ceil(math.log2(2 * round_trip + _SLACK_SECONDS))
-        waits = np.where(
-            streams.uses_model[seqs], streams.model_waits[seqs], waits_for_text * text_wait
+        promised = max(float(expected_tokens.mean()), _FREE_WAIT_SHARE)
+        waits_for_text = streams.wants_guesses[seqs] & (
+            round_trip <= promised * streams.pass_seconds[seqs, 0]
         )
+        text_wait = 2.0 ** math.ceil(math.log2(2 * round_trip + _SLACK_SECONDS))
+        # A late guess measures acceptance just as well, but on shared cores it would slow the pass.
+        is_unawaited_probe = (streams.probe_rounds[seqs] > 0) & ~streams.shares_hardware[seqs]
+        waits_for_model = streams.uses_model[seqs] & ~is_unawaited_probe
+        waits = np.where(waits_for_model, streams.model_waits[seqs], waits_for_text * text_wait)
         return np.where(streams.is_fixed(seqs), streams.max_waits[seqs], waits)

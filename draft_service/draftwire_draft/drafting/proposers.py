@@ -85,35 +85,35 @@ class Proposers:
     def reserve(self, model: DraftModelProposer, seqs: Ints) -> Ints:
         """Gives the committed tokens blocks in the model's cache, and returns the `seqs` that got them."""
         tables = model.tables
+        lengths = self._streams.inputs.lengths
+        is_starting = self._streams.status[seqs] == Status.STARTING
+        decoding = seqs[~is_starting]
+        wanted = -(-lengths[decoding] // BLOCK_SLOTS) + _TREE_BLOCKS - tables.num_blocks[decoding]
+        self._free_blocks(model, int(np.maximum(wanted, 0).sum()))
+
         has_room = tables.num_blocks[seqs] > 0
-        has_room[has_room] = tables.grow(
-            seqs[has_room], self._streams.inputs.lengths[seqs[has_room]]
-        )
+        has_room[has_room] = tables.grow(seqs[has_room], lengths[seqs[has_room]])
         for index in (~has_room).nonzero()[0]:
-            has_room[index] = self._make_room(model, int(seqs[index]))
+            seq = int(seqs[index])
+            self._release(model, seq)
+            # One that is starting leaves more, or it would return at once after giving way.
+            headroom = 2 * _TREE_BLOCKS + 1 if is_starting[index] else _TREE_BLOCKS
+            has_room[index] = tables.open(seq, headroom)
         return seqs[has_room]
 
-    def _make_room(self, model: DraftModelProposer, seq: int) -> bool:
-        """A decoding request takes the blocks of those that are still starting or not using the model."""
+    def _free_blocks(self, model: DraftModelProposer, count: int) -> None:
+        """Takes blocks from the requests that are still starting, or are not using the model."""
+        allocator = model.tables.allocator
+        if allocator.available >= count:
+            return
         streams = self._streams
-        tables = model.tables
-        is_starting = streams.status == Status.STARTING
-        wanted = int(streams.inputs.lengths[seq]) + _TREE_BLOCKS * BLOCK_SLOTS
-        if not is_starting[seq] and tables.reachable_slots(seq) < wanted:
-            idle = ((tables.num_blocks > 0) & (is_starting | ~streams.uses_model)).nonzero()[0]
-            # Request ids rise, so the youngest gives way first.
-            for other in idle[(-streams.request_ids[idle]).argsort()].tolist():
-                self._release(model, other)
-                if tables.reachable_slots(seq) >= wanted:
-                    break
-        if not tables.num_blocks[seq]:
-            # One that is starting leaves more, or it would return at once after giving way.
-            return tables.open(seq, 2 * _TREE_BLOCKS + 1 if is_starting[seq] else _TREE_BLOCKS)
-        one = np.array([seq])
-        if tables.grow(one, streams.inputs.lengths[one]).all():
-            return True
-        self._release(model, seq)
-        return False
+        is_idle = (streams.status == Status.STARTING) | ~streams.uses_model
+        idle = (is_idle & (model.tables.num_blocks > 0)).nonzero()[0]
+        # Request ids rise, so the youngest gives way first.
+        for seq in idle[(-streams.request_ids[idle]).argsort()].tolist():
+            self._release(model, seq)
+            if allocator.available >= count:
+                break
 
     def _release(self, model: DraftModelProposer, seq: int) -> None:
         model.tables.release(seq)
