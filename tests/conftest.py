@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -35,6 +36,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_unexpected_drafting_failure(request, caplog):
+    """The output is right without a drafter, so its failure would otherwise go unseen."""
+    yield
+    if not request.node.get_closest_marker("drafting_fails"):
+        logged = [r.getMessage() for r in caplog.get_records("call") if r.levelno >= logging.ERROR]
+        assert not [message for message in logged if message.startswith("Drafting failed")]
 
 
 @pytest.fixture(scope="session")

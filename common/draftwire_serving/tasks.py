@@ -20,7 +20,10 @@ def from_any_thread(function: Callable[[T], object]) -> Callable[[T], object]:
 async def in_background(
     *jobs: Coroutine[Any, Any, None],
 ) -> AsyncIterator[list[asyncio.Task[None]]]:
-    """Runs the jobs as tasks. When the block ends, it cancels them and waits for them."""
+    """Runs the jobs as tasks. When the block ends, it cancels them and waits for them.
+
+    If a job has failed, its error is raised then, unless the block has raised one of its own.
+    """
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
         yield tasks
@@ -28,6 +31,9 @@ async def in_background(
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+    for task in tasks:
+        if not task.cancelled():
+            task.result()
 
 
 async def run_together(

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import math
-import numpy as np
 from collections.abc import Sequence
+from dataclasses import asdict
+
+import numpy as np
+
 from draftwire.durations import to_duration, to_seconds
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire.v1.options_pb2 import FinishReason, TopLogprob
-from draftwire_accept import TokenLogprobs
+from draftwire.v1.verifier_pb2 import GetModelInfoResponse, Runtime, VerifyStart
+from draftwire_accept import SamplingParams, TokenLogprobs
 from draftwire_accept.ragged import Floats, Ints
+from draftwire_engine.runner import RuntimeInfo
 from draftwire_speculation.pricing import Outlook
 from draftwire_speculation.windows import Verdicts, Windows
-from dataclasses import asdict
-
-from draftwire.v1.verifier_pb2 import GetModelInfoResponse, Runtime, VerifyStart
-from draftwire_accept import SamplingParams
-from draftwire_engine.runner import RuntimeInfo
 
 
 def sampling_params_for(
@@ -89,12 +89,13 @@ def write_windows(message: pb.WindowBatch, windows: Windows) -> None:
 
 def window_message(windows: Windows) -> pb.Window:
     """Returns a batch of one window as `Verify` takes it."""
+    max_wait = float(windows.max_waits[0])
     return pb.Window(
         position=int(windows.positions[0]),
         token_ids=windows.guesses.token_ids.tolist(),
         parents=windows.guesses.parents.tolist(),
         confidences=windows.guesses.p_given_parent.tolist(),
-        max_wait=to_duration(float(windows.max_waits[0])),
+        max_wait=None if math.isnan(max_wait) else to_duration(max_wait),
         id=windows.window_id,
     )
 
@@ -213,7 +214,9 @@ def verdict_as_batch(verdict: pb.Verdict, generation_id: int) -> pb.VerdictBatch
         cached_tokens=[verdict.cached_tokens],
         preemptions=[verdict.preemptions],
         window_ids=[verdict.window_id],
-        window_ages=[to_seconds(timings.window_age) if timings.HasField("window_age") else math.nan],
+        window_ages=[
+            to_seconds(timings.window_age) if timings.HasField("window_age") else math.nan
+        ],
         seconds_before_pass=[to_seconds(timings.before_pass)],
         pass_seconds=to_seconds(timings.forward_pass),
         logprob_widths=[len(logprobs) // len(token_ids)] if logprobs else [],

@@ -11,6 +11,7 @@ import pytest
 from draftwire import transport
 from tests.chat.templates import CLOCK, WEATHER
 from tests.services.test_access import issue
+from tests.support.cluster import watch_generations
 from tests.support.passes import passes_held
 from tests.support.services import eventually
 from tests.support.tiny import PROMPT
@@ -190,7 +191,9 @@ async def test_a_whole_tool_loop_plain_and_streamed(api, says, services, tokeniz
     monkeypatch.setattr(
         services.verifier.engine,
         "add",
-        lambda request: prompts.append(tokenizer.decode(request.token_ids)) or add(request),
+        lambda request, *rest: (
+            prompts.append(tokenizer.decode(request.token_ids)) or add(request, *rest)
+        ),
     )
     results = [
         {"role": "tool", "tool_call_id": call.id, "content": "rain"}
@@ -299,6 +302,8 @@ async def test_models_and_unknown_names(api):
 async def test_a_disconnect_stops_every_choice_and_leaves_nothing(api, services, stream):
     scheduler = services.verifier.engine.scheduler
     ask = {**ASK, "n": 3, "extra_body": {"ignore_eos": True}}
+    generations = watch_generations(services.verifier)
+    await eventually(lambda: not services.draft.connections.calls)
 
     async def read():
         async with await api.chat.completions.create(**ask, stream=stream) as chunks:
@@ -310,15 +315,17 @@ async def test_a_disconnect_stops_every_choice_and_leaves_nothing(api, services,
         tasks = len(asyncio.all_tasks())
         readers = [asyncio.create_task(read()) for _ in range(4)]
         await eventually(lambda: len(scheduler.running) == 12)
-        requests = list(scheduler.running)
         for reader in readers:
             reader.cancel()
-        await eventually(lambda: not (scheduler.running or services.draft.drafter.streams))
+        await eventually(lambda: not (len(scheduler.running) or services.draft.drafter.num_streams))
         await eventually(lambda: len(asyncio.all_tasks()) <= tasks)
     finally:
         gc.enable()
-    assert not any(request.finish_reason for request in requests)
-    assert scheduler.allocator.available == scheduler.allocator.block_count
+    assert (
+        max(len(generation.token_ids) for generation in generations)
+        < services.verifier.dispatcher.info.context_length
+    )
+    assert scheduler.tables.usage == 0
 
 
 async def test_it_shares_keys_tls_limits_and_request_ids_with_grpc(cluster, tmp_path):

@@ -5,8 +5,9 @@ import random
 import pytest
 
 from draftwire import FINISH_REASON_LENGTH, Reply, Resume, build_request
-from draftwire.v1.verifier_pb2 import Verdict
+from draftwire_draft.text.records import Commit
 from tests.chat.templates import CLOCK, HERMES, LLAMA3, WEATHER
+from tests.support.transcripts import respond
 
 TRICKY = '{"city": "}\\" </tool_call> 水", "more": [{}, []]}'
 CALL = f'<tool_call>\n{{"name": "weather", "arguments": {TRICKY}}}\n</tool_call>'
@@ -53,8 +54,8 @@ def read(target, windows, resume=None, **options):
     transcript = target.prepare(request).transcript
     responses = []
     for index, ids in enumerate(windows, start=1):
-        reason = FINISH_REASON_LENGTH if index == len(windows) else None
-        responses.append(transcript.respond(Verdict(accepted_token_ids=ids, finish_reason=reason)))
+        reason = FINISH_REASON_LENGTH if index == len(windows) else 0
+        responses.append(respond(transcript, Commit(ids, len(ids), finish_reason=reason)))
         if responses[-1].HasField("finish"):
             break
     return responses

@@ -12,8 +12,7 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse
 from draftwire import AsyncClient, Client, Reply, Resume
 from draftwire.errors import RequestError
 from draftwire_cli.pair import free_address
-from draftwire_draft.fleet import replica
-from draftwire_draft.generation import draft_session, generation
+from draftwire_draft.generation.context import Limits
 from draftwire_serving.listener import GENERATION_SERVICE, VERIFIER_SERVICE
 from tests.support.cluster import disturbed, essence, failure_of
 from tests.support.passes import fail_passes, observe_passes, passes_held
@@ -98,11 +97,11 @@ async def test_a_stream_waits_for_its_only_verifier_to_return(cluster, request_a
 
 @pytest.mark.parametrize(("deadline", "code"), [(30, "UNAVAILABLE"), (1, "DEADLINE_EXCEEDED")])
 async def test_a_stream_never_resumes_on_another_model(cluster, zoo, deadline, code):
-    other, own = await cluster.verifier(zoo.model(seed=9)), await cluster.verifier()
-    draft = await cluster.draft(other, own, failover_timeout=1.5)
+    other, original = await cluster.verifier(zoo.model(seed=9)), await cluster.verifier()
+    draft = await cluster.draft(other, original, failover_timeout=1.5)
     client = await cluster.client(draft, resume_timeout=0)
     responses = client.stream(PROMPT, **OPTIONS | {"timeout": deadline})
-    assert (await failure_of(disturbed(responses, own.stop, after=1))).code().name == code
+    assert (await failure_of(disturbed(responses, original.stop, after=1))).code().name == code
 
 
 async def test_a_queued_stream_is_not_taken_for_a_stalled_one(cluster):
@@ -112,7 +111,7 @@ async def test_a_queued_stream_is_not_taken_for_a_stalled_one(cluster):
     await anext(first)
     second = asyncio.create_task(client.generate(PROMPT, max_tokens=2))
     await asyncio.sleep(2.5)
-    assert verifier.engine.waiting() == 1
+    assert len(verifier.engine.scheduler.queued) == 1
     await first.aclose()
     assert (await second).finish.failovers == 0
 
@@ -150,7 +149,7 @@ async def test_a_draining_verifier_finishes_what_runs_and_hands_over_what_is_que
         running = asyncio.create_task(client.generate(PROMPT, **OPTIONS))
         await eventually(held.is_set)
         queued = asyncio.create_task(client.generate(PROMPT, **OPTIONS))
-        await eventually(leaving.engine.waiting)
+        await eventually(lambda: leaving.dispatcher.load().num_queued)
         await cluster.verifier(listen=other_address)
         stopping = asyncio.create_task(leaving.stop())
         assert (await queued).finish.failovers == 1
@@ -161,17 +160,18 @@ async def test_a_draining_verifier_finishes_what_runs_and_hands_over_what_is_que
     await stopping
 
 
-async def test_streams_finish_when_every_service_is_stopping_at_once(cluster, monkeypatch):
-    monkeypatch.setattr(replica, "_REMEMBERED_SECONDS", 1.5)
+async def test_streams_finish_when_every_service_is_stopping_at_once(cluster):
     verifier = await cluster.verifier(max_running=1, grace_period=60, pass_seconds=0.01)
-    draft = await cluster.draft(verifier, grace_period=60, stall_timeout=4)
+    draft = await cluster.draft(
+        verifier, grace_period=60, stall_timeout=4, limits=Limits(remembered_seconds=1.5)
+    )
     client = await cluster.client(draft, resume_timeout=0)
     streams = [client.stream(PROMPT, max_draft_tokens=0, **OPTIONS) for _ in range(2)]
     for responses in streams:
         await anext(responses)
     await asyncio.gather(draft.stop(), verifier.stop())
     for responses in streams:  # the second was queued, with nowhere else to go
-        assert [own async for own in responses][-1].finish.output_tokens == 150
+        assert [response async for response in responses][-1].finish.output_tokens == 150
 
 
 async def test_a_stopping_draft_service_lets_go_of_its_connections(cluster):
@@ -200,7 +200,7 @@ async def test_a_request_goes_only_to_a_verifier_whose_cache_can_hold_it(
         await cluster.client(draft, resume_timeout=0),
         await cluster.verifier(listen=address),
     )
-    await eventually(lambda: all(own.models for own in draft.fleet.replicas))
+    await eventually(lambda: all(replica.models for replica in draft.fleet.replicas))
 
     async def restart():
         await large.stop()
@@ -250,7 +250,7 @@ async def test_a_conversation_returns_to_its_prefix_through_any_draft_service(cl
         await clients[0].generate(chat, max_tokens=1)
         chat += [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": "Go on"}]
         assert (await clients[1].generate(chat, max_tokens=1)).finish.cached_tokens >= 48
-    assert all(verifier.engine.scheduler.allocator._idle for verifier in verifiers)
+    assert all(verifier.engine.scheduler.tables.allocator._evictable for verifier in verifiers)
 
 
 async def test_a_name_stands_for_all_its_addresses_as_they_change(cluster, monkeypatch):
@@ -284,7 +284,7 @@ async def test_the_client_resumes_on_another_draft_service(cluster, request_and_
     client = await cluster.client(*drafts, stall_timeout=2)
 
     async def strike():
-        (victim,) = (draft for draft in drafts if draft.drafter.streams)
+        (victim,) = (draft for draft in drafts if draft.drafter.num_streams)
         await victim.stop() if fault == "stop" else getattr(victim.network, fault)()
 
     async with asyncio.timeout(25):  # gRPC's own ping timeout is a minute
@@ -311,11 +311,12 @@ async def test_the_blocking_client_resumes_a_reply_that_had_no_seed(cluster):
     assert reply.finish.target_passes < truth.finish.target_passes
 
 
-async def test_the_draft_may_start_first_and_is_ready_only_with_a_verifier(cluster, monkeypatch):
-    monkeypatch.setattr(replica, "_REMEMBERED_SECONDS", 2)
-    monkeypatch.setattr(generation, "NEW_REQUEST_PATIENCE", 0.2)
+async def test_the_draft_may_start_first_and_is_ready_only_with_a_verifier(cluster):
+    limits = Limits(remembered_seconds=2, new_request_patience=0.2)
     address, verifier_address = free_address(), free_address()
-    starting = asyncio.create_task(cluster.draft(listen=address, verifier_address=verifier_address))
+    starting = asyncio.create_task(
+        cluster.draft(listen=address, verifier_address=verifier_address, limits=limits)
+    )
 
     async def refused():
         while await health(address, GENERATION_SERVICE) == SERVING:  # noqa: ASYNC110
@@ -354,12 +355,13 @@ async def until_health(address, service, status):
 
 
 async def test_a_hung_draft_model_leaves_plain_decoding_and_fails_liveness(
-    cluster, good_draft, request_and_truth, monkeypatch
+    cluster, good_draft, request_and_truth
 ):
     options, truth = request_and_truth
-    monkeypatch.setattr(draft_session, "STALL_SECONDS", 0.3)
     verifier = await cluster.verifier(max_wait=0.5)
-    draft = await cluster.draft(verifier, model=good_draft, hang_timeout=0.5)
+    draft = await cluster.draft(
+        verifier, model=good_draft, hang_timeout=0.5, limits=Limits(draft_stall_seconds=0.3)
+    )
     client, released = await cluster.client(draft), threading.Event()
     observe_passes(draft.drafter.model.runner, lambda segments: released.wait())
     try:

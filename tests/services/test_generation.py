@@ -61,12 +61,15 @@ async def test_no_draft_changes_the_text_even_through_preemption(
         options = [FILTERED | {"seed": seed} for seed in range(5)]
         replies = await asyncio.gather(
             *(
-                services.client.generate(PROMPT, max_tokens=70, max_draft_tokens=5, **own)
-                for own in options
+                services.client.generate(PROMPT, max_tokens=70, max_draft_tokens=5, **seeded)
+                for seeded in options
             )
         )
+        assert services.verifier.engine.sequences.preemptions.any()
+    assert {reply.finish.fallback for reply in replies} == {""}
+    assert sum(reply.finish.drafted_tokens for reply in replies) > 0
     assert [reply.token_ids for reply in replies] == [
-        oracle.generate(PROMPT, 70, **own) for own in options
+        oracle.generate(PROMPT, 70, **seeded) for seeded in options
     ]
 
 
@@ -309,6 +312,7 @@ async def test_two_swapped_ids_are_refused_at_start_by_name(zoo, target):
             pass
 
 
+@pytest.mark.drafting_fails
 async def test_a_draft_that_fails_leaves_plain_decoding(target, good_draft, oracle, caplog):
     async with serve(target, good_draft) as services:
         fail_passes(services.draft.drafter.model.runner)
@@ -316,4 +320,5 @@ async def test_a_draft_that_fails_leaves_plain_decoding(target, good_draft, orac
             PROMPT, max_tokens=20, max_draft_tokens=4, timeout=15, **GREEDY
         )
     assert reply.token_ids == oracle.generate(PROMPT, 20, **GREEDY)
-    assert "go on as plain decoding" in caplog.text
+    assert reply.finish.fallback == "draft_error"
+    assert "go on without it" in caplog.text

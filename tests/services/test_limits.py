@@ -10,12 +10,10 @@ from draftwire.errors import RequestError
 from draftwire.v1.generation_pb2_grpc import GenerationServiceStub
 from draftwire.v1.verifier_pb2 import VerifyRequest
 from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
-from draftwire_draft.generation import verify_call
-from draftwire_draft.text.transcript import committed_ids
-from draftwire_verifier.api import verify_stream
-from draftwire_verifier.core import engine
+from draftwire_draft.generation.context import Limits
+from draftwire_serving.wire import committed_ids
 from tests.support.bench import start_message
-from tests.support.cluster import essence, failure_of
+from tests.support.cluster import essence, failure_of, watch_generations
 from tests.support.passes import passes_held
 from tests.support.services import eventually
 from tests.support.tiny import PROMPT
@@ -65,35 +63,31 @@ async def test_an_oversized_request_is_refused_by_name(pair, complaint, prompt, 
 
 
 async def test_a_stream_that_never_starts_gives_up_its_place(pair, monkeypatch):
-    monkeypatch.setattr(verify_stream, "START_SECONDS", 0.1)
+    monkeypatch.setattr(pair.verifier.limits, "start_seconds", 0.1)
     call = pair.verifier_stub.Verify()
     assert (await call.details()).startswith("start: it must come within")
 
 
-async def test_a_slow_client_is_parked_delays_no_one_on_its_channel_and_loses_nothing(
-    cluster, monkeypatch
-):
-    monkeypatch.setattr(verify_call, "MAX_UNREAD", 20)
+async def test_a_slow_client_is_parked_delays_no_one_on_its_channel_and_loses_nothing(cluster):
     verifier = await cluster.verifier(pass_seconds=0.001)
-    draft, requests = await cluster.draft(verifier), []
-    add = verifier.engine.add
-    monkeypatch.setattr(verifier.engine, "add", lambda own: requests.append(own) or add(own))
+    draft = await cluster.draft(verifier, limits=Limits(max_undelivered_tokens=20))
+    generations = watch_generations(verifier)
     async with grpc.aio.insecure_channel(draft.address, SMALL_WINDOW) as channel:
         stub, request = GenerationServiceStub(channel), build_request(PROMPT, **LONG)
         slow = stub.Generate(request)
-        await eventually(lambda: requests and requests[0].passes and not verifier.busy)
-        assert len(requests[0].token_ids) < 400
+        await eventually(
+            lambda: generations and generations[0].record.has_prefilled and not verifier.busy
+        )
+        assert len(generations[0].token_ids) < 400
         quick = Reply.join([response async for response in stub.Generate(request)])
         late = Reply.join([response async for response in slow])
     assert (essence(late), late.finish.failovers) == (essence(quick), 0)
 
 
-async def test_a_slow_drafter_is_paused_without_its_cache_and_loses_nothing(
-    cluster, pair, monkeypatch
-):
-    monkeypatch.setattr(engine, "MAX_UNREAD", 20)
+async def test_a_slow_drafter_is_paused_without_its_cache_and_loses_nothing(cluster, pair):
     verifier = await cluster.verifier(pass_seconds=0.001)
-    allocator = verifier.engine.scheduler.allocator
+    verifier.limits.max_unread = 20
+    allocator = verifier.engine.scheduler.tables.allocator
     async with grpc.aio.insecure_channel(verifier.address, SMALL_WINDOW) as channel:
         call = VerifierServiceStub(channel).Verify()
         await call.write(VerifyRequest(start=start_message(PROMPT, **LONG)))

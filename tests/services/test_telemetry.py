@@ -160,6 +160,7 @@ async def test_without_an_exporter_the_callers_trace_still_reaches_both_logs(
     assert {line["trace_id"] for line in log_lines()} == {f"{caller.context.trace_id:032x}"}
 
 
+@pytest.mark.drafting_fails
 async def test_metrics_agree_with_the_replies(cluster, good_draft):
     verifier = await cluster.verifier(
         pass_seconds=0, metrics_listen=free_address(), cache_size=8 * 8192

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import grpc
@@ -56,10 +57,10 @@ class Cluster(AsyncExitStack):
         delay_passes(node.engine.runner, pass_seconds)
         return node
 
-    async def draft(self, *verifiers, model=None, metrics=False, **settings):
+    async def draft(self, *verifiers, model=None, metrics=False, limits=None, **settings):
         settings.setdefault("verifier_address", ",".join(v.network.address for v in verifiers))
         config = draft_config(model, metrics_listen=free_address() if metrics else None, **settings)
-        node = await self._node(draft_server.running, config)
+        node = await self._node(partial(draft_server.running, limits=limits), config)
         await eventually(lambda: sum(bool(r.models) for r in node.fleet.replicas) >= len(verifiers))
         return node
 
@@ -68,17 +69,30 @@ class Cluster(AsyncExitStack):
         return await self.enter_async_context(AsyncClient(addresses, **settings))
 
 
+def watch_generations(verifier):
+    """Returns a list that gets each generation which the verifier gives its engine from now on."""
+    dispatcher = verifier.dispatcher
+    generations = []
+
+    def register(request_id, generation):
+        generations.append(generation)
+        type(dispatcher).register(dispatcher, request_id, generation)
+
+    dispatcher.register = register
+    return generations
+
+
 async def disturbed(responses, fault, after=10):
     """The reply, with `fault` awaited once so many tokens have come."""
     seen = []
     async with aclosing(responses):
         async for response in responses:
             seen.append(response)
-            if fault and sum(len(own.token_ids) for own in seen) >= after:
+            if fault and sum(len(piece.token_ids) for piece in seen) >= after:
                 await fault()
                 fault = None
     assert not fault, "the reply ended before the fault"
-    assert [own.HasField("start") for own in seen] == [True] + [False] * (len(seen) - 1)
+    assert [piece.HasField("start") for piece in seen] == [True] + [False] * (len(seen) - 1)
     return Reply.join(seen)
 
 
