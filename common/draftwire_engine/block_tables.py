@@ -58,6 +58,21 @@ class BlockTables:
         self._mirror(seq)
         return True
 
+    def catch_up(self, seq: int) -> int:
+        """Takes the blocks of its prefix that others have cached since. Returns the tokens saved."""
+        table = self._tables[seq]
+        # The allocator hears only of commits that fill a block, so its count may be lower.
+        computed = table.computed = int(self.num_computed[seq])
+        self.allocator.catch_up(table, self._inputs.tokens(seq))
+        taken = slice(computed // BLOCK_SLOTS, table.computed // BLOCK_SLOTS)
+        self._blocks[seq, taken] = table.blocks[taken]
+        self.num_computed[seq] = table.computed
+        return table.computed - computed
+
+    def next_digest(self, seq: int) -> bytes | None:
+        """Sequences for which this is equal are about to compute the same block."""
+        return self._tables[seq].next_digest(self._inputs.tokens(seq))
+
     def release(self, seq: int) -> None:
         """Frees a sequence's blocks. Its full ones stay in the prefix cache."""
         self.allocator.close(self._tables[seq])

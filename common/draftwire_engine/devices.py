@@ -48,6 +48,11 @@ def rank_devices(name: str, ranks: int) -> list[torch.device]:
     return [torch.device("cuda", first.index + rank) for rank in range(ranks)]
 
 
+def gpu_memory_bytes(device: torch.device) -> int | None:
+    """Returns a GPU's total memory, or None for a CPU."""
+    return int(torch.cuda.get_device_properties(device).total_memory) if is_gpu(device) else None
+
+
 def architecture(device: torch.device) -> str:
     """Returns the name of the device's architecture, such as gfx942, sm_90 or cpu."""
     if not is_gpu(device):

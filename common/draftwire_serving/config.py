@@ -142,12 +142,22 @@ class VerifierConfig(ServiceConfig):
         0.9,
         track_unset=True,
     )
-    max_running: int = setting(integer(1), "The most requests that run at once. Others queue.", 64)
+    max_running: int | None = setting(
+        integer(1),
+        "The most requests that run at once. Others queue. On a GPU the default is 256, or 1024 "
+        "with 70 GiB of memory.",
+        64,
+        track_unset=True,
+    )
     max_queued: int = setting(
         integer(0), "The most requests that queue beyond --max-running. Others are refused.", 256
     )
-    max_batch_rows: int = setting(
-        integer(1), "The most tokens in one forward pass, prompts and guesses included.", 1024
+    max_batch_rows: int | None = setting(
+        integer(1),
+        "The most tokens in one forward pass, prompts and guesses included. On a GPU the default is "
+        "2048, or 8192 with 70 GiB of memory.",
+        1024,
+        track_unset=True,
     )
     max_wait: float = setting(
         seconds(), "The longest that a request waits for the draft service's next guesses.", 1.0
@@ -157,7 +167,7 @@ class VerifierConfig(ServiceConfig):
         super().__post_init__()
         if self.cache_size is not None and self.memory_fraction is not None:
             raise StartupError("give --cache-size or --memory-fraction, not both")
-        if self.max_batch_rows < self.max_running:
+        if self.max_batch_rows and self.max_batch_rows < self.or_default("max_running"):
             raise StartupError(
                 "--max-batch-rows must be at least --max-running: each running request needs a row"
             )

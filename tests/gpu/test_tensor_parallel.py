@@ -33,7 +33,8 @@ def two_ranks(target, device="cpu"):
     )
     with Service(config, "error") as service:
         service.wait_ready()
-        (follower,) = psutil.Process(service.process.pid).children()
+        (engine,) = psutil.Process(service.process.pid).children()
+        (follower,) = engine.children()
         yield service, follower
 
 

@@ -110,9 +110,8 @@ class Run:
 
 class Bench:
     def __init__(self, target, **settings):
-        config = verifier_config(target, **settings)
-        self.target = load_target(config)
-        self.engine = build_engine(config, self.target, self._deliver)
+        self.target = load_target(verifier_config(target, **settings))
+        self.engine = build_engine(self.target, self._deliver)
         self.scheduler = self.engine.scheduler
         self.runs = []
         self._request_ids = itertools.count(1)

@@ -1,36 +1,16 @@
-import random
+"""Which rows run in a pass."""
 
 import pytest
-from draftwire_speculation.tree import Tree
-from draftwire_verifier.core.sequence import Hint, Request
 
-from draftwire_accept import SamplingParams
-from draftwire_engine.cache.blocks import BlockAllocator
-from draftwire_verifier.core.cost_model import PassCosts, denoise
-from draftwire_verifier.core.scheduler import Scheduler
-from tests.support.bench import chain
-from tests.support.simulation import pass_seconds
+from draftwire_verifier.batch_limits import with_batch_limits
+from tests.support.bench import Bench, Tree, chain
+from tests.support.passes import observe_passes
+from tests.support.services import verifier_config
+from tests.support.tiny import PROMPT
+from tests.verifier.planning import Planner, cpu_costs, cpu_pass
 
-
-def costs():
-    return PassCosts({rows: pass_seconds(rows) for rows in range(1, 33)})
-
-
-def scheduler(blocks=1000, max_running=64, max_rows=512):
-    return Scheduler(BlockAllocator(blocks), costs(), max_running, max_rows)
-
-
-def request(length=4, **fields):
-    return Request(SamplingParams(), [1] * length, length, 10_000, frozenset(), print, **fields)
-
-
-def decoding(on, length=4, **fields):
-    """A request whose prompt has been computed, up to its last token."""
-    new = request(length, **fields)
-    assert on.allocator.open(new.table, new.token_ids)
-    new.table.computed = length - 1
-    on.running.append(new)
-    return new
+GREEDY = {"temperature": 0, "ignore_eos": True}
+LONG_PROMPT = [3 + index % 83 for index in range(400)]
 
 
 def likely(*confidences):
@@ -38,110 +18,162 @@ def likely(*confidences):
 
 
 def test_a_late_window_is_followed_and_one_that_was_left_is_dropped():
-    own = request(max_wait=1)
-    own.commit([7, 8], now=0)
-    own.offer(Hint(4, Tree([9, 7, 8, 3, 4, 5], [-1, -1, 1, 0, 2, 4])))
-    assert (own.window, own.late, own.wait_left(0)) == (Tree([4, 5], [-1, 0]), True, 0)
-    own.commit([4], now=0)
-    assert (own.window, own.wait_left(0)) == (Tree([5], [-1]), 0)
-    own.commit([6], now=0)
-    own.offer(Hint(6, chain([4, 5, 1])))
-    assert (len(own.window), own.wait_left(0.25)) == (0, 0.75)
+    on = Planner()
+    seq = on.decoding(max_wait=1)
+    on.commit(seq, [7, 8])
+    on.offer(seq, Tree([9, 7, 8, 3, 4, 5], [-1, -1, 1, 0, 2, 4]), position=4)
+    late = on.sequences.window_was_late[seq]
+    assert (on.window(seq), late, on.wait_left(seq, 0)) == (Tree([4, 5], [-1, 0]), True, 0)
+    on.commit(seq, [4])
+    assert (on.window(seq), on.wait_left(seq, 0)) == (Tree([5], [-1]), 0)
+    on.commit(seq, [6])
+    on.offer(seq, chain([4, 5, 1]), position=6)
+    assert (on.window(seq).token_ids, on.wait_left(seq, 0.25)) == ([], 0.75)
 
 
 def test_only_a_current_empty_window_ends_the_wait():
-    own = request(max_wait=1)
-    assert own.wait_left(0) == 0  # never before the first token
-    own.commit([7], now=0)
-    own.offer(Hint(4, Tree()))
-    assert own.wait_left(0) == 1
-    own.offer(Hint(5, Tree()))
-    assert own.wait_left(0) == 0
+    on = Planner()
+    seq = on.queue(max_wait=1)
+    on.plan()
+    assert on.wait_left(seq, 0) == 0  # never before the first token
+    on.commit(seq, [7])
+    on.offer(seq, Tree(), position=4)
+    assert on.wait_left(seq, 0) == 1
+    on.offer(seq, Tree(), position=5)
+    assert on.wait_left(seq, 0) == 0
 
 
 def test_a_waiting_stream_holds_up_no_one_and_runs_when_its_time_is_up():
-    on = scheduler()
-    waiting, other = decoding(on, max_wait=1, waiting=True), decoding(on)
-    assert [work.request for work in on.schedule(now=0.5)] == [other]
-    assert [work.request for work in on.schedule(now=1)] == [waiting, other]
+    on = Planner()
+    waiting = on.decoding(max_wait=1)
+    other = on.decoding()
+    assert on.plan(now=0.5).seqs.tolist() == [other]
+    assert on.plan(now=1).seqs.tolist() == [waiting, other]
 
 
 def test_rows_go_to_the_likeliest_nodes_across_requests():
-    on = scheduler(max_rows=6)
-    decoding(on, window=likely(0.9, 0.9, 0.9, 0.5))
-    decoding(on, window=likely(0.8, 0.3, 0.9))
-    assert [len(work.tree) for work in on.schedule(0)] == [3, 1]
+    on = Planner(max_rows=6)
+    on.decoding(window=likely(0.9, 0.9, 0.9, 0.5))
+    on.decoding(window=likely(0.8, 0.3, 0.9))
+    assert on.plan().guesses.sizes.tolist() == [3, 1]
 
 
 @pytest.mark.parametrize(("streams", "nodes"), [(1, 4), (16, 0)])
 def test_an_automatic_window_shrinks_as_rows_stop_being_free(streams, nodes):
-    on = scheduler()
+    on = Planner()
     for _ in range(streams):
-        decoding(on, window=likely(*[0.7] * 10))
-    assert {len(work.tree) for work in on.schedule(0)} == {nodes}
+        on.decoding(window=likely(*[0.7] * 10))
+    assert set(on.plan().guesses.sizes) == {nodes}
 
 
 def test_a_fixed_window_is_verified_whatever_it_costs_its_own_request():
-    on = scheduler()
-    decoding(on, window=likely(*[0.1] * 256), node_limit=256)
-    assert len(on.schedule(0)[0].tree) == 256
-    decoding(on)
-    assert len(on.schedule(0)[0].tree) in (
-        97,
-        98,
-    )  # beside another request, a pass stays within 2 s
+    on = Planner()
+    on.decoding(window=likely(*[0.1] * 256), max_draft_tokens=256)
+    assert on.plan().guesses.sizes[0] == 256
+    on.decoding()
+    # Beside another request, a pass stays within 2 s.
+    assert on.plan().guesses.sizes[0] in (97, 98)
 
 
 def test_guesses_never_preempt():
-    on = scheduler(blocks=2)
-    first, second = decoding(on, 14, window=chain(range(10))), decoding(on)
-    assert [len(work.tree) for work in on.schedule(0)] == [2, 0]
-    assert on.running == [first, second]
+    on = Planner(blocks=2)
+    first = on.decoding(14, window=chain(range(10)))
+    second = on.decoding()
+    assert on.plan().guesses.sizes.tolist() == [2, 0]
+    assert on.running.tolist() == [first, second]
 
 
 def test_a_long_prefill_is_chunked_to_a_few_passes_and_lets_a_short_one_by():
-    on = scheduler()
-    decoding(on)
-    on.queued += [request(5000), request(5)]
-    plan = on.schedule(0)
-    assert pass_seconds(sum(work.trunk_rows for work in plan)) <= 4 * pass_seconds(1)
-    assert [work.chooses for work in plan] == [True, False, True]
-    assert plan[1].trunk_rows > 8
+    on = Planner()
+    on.decoding()
+    on.queue(5000)
+    on.queue(5)
+    plan = on.plan()
+    assert cpu_pass(plan.trunk_rows.sum()) <= 4 * cpu_pass(1)
+    assert plan.samples.tolist() == [True, False, True]
+    assert plan.trunk_rows[1] > 8
 
 
 def test_requests_queue_in_order_past_the_cache_and_the_running_limit():
-    for on in (scheduler(blocks=6), scheduler(max_running=2)):
-        requests = [request(20), request(20), request(20), request(1)]
-        on.queued += requests
-        on.schedule(0)
-        assert (on.running, list(on.queued)) == (requests[:2], requests[2:])
+    for on in (Planner(blocks=6), Planner(max_running=2)):
+        seqs = [on.queue(length) for length in (20, 20, 20, 1)]
+        on.plan()
+        assert (on.running.tolist(), list(on.queued)) == (seqs[:2], seqs[2:])
 
 
-def test_costs_follow_the_passes_and_shrug_off_one_bad_measurement():
-    table = PassCosts({1: 0.1, 2: 0.9, 4: 0.1, 8: 0.2})
-    assert [table.seconds(rows) for rows in (2, 6, 16)] == pytest.approx([0.1, 0.15, 0.4])
-    for _ in range(50):
-        table.observe_pass(4, 0.3)
-    assert table.seconds(4) == pytest.approx(0.3, rel=0.01)
+def test_chunks_keep_their_time_at_any_depth():
+    # At the prompt's end, attention costs a row five times what the weights do.
+    seconds_per_context_token = 1.4e-5
+    on = Planner(costs=cpu_costs(seconds_per_context_token=seconds_per_context_token))
+    seq = on.queue(7000)
+    times = []
+    while (computed := on.tables.num_computed[seq]) < 7000:
+        plan = on.plan()
+        (rows,) = plan.trunk_rows
+        attended = sum(range(computed, computed + rows))
+        times.append(cpu_pass(rows) + attended * seconds_per_context_token)
+        on.tables.commit(plan.seqs, computed + plan.trunk_rows)
+    assert max(times) <= 2
+    assert min(times[:-1]) > 1.8
 
 
-def test_denoising_recovers_the_curve_and_keeps_a_real_step():
-    rng = random.Random(0)
-    truth = {rows: pass_seconds(rows) for rows in (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)}
-    noisy = {rows: [s, *(s * rng.uniform(0.9, 1.3) for _ in range(3))] for rows, s in truth.items()}
-    table = denoise(noisy)
-    assert table[5] / table[1] == pytest.approx(truth[5] / truth[1], abs=0.08)
-    assert denoise(noisy | {7: [0.3, 0.31, 0.32, 0.33]})[7] == 0.3
+@pytest.mark.parametrize("suffix", [0, 5])
+def test_requests_that_arrive_together_prefill_their_prefix_once(target, oracle, suffix):
+    bench = Bench(target, max_batch_rows=100)
+    rows = []
+    observe_passes(bench.target.runner, lambda segments: rows.extend(s.token_ids for s in segments))
+    prompts = [LONG_PROMPT[:330] + [10 + choice] * suffix for choice in range(8)]
+    options = [{"seed": 1, "choice": choice, "ignore_eos": True} for choice in range(8)]
+    runs = [bench.submit(p, max_tokens=3, **o) for p, o in zip(prompts, options, strict=True)]
+    bench.finish()
+    # Each computes what follows the last shared block, and two of its output tokens.
+    assert sum(map(len, rows)) == 320 + 8 * (10 + suffix + 2)
+    assert [run.verdicts[0].cached_tokens for run in runs] == [0] + [320] * 7
+    for run, prompt, sampling in zip(runs, prompts, options, strict=True):
+        assert run.output == oracle.generate(prompt, 3, **sampling)
 
 
-def test_a_pass_waits_briefly_for_a_prompt_drafter_and_not_for_a_slow_or_silent_one():
-    on = scheduler()
-    prompt, slow, silent, plain = (decoding(on, max_wait=wait) for wait in (20, 20, 20, 0))
-    for own in on.running:
-        own.waiting = True
-    on.costs = PassCosts({1: 1.0, 64: 1.0})
-    for own, seconds in ((prompt, 0.01), (slow, 0.5)):
-        own.offer(Hint(len(own.token_ids), Tree(), arrived=own.last_commit + seconds))
-    for own in (prompt, slow, silent, plain):
-        own.commit([5], now=100)
-    assert on.stragglers(now=100) == ([prompt], 0.15)
+def test_a_prefix_is_still_prefilled_if_its_first_request_is_cancelled(target, oracle):
+    bench = Bench(target, max_batch_rows=100)
+    first, second, salted = (
+        bench.submit(LONG_PROMPT, max_tokens=3, cache_salt=salt, **GREEDY) for salt in "aab"
+    )
+    bench.step()
+    bench.engine.cancel([first.request.request_id])
+    bench.runs.remove(first)
+    bench.finish()
+    assert second.output == salted.output == oracle.generate(LONG_PROMPT, 3, **GREEDY)
+    assert 0 == salted.verdicts[0].cached_tokens < second.verdicts[0].cached_tokens < 100
+
+
+def test_any_number_of_requests_may_come_and_go_during_one_pass(target, oracle):
+    bench = Bench(target, max_running=1, max_queued=1)
+    run = bench.submit(PROMPT, max_tokens=3, **GREEDY)
+
+    def churn(segments):
+        for _ in range(20):
+            bench.engine.cancel([bench.submit(PROMPT).request.request_id])
+            bench.runs.pop()
+
+    observe_passes(bench.target.runner, churn)
+    bench.finish()
+    assert run.output == oracle.generate(PROMPT, 3, **GREEDY)
+    assert not bench.engine.sequences.seq_of
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "running", "rows", "chosen"),
+    [
+        (None, None, None, (64, 1024)),
+        (24, None, None, (256, 2048)),
+        (80, None, None, (1024, 8192)),
+        (192, 8, 16, (8, 16)),
+        (192, 8, None, (8, 8192)),
+        (192, None, 512, (512, 512)),
+        (24, 4096, None, (4096, 4096)),
+    ],
+)
+def test_default_limits_follow_the_gpus_memory_and_flags_win(gibibytes, running, rows, chosen):
+    config = verifier_config("m", max_running=running, max_batch_rows=rows)
+    config = with_batch_limits(config, gibibytes and gibibytes << 30)
+    assert (config.max_running, config.max_batch_rows) == chosen

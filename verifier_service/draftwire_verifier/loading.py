@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from draftwire.errors import InvalidFieldError
 from draftwire.v1.options_pb2 import SamplingOptions
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse
@@ -27,6 +29,7 @@ from draftwire_serving import options, wire
 from draftwire_serving.config import VerifierConfig
 from draftwire_serving.grammars import GrammarPool
 from draftwire_speculation.forest import MAX_NODES
+from draftwire_verifier.batch_limits import with_batch_limits
 from draftwire_verifier.core.engine import Engine
 from draftwire_verifier.core.profiling import measure_costs
 from draftwire_verifier.core.records import StepOutput
@@ -55,6 +58,8 @@ _INERT_KEYS = {
 class LoadedTarget:
     """The target model, ready to run, with what the verifier tells draft services about it."""
 
+    # With the limits that were chosen for the device.
+    config: VerifierConfig
     runner: Runner
     info: GetModelInfoResponse
     tokenizer_files: dict[str, bytes]
@@ -117,11 +122,13 @@ def _fingerprint(checkpoint: Checkpoint, tokenizer: Any, info: GetModelInfoRespo
 
 
 def _load_ranks(
-    config: VerifierConfig, checkpoint: Checkpoint, followers: Followers | None
+    config: VerifierConfig,
+    checkpoint: Checkpoint,
+    device: torch.device,
+    followers: Followers | None,
 ) -> Runner:
     """Loads rank 0's shard of the model, and has the other tensor-parallel ranks load theirs."""
     ranks = config.tensor_parallel
-    device = devices.rank_devices(config.device, ranks)[0]
     if device.type == "cpu" and config.memory_fraction is not None:
         raise StartupError("--memory-fraction is for GPUs; on a CPU, set --cache-size")
     devices.claim(device, config.threads, ranks)
@@ -143,7 +150,9 @@ def load_target(config: VerifierConfig, followers: Followers | None = None) -> L
     checkpoint = find_checkpoint(config, config.target_revision)
     tokenizer = checkpoint.tokenizer()
     defaults = default_sampling(checkpoint.generation_config())
-    runner = _load_ranks(config, checkpoint, followers)
+    device = devices.rank_devices(config.device, config.tensor_parallel)[0]
+    config = with_batch_limits(config, devices.gpu_memory_bytes(device))
+    runner = _load_ranks(config, checkpoint, device, followers)
     model = runner.model
 
     token_ids = set(tokenizer.get_vocab().values())
@@ -157,7 +166,7 @@ def load_target(config: VerifierConfig, followers: Followers | None = None) -> L
         default_sampling=defaults,
         max_window_nodes=MAX_NODES,
         runtime=wire.runtime_message(runner.runtime_info()),
-        max_running=config.max_running,
+        max_running=config.or_default("max_running"),
     )
     info.max_wait.FromNanoseconds(round(config.max_wait * 1e9))
     info.fingerprint = _fingerprint(checkpoint, tokenizer, info)
@@ -166,21 +175,20 @@ def load_target(config: VerifierConfig, followers: Followers | None = None) -> L
     grammars = GrammarPool(
         GrammarCompiler(tokenizer.backend_tokenizer, vocabulary_size, info.eos_token_ids)
     )
-    return LoadedTarget(runner, info, tokenizer_files(tokenizer), banned_ids, grammars)
+    return LoadedTarget(config, runner, info, tokenizer_files(tokenizer), banned_ids, grammars)
 
 
 def build_engine(
-    config: VerifierConfig,
     target: LoadedTarget,
     publish: Callable[[StepOutput], object],
     watchdog: StepWatchdog | None = None,
 ) -> Engine:
     """Times the target's passes, and builds the engine around it. Call it on the engine's thread."""
     runner = target.runner
-    # A cancelled request keeps its index until the running pass ends, while its place is free at once.
-    sequences = Sequences(capacity=2 * (config.max_running + config.max_queued))
-    cost_model = measure_costs(runner, config.max_batch_rows)
-    scheduler = Scheduler(
-        sequences, runner.cache.block_count, cost_model, config.max_running, config.max_batch_rows
-    )
+    max_running = target.info.max_running
+    max_rows = target.config.or_default("max_batch_rows")
+    # The service admits no more, and always removes a request before it adds one in its place.
+    sequences = Sequences(capacity=max_running + target.config.max_queued)
+    cost_model = measure_costs(runner, max_rows)
+    scheduler = Scheduler(sequences, runner.cache.block_count, cost_model, max_running, max_rows)
     return Engine(runner, scheduler, target.info.vocabulary_size, publish, watchdog)

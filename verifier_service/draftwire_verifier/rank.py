@@ -44,11 +44,10 @@ def load_shard(config: VerifierConfig, checkpoint: Checkpoint, device: torch.dev
         cache_bytes = _CPU_CACHE_BYTES
     else:
         cache_bytes = budget.measure_cache_bytes(
-            model, config.or_default("memory_fraction"), config.max_batch_rows
+            model, config.or_default("memory_fraction"), config.or_default("max_batch_rows")
         )
-    return Runner(
-        model, cache_bytes, config.max_running * blocks_for(model.context_length + MAX_NODES)
-    )
+    blocks_each = blocks_for(model.context_length + MAX_NODES)
+    return Runner(model, cache_bytes, config.or_default("max_running") * blocks_each)
 
 
 def follow(rank: int) -> None:

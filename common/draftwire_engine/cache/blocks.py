@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import hashlib
-from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from draftwire_accept.ragged import Ints
+
 # The number of tokens in a block. kBlockSlots in cpu/csrc/kernels.h must equal it.
 BLOCK_SLOTS = 16
+
+TokenIds = Sequence[int] | Ints
 
 
 def blocks_for(slots: int) -> int:
     """Returns the number of blocks that `slots` tokens need."""
     return -(-slots // BLOCK_SLOTS)
+
+
+def _shareable_blocks(token_ids: TokenIds) -> int:
+    """The last token never comes from the cache, because its logits are needed."""
+    return (len(token_ids) - 1) // BLOCK_SLOTS
 
 
 @dataclass(eq=False)
@@ -28,14 +38,19 @@ class BlockTable:
     computed: int = 0
     _digests: list[bytes] = field(default_factory=list)
 
-    def digest(self, token_ids: Sequence[int], index: int) -> bytes:
+    def digest(self, token_ids: TokenIds, index: int) -> bytes:
         """Returns the hash of block `index`, which covers the salt and every token up to its end."""
         while len(self._digests) <= index:
             start = len(self._digests) * BLOCK_SLOTS
             parent = self._digests[-1] if start else hashlib.sha256(self.salt.encode()).digest()
-            tokens = array("i", token_ids[start : start + BLOCK_SLOTS]).tobytes()
+            tokens = np.asarray(token_ids[start : start + BLOCK_SLOTS], np.int32).tobytes()
             self._digests.append(hashlib.sha256(parent + tokens).digest())
         return self._digests[index]
+
+    def next_digest(self, token_ids: TokenIds) -> bytes | None:
+        """Returns the hash of the first block that is not yet computed, if that could be shared."""
+        index = self.computed // BLOCK_SLOTS
+        return self.digest(token_ids, index) if index < _shareable_blocks(token_ids) else None
 
 
 class BlockAllocator:
@@ -59,14 +74,13 @@ class BlockAllocator:
         """The number of blocks that no sequence is using."""
         return len(self._empty) + len(self._evictable)
 
-    def open(self, table: BlockTable, token_ids: Sequence[int], headroom: int = 0) -> bool:
+    def open(self, table: BlockTable, token_ids: TokenIds, headroom: int = 0) -> bool:
         """Gives an empty table room for `token_ids`, starting from their longest cached prefix.
 
         Returns False, and changes nothing, unless `headroom` blocks would be left.
         """
         hits = []
-        # The last token never comes from the cache, because its logits are needed.
-        for index in range((len(token_ids) - 1) // BLOCK_SLOTS):
+        for index in range(_shareable_blocks(token_ids)):
             block = self._block_of.get(table.digest(token_ids, index))
             if block is None:
                 break
@@ -75,11 +89,18 @@ class BlockAllocator:
         if needed + headroom > self.available:
             return False
         for block in hits:
-            self._ref_counts[block] += 1
-            self._evictable.pop(block, None)
+            self._share(block)
         table.blocks = hits
         table.computed = len(hits) * BLOCK_SLOTS
         return self.grow(table, len(token_ids))
+
+    def catch_up(self, table: BlockTable, token_ids: TokenIds) -> None:
+        """Swaps an open table's next blocks for any that other sequences have computed meanwhile."""
+        while (digest := table.next_digest(token_ids)) and digest in self._block_of:
+            index = table.computed // BLOCK_SLOTS
+            self._free(table.blocks[index])
+            table.blocks[index] = self._share(self._block_of[digest])
+            table.computed = (index + 1) * BLOCK_SLOTS
 
     def reachable(self, table: BlockTable) -> int:
         """Returns the most slots that `table` could grow to now."""
@@ -93,7 +114,7 @@ class BlockAllocator:
             table.blocks.append(self._take())
         return True
 
-    def commit(self, table: BlockTable, token_ids: Sequence[int], computed: int) -> None:
+    def commit(self, table: BlockTable, token_ids: TokenIds, computed: int) -> None:
         """Records that the first `computed` of `token_ids` are cached, and shares their full blocks."""
         for index in range(table.computed // BLOCK_SLOTS, computed // BLOCK_SLOTS):
             digest = table.digest(token_ids, index)
@@ -105,18 +126,25 @@ class BlockAllocator:
     def shrink(self, table: BlockTable, slots: int) -> None:
         """Frees the blocks past `slots`, the last first, so that a prefix is evicted after its endings."""
         while len(table.blocks) > blocks_for(slots):
-            block = table.blocks.pop()
-            self._ref_counts[block] -= 1
-            if self._ref_counts[block]:
-                continue
-            if block in self._digest_of:
-                self._evictable[block] = None
-            else:
-                self._empty.append(block)
+            self._free(table.blocks.pop())
         table.computed = min(table.computed, slots)
 
     def close(self, table: BlockTable) -> None:
         self.shrink(table, 0)
+
+    def _share(self, block: int) -> int:
+        self._ref_counts[block] += 1
+        self._evictable.pop(block, None)
+        return block
+
+    def _free(self, block: int) -> None:
+        self._ref_counts[block] -= 1
+        if self._ref_counts[block]:
+            return
+        if block in self._digest_of:
+            self._evictable[block] = None
+        else:
+            self._empty.append(block)
 
     def _take(self) -> int:
         """Allocates an empty block, or else evicts the least recently used one."""

@@ -47,10 +47,9 @@ class Dispatcher:
         generation.is_queued = True
         self._generations[request_id] = generation
 
-    def withdraw(self, request_id: int) -> None:
-        """Takes a request out of the engine. Outputs that are already on their way are dropped."""
+    def unregister(self, request_id: int) -> None:
+        """From now on the request's outputs are dropped, even those that are already on their way."""
         self._generations.pop(request_id, None)
-        self.engine.cancel(request_id)
 
     def load(self) -> EngineLoad:
         """It may be called from a metrics exporter's thread."""
@@ -77,7 +76,7 @@ class Dispatcher:
         `generations` has each window's generation, or None if that has ended.
         """
         request_ids = [generation.request_id if generation else 0 for generation in generations]
-        lengths = [len(generation.token_ids) if generation else 0 for generation in generations]
+        lengths = [generation.length if generation else 0 for generation in generations]
         windows, errors = check_windows(batch, request_ids, lengths, self.info, has_probabilities)
         for generation, max_wait in zip(generations, windows.max_waits.tolist(), strict=True):
             # NaN, which changes nothing, fails the comparison.
@@ -85,7 +84,8 @@ class Dispatcher:
                 generation.max_wait = max_wait
         for index in errors:
             request_ids[index] = 0
-        self.engine.offer_windows(windows)
+        if any(request_ids):
+            self.engine.offer_windows(windows)
         return errors
 
     def dispatch(self, output: StepOutput) -> None:
@@ -111,12 +111,14 @@ class Dispatcher:
         known = self._generations
         if not all(map(known.__contains__, verdicts.request_ids)):
             verdicts = verdicts.take(np.flatnonzero([id_ in known for id_ in verdicts.request_ids]))
+        if not verdicts.request_ids:
+            return
         generations = [known[request_id] for request_id in verdicts.request_ids]
         rows_by_carrier: dict[Carrier, list[int]] = defaultdict(list)
         for row, token_ids in enumerate(verdicts.committed()):
-            generations[row].token_ids += token_ids
+            generations[row].output += token_ids
             rows_by_carrier[generations[row].carrier].append(row)
-        for row in verdicts.finish_reasons.nonzero()[0]:
+        for row in verdicts.finish_reasons.nonzero()[0].tolist():
             generations[row].finish()
 
         outlook = self.outlook()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 import grpc
@@ -47,91 +48,113 @@ class Generation:
     new request id, as any resumed request would.
     """
 
+    record: GenerationRecord  # set by `run`
+
     def __init__(
-        self, dispatcher: Dispatcher, carrier: Carrier, call: Call, wire_id: int = 0
+        self, dispatcher: Dispatcher, carrier: Carrier, start: VerifyStart, wire_id: int = 0
     ) -> None:
         self.carrier = carrier
         self.wire_id = wire_id
-        self.record = GenerationRecord(call, dispatcher.metrics)
         self.request_id = 0  # 0 while the engine does not have it
-        self.token_ids: list[int] = []  # the prompt, then the committed output
-        self.max_wait = 0.0
+        self.output: list[int] = []  # what this verifier has committed
+        self.max_wait: float | None = None  # once a window has replaced the start's
         self.is_queued = True
+        self.has_ended = False
         self._dispatcher = dispatcher
-        # It ends the generation's stay in the engine, and says whether the generation has finished.
-        self._outcome: asyncio.Future[bool] = asyncio.Future()
+        self._start = start
+        self._start_length = len(start.prompt_token_ids) + len(start.output_token_ids)
+        self._error: RequestError | None = None
+        self._left_engine = asyncio.Event()
 
-    async def run(self, start: VerifyStart, separate_hardware: bool = False) -> None:
+    @property
+    def length(self) -> int:
+        """The number of committed tokens, with the prompt's."""
+        return self._start_length + len(self.output)
+
+    async def run(self, call: Call, separate_hardware: bool = False) -> None:
         """Returns when the last verdict has been queued, or raises why the generation failed."""
-        request = replace(await self._admit(start), separate_hardware=separate_hardware)
-        self.token_ids = list(request.token_ids)
-        self.max_wait = request.max_wait
-        self.record.is_plain = request.max_draft_tokens == 0
-        self.record.prompt_length = request.prompt_length
-        started: VerifyStarted | None = VerifyStarted(
-            sampling=start.sampling, max_length=request.max_length
-        )
+        request = replace(await self._admit(), separate_hardware=separate_hardware)
+        self.record = GenerationRecord(call, self._dispatcher.metrics, request)
         try:
-            while not await self._stay_in_engine(request, start.grammar, started):
+            await self._stay_in_engine(request, is_first_stay=True)
+            while not self.has_ended:
                 await self.carrier.wait_until_read()
-                started = None
-                self._outcome = asyncio.Future()
-                request = replace(
-                    request,
-                    request_id=self._dispatcher.new_request_id(),
-                    token_ids=list(self.token_ids),
-                    max_wait=self.max_wait,
-                )
+                await self._stay_in_engine(self._resumed(request), is_first_stay=False)
+            if self._error:
+                raise self._error
         finally:
+            # The error's traceback refers to this object, and that cycle would keep it alive.
+            self._error = None
             self.record.close()
 
-    async def _admit(self, start: VerifyStart) -> NewRequest:
+    async def _admit(self) -> NewRequest:
         dispatcher = self._dispatcher
-        arguments = (dispatcher.new_request_id(), start, dispatcher.info, dispatcher.banned_ids)
-        if len(start.prompt_token_ids) + len(start.output_token_ids) <= _INLINE_TOKENS:
-            return admit(*arguments)
-        return await asyncio.to_thread(admit, *arguments)
+        request_id = dispatcher.new_request_id()
+        check = partial(admit, request_id, self._start, dispatcher.info, dispatcher.banned_ids)
+        return check() if self.length <= _INLINE_TOKENS else await asyncio.to_thread(check)
 
-    async def _stay_in_engine(
-        self, request: NewRequest, lark: str, started: VerifyStarted | None
-    ) -> bool:
-        """Returns True when the generation has finished, and False when it has been paused."""
+    def _resumed(self, request: NewRequest) -> NewRequest:
+        request_id = self._dispatcher.new_request_id()
+        return replace(request, request_id=request_id, token_ids=request.token_ids + self.output)
+
+    async def _stay_in_engine(self, request: NewRequest, is_first_stay: bool) -> None:
+        """Returns when the generation has ended or been paused."""
         dispatcher = self._dispatcher
         try:
-            if lark:
+            if lark := self._start.grammar:
                 output = request.token_ids[request.prompt_length :]
                 await dispatcher.engine.compile_grammar(request.request_id, lark, output)
             dispatcher.register(request.request_id, self)
-            if started:
-                started.outlook.CopyFrom(wire.outlook_message(dispatcher.outlook()))
-                started.progress.CopyFrom(dispatcher.progress())
+            if is_first_stay:
                 # Before the engine sees it: if it kills this process, its drafter must know why.
-                await self.carrier.send_started(self, started)
-            if reason := finish_reason_on_arrival(request):
-                verdicts = Verdicts.without_tokens(len(request.token_ids), reason)
-                self.carrier.send_verdicts([self], verdicts, dispatcher.outlook())
-                return True
-            dispatcher.engine.add(replace(request, max_wait=self.max_wait))
-            self.request_id = request.request_id
-            return await self._outcome
+                await self.carrier.send_started(self, self._started_message(request))
+            if not self.has_ended:
+                await self._decode(request)
         finally:
             self.request_id = 0
-            dispatcher.withdraw(request.request_id)
+            dispatcher.unregister(request.request_id)
+            dispatcher.engine.cancel(request.request_id)
+
+    def _started_message(self, request: NewRequest) -> VerifyStarted:
+        return VerifyStarted(
+            sampling=self._start.sampling,
+            max_length=request.max_length,
+            outlook=wire.outlook_message(self._dispatcher.outlook()),
+            progress=self._dispatcher.progress(),
+        )
+
+    async def _decode(self, request: NewRequest) -> None:
+        if reason := finish_reason_on_arrival(request):
+            self.finish()
+            verdicts = Verdicts.without_tokens(self.length, reason)
+            self.carrier.send_verdicts([self], verdicts, self._dispatcher.outlook())
+            return
+        if self.max_wait is not None:
+            request = replace(request, max_wait=self.max_wait)
+        self._dispatcher.engine.add(request)
+        self.request_id = request.request_id
+        self._left_engine.clear()
+        await self._left_engine.wait()
+
+    def stop_waiting(self) -> None:
+        """Its drafter has half-closed the call. The last window still counts, but no other will come."""
+        self.max_wait = 0.0
+        self._dispatcher.engine.stop_waiting(self.request_id)
 
     def finish(self) -> None:
-        self._settle(has_finished=True)
-
-    def pause(self) -> None:
-        self._settle(has_finished=False)
-
-    def _settle(self, has_finished: bool) -> None:
-        if self.request_id and not self._outcome.done():
-            self._dispatcher.withdraw(self.request_id)
-            self._outcome.set_result(has_finished)
+        self.has_ended = True
+        self.leave_engine()
 
     def fail(self, error: RequestError) -> None:
-        if not self._outcome.done():
-            self._outcome.set_exception(error)
+        if not self.has_ended:
+            self._error = error
+            self.finish()
+
+    def leave_engine(self) -> None:
+        """Takes no more verdicts. Unless it has ended, it returns once its caller has caught up."""
+        self._dispatcher.unregister(self.request_id)
+        self.request_id = 0
+        self._left_engine.set()
 
 
 def error_for(failure: Failure) -> RequestError:

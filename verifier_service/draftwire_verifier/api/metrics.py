@@ -13,7 +13,7 @@ from draftwire_serving.telemetry.calls import Call
 from draftwire_serving.telemetry.instruments import counter, gauge, gauges, seconds
 from draftwire_serving.telemetry.spans import Rounds
 from draftwire_speculation.windows import Verdicts
-from draftwire_verifier.core.records import Admission
+from draftwire_verifier.core.records import Admission, NewRequest
 
 _POSITIONS = [str(position) for position in range(16)]
 _WINDOW_SIZES = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128)
@@ -95,7 +95,7 @@ class VerifierMetrics:
         now = time.monotonic()
         for row, record in enumerate(records):
             if not record.has_prefilled:
-                record.end_prefill(now)
+                record.end_prefill(now, int(verdicts.cached_tokens[row]))
             elif record.rounds:
                 verified = int(verdicts.num_verified[row])
                 accepted = int(verdicts.num_accepted[row])
@@ -130,11 +130,11 @@ class VerifierMetrics:
 class GenerationRecord:
     """What one generation adds to the metrics and to its trace."""
 
-    def __init__(self, call: Call, metrics: VerifierMetrics) -> None:
+    def __init__(self, call: Call, metrics: VerifierMetrics, request: NewRequest) -> None:
         self.rounds = Rounds(call.timeline, "verify") if call.timeline.is_recording else None
         self.has_prefilled = False
-        self.is_plain = False
-        self.prompt_length = 0
+        self.is_plain = request.max_draft_tokens == 0
+        self.prompt_length = request.prompt_length
         self.preemptions = 0
         self._call = call
         self._metrics = metrics
@@ -143,21 +143,23 @@ class GenerationRecord:
     def admitted(self, admission: Admission) -> None:
         self._admission = self._admission or admission
 
-    def end_prefill(self, now: float) -> None:
+    def end_prefill(self, now: float, cached_tokens: int = 0) -> None:
+        """`cached_tokens` includes any that another request computed after this one's admission."""
         self.has_prefilled = True
         admission = self._admission
         arrived = self._call.began
         self._call.timeline.add("queue", arrived, admission.at if admission else now)
         if admission is None:
             return
+        cached_tokens = max(cached_tokens, admission.cached_tokens)
         tokens = {
             "gen_ai.usage.input_tokens": self.prompt_length,
-            "gen_ai.usage.cache_read.input_tokens": admission.cached_tokens,
+            "gen_ai.usage.cache_read.input_tokens": cached_tokens,
         }
         self._call.timeline.add("prefill", admission.at, now, tokens)
         self._metrics.queue_time.record(admission.at - arrived)
         self._metrics.prefix_queries.add(self.prompt_length)
-        self._metrics.prefix_hits.add(admission.cached_tokens)
+        self._metrics.prefix_hits.add(cached_tokens)
 
     def close(self) -> None:
         if not self.has_prefilled:

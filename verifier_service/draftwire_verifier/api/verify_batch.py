@@ -5,13 +5,11 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
-from draftwire.durations import to_seconds
 from draftwire.errors import InvalidFieldError, RequestError
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire_serving import wire
@@ -30,16 +28,23 @@ from draftwire_verifier.api.window_checks import check_shape
 ServeGeneration = Callable[
     [pb.BatchStart, Callable[[Call], Coroutine[Any, Any, None]]], Awaitable[None]
 ]
-"""Runs a generation as a call of its own: with its token checked, its span, and a place in the limit."""
+"""Runs a generation as a call of its own: its token is checked, and it gets a span and a place."""
 
 # How often a call checks whether it is idle, or its verifier is stopping.
 _WATCH_SECONDS = 0.1
+# After so many starts or failures, the event loop gets a turn, and their answers a new message.
+_STARTS_AT_ONCE = 256
+# A message may have a window for each open generation, and for so many that have just ended.
+_SPARE_WINDOWS = 4096
 
 
-@dataclass
-class _Open:
+class _Open(NamedTuple):
     task: asyncio.Task[None]
-    generation: Generation | None = None  # None until it has been let in
+    generation: Generation
+
+    @property
+    def is_ending(self) -> bool:
+        return self.generation.has_ended or self.task.cancelling() > 0
 
 
 class VerifyBatch:
@@ -95,11 +100,7 @@ class VerifyBatch:
     def _send_heartbeat(self) -> None:
         heartbeat = pb.BatchHeartbeat(
             progress=self._dispatcher.progress(),
-            queued=[
-                wire_id
-                for wire_id, entry in self._open.items()
-                if entry.generation and entry.generation.is_queued
-            ],
+            queued=[wire_id for wire_id, entry in self._open.items() if entry.generation.is_queued],
             stopping=not self._limiter.is_open,
         )
         self._next_message().heartbeat.CopyFrom(heartbeat)
@@ -109,56 +110,60 @@ class VerifyBatch:
             if request.HasField("heartbeat_interval"):
                 self._heartbeat_interval = heartbeat_seconds(request.heartbeat_interval)
             for wire_id in request.cancelled:
-                if entry := self._open.get(wire_id):
+                if (entry := self._open.get(wire_id)) and not entry.task.cancelling():
                     entry.task.cancel()
-            if request.cancelled and request.starts:
-                # The new generations may need the places of the cancelled ones.
-                await self._wait_for(request.cancelled)
-            for start in request.starts:
-                self._start(start)
+            for first in range(0, len(request.starts), _STARTS_AT_ONCE):
+                await self._make_way_for_starts()
+                for start in request.starts[first : first + _STARTS_AT_ONCE]:
+                    self._start(start)
             if request.HasField("windows"):
                 self._offer(request.windows)
-            if request.starts and self._outbox.is_full:
-                # Refusals must not pile up for a caller that does not read them.
-                await self._outbox.wait_until_written()
         self._is_half_closed = True
+        for entry in self._open.values():
+            entry.generation.stop_waiting()
 
-    async def _wait_for(self, wire_ids: Sequence[int]) -> None:
-        if tasks := [self._open[wire_id].task for wire_id in wire_ids if wire_id in self._open]:
-            await asyncio.wait(tasks)
+    async def _make_way_for_starts(self) -> None:
+        await asyncio.sleep(0)
+        # New generations may need the places, or the ids, of those that have ended.
+        if ending := [entry.task for entry in self._open.values() if entry.is_ending]:
+            await asyncio.wait(ending)
+        # Refusals must not pile up for a caller that does not read them.
+        if self._outbox.is_full:
+            await self._outbox.wait_until_written()
 
     def _start(self, start: pb.BatchStart) -> None:
         if start.id in self._open:
             raise InvalidFieldError("starts.id", f"generation {start.id} is already open")
-        task = asyncio.create_task(self._serve(start))
+        generation = Generation(self._dispatcher, self, start.start, start.id)
+        task = asyncio.create_task(self._serve(start, generation))
         task.add_done_callback(partial(self._forget, start.id))
-        self._open[start.id] = _Open(task)
+        self._open[start.id] = _Open(task, generation)
 
     def _forget(self, wire_id: int, task: asyncio.Task[None]) -> None:
         del self._open[wire_id]
 
-    async def _serve(self, start: pb.BatchStart) -> None:
+    async def _serve(self, start: pb.BatchStart, generation: Generation) -> None:
         try:
-            await self._serve_generation(start, partial(self._generate, start))
+            await self._serve_generation(start, partial(self._generate, start, generation))
         except RequestError as error:
             status = error.to_status().SerializeToString()
             self._next_message().failures.add(id=start.id, status=status)
 
-    async def _generate(self, start: pb.BatchStart, call: Call) -> None:
+    async def _generate(self, start: pb.BatchStart, generation: Generation, call: Call) -> None:
         if start.start.HasField("heartbeat_interval"):
             raise InvalidFieldError("start.heartbeat_interval", "set it on the call instead")
-        generation = Generation(self._dispatcher, self, call, start.id)
-        self._open[start.id].generation = generation
         try:
-            async with asyncio.timeout(
-                to_seconds(start.timeout) if start.HasField("timeout") else None
-            ):
-                await generation.run(start.start, start.separate_hardware)
+            async with asyncio.timeout(call.time_left):
+                await generation.run(call, start.separate_hardware)
         except TimeoutError:
             code = grpc.StatusCode.DEADLINE_EXCEEDED
             raise RequestError(code, "the deadline has passed") from None
 
     def _offer(self, batch: pb.WindowBatch) -> None:
+        if len(batch.ids) > (limit := self._limiter.limit + _SPARE_WINDOWS):
+            raise InvalidFieldError(
+                "window.ids", f"has {len(batch.ids)} values; the limit is {limit}"
+            )
         check_shape(batch)
         entries = map(self._open.get, batch.ids)
         generations = [entry.generation if entry else None for entry in entries]
@@ -169,7 +174,7 @@ class VerifyBatch:
     def _next_message(self) -> pb.VerifyBatchResponse:
         """Returns the last message that waits, so that what happens together leaves together."""
         message = self._outbox.last
-        if message is None:
+        if message is None or len(message.failures) >= _STARTS_AT_ONCE:
             message = pb.VerifyBatchResponse()
             self._outbox.put(message)
         return message
@@ -187,7 +192,7 @@ class VerifyBatch:
         wire.write_verdicts(self._next_message().verdicts, wire_ids, verdicts, outlook)
         if self._outbox.is_full:
             for generation in generations:
-                generation.pause()
+                generation.leave_engine()
 
     async def wait_until_read(self) -> None:
         await self._outbox.wait_until_written()

@@ -54,21 +54,21 @@ class VerifyStream:
 
     async def run(self) -> None:
         start = await self._read_start()
-        generation = Generation(self._dispatcher, self, self._call)
+        generation = Generation(self._dispatcher, self, start)
         interval = None
         if start.HasField("heartbeat_interval"):
             interval = heartbeat_seconds(start.heartbeat_interval)
         await run_together(
-            self._generate(generation, start),
+            self._generate(generation),
             self._outbox.write_forever(),
             self._read_windows(generation),
             self._send_heartbeats(generation, interval),
         )
 
-    async def _generate(self, generation: Generation, start: pb.VerifyStart) -> None:
+    async def _generate(self, generation: Generation) -> None:
         """All that was committed is written before the call ends, even if it ends with an error."""
         try:
-            await generation.run(start)
+            await generation.run(self._call)
         except RequestError:
             await self._outbox.wait_until_written()
             raise
@@ -88,15 +88,11 @@ class VerifyStream:
 
     async def _read_windows(self, generation: Generation) -> None:
         await self._has_started.wait()
-        window = pb.Window()
         while (message := await self._context.read()) is not grpc.aio.EOF:
             if not message.HasField("window"):
                 raise InvalidFieldError("window", "every message after the first must be a window")
-            window = message.window
-            self._offer(generation, window)
-        # The call is half-closed. Its last window still counts, but no other will come.
-        window.max_wait.FromSeconds(0)
-        self._offer(generation, window)
+            self._offer(generation, message.window)
+        generation.stop_waiting()
 
     def _offer(self, generation: Generation, window: pb.Window) -> None:
         batch = as_batch(window, generation.wire_id)
@@ -129,7 +125,7 @@ class VerifyStream:
     ) -> None:
         self._outbox.put(pb.VerifyResponse(verdict=wire.verdict_message(verdicts, 0, outlook)))
         if self._outbox.is_full:
-            generations[0].pause()
+            generations[0].leave_engine()
 
     async def wait_until_read(self) -> None:
         await self._outbox.wait_until_written()

@@ -77,10 +77,19 @@ class CostModel:
         """Returns the time from one pass's start to the next one's, if nothing is waited for."""
         return self.pass_seconds(rows) + requests * self._host_seconds_per_request
 
-    def rows_within(self, seconds: float, limit: int, context: float | None = None) -> int:
-        """Returns the most rows, up to `limit`, whose pass takes no longer than `seconds`."""
-        times: Floats = self.pass_seconds(np.arange(1, limit + 1), context)
-        return int(times.searchsorted(seconds, side="right"))
+    def rows_within(self, seconds: float, limit: int) -> int:
+        """Returns the most decoding rows, up to `limit`, whose pass takes no longer than `seconds`."""
+        return bisect.bisect_right(range(1, limit + 1), seconds, key=self.pass_seconds)
+
+    def prefill_rows_within(self, seconds: float, limit: int, beside: int, context: int) -> int:
+        """The same for a chunk behind `context` cached tokens, in a pass with `beside` decoding rows."""
+
+        def seconds_with(rows: int) -> Any:
+            # A row attends to the rows of its chunk that come before it, too.
+            attended = beside * self._mean_context + rows * (context + rows / 2)
+            return self.pass_seconds(beside + rows, attended / (beside + rows))
+
+        return bisect.bisect_right(range(1, limit + 1), seconds, key=seconds_with)
 
     def cost_of_splitting(self, rows: int) -> float:
         """Returns how much longer `rows` take in two passes than in one."""

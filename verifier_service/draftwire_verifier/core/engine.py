@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import logging
-import queue
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -25,6 +23,7 @@ from draftwire_verifier.core.commit import (
     keep_accepted_paths,
     verdicts_of,
 )
+from draftwire_verifier.core.inbox import Inbox
 from draftwire_verifier.core.pacing import Pacer
 from draftwire_verifier.core.records import Failure, FailureCause, NewRequest, StepOutput
 from draftwire_verifier.core.scheduler import Plan, Scheduler
@@ -36,8 +35,9 @@ logger = logging.getLogger(__name__)
 class Engine:
     """Schedules, verifies and commits tokens for all running requests.
 
-    `add`, `offer_windows`, `cancel` and `stop` may be called from any thread, and take effect at the
-    next step. All else belongs to the engine's thread, which also calls `publish` with each output.
+    `add`, `offer_windows`, `stop_waiting`, `cancel` and `stop` may be called from any thread, and take
+    effect in order, by the next step. All else belongs to the engine's thread, which also calls
+    `publish` with each output.
     """
 
     def __init__(
@@ -57,11 +57,11 @@ class Engine:
         self._vocab_size = vocab_size
         self._publish = publish
         self._clock = clock
-        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._inbox = Inbox()
         self._output = StepOutput()
         self._has_news = False
+        # The cost model's update for the last pass, until `flush` makes it.
         self._unlearned: Callable[[], None] | None = None
-        self._cancelled: list[int] = []
         self._stopped = False
 
     def add(self, request: NewRequest, grammar: Grammar | None = None) -> None:
@@ -69,11 +69,17 @@ class Engine:
         self._inbox.put(partial(self._add, request, grammar, self._clock()))
 
     def offer_windows(self, windows: Windows) -> None:
-        self._inbox.put(partial(self.sequences.offer_windows, windows, self._clock()))
+        self._inbox.put(
+            partial(self.sequences.offer_windows, windows, self._clock()), is_window=True
+        )
+
+    def stop_waiting(self, request_id: int) -> None:
+        """Says that no more windows will come for a request. Its last one still counts."""
+        self._inbox.put(partial(self.sequences.stop_waiting, request_id))
 
     def cancel(self, request_ids: Sequence[int]) -> None:
         """Ends requests with no further output. One that has ended already is passed over."""
-        self._inbox.put(partial(self._cancelled.extend, request_ids))
+        self._inbox.put(partial(self._cancel, request_ids))
 
     def stop(self) -> None:
         self._inbox.put(partial(setattr, self, "_stopped", True))
@@ -82,15 +88,14 @@ class Engine:
         while not self._stopped:
             self.watchdog.begin_step()
             idle_seconds = self.step()
-            if idle_seconds != 0:
+            if idle_seconds != 0 and not self._stopped:
                 self.flush()
                 self.watchdog.go_idle()
-                self._read_inbox(idle_seconds)
+                self._inbox.wait(idle_seconds)
 
     def step(self) -> float | None:
         """Runs one pass and returns 0, or returns how long to wait for a message; None is no limit."""
-        self._read_inbox()
-        self._remove_cancelled()
+        self._inbox.apply()
         now = self._clock()
         decoding, wait_seconds = self.pacer.pace(now)
         if wait_seconds:
@@ -102,6 +107,7 @@ class Engine:
         return 0.0
 
     def _execute(self, plan: Plan, step_started: float) -> None:
+        """Verifies a plan, commits what the target chose, and reports it."""
         started = self._clock()
         try:
             acceptance = self._verify(plan)
@@ -142,7 +148,7 @@ class Engine:
     def _report(self, commit: Commit, started: float, ended: float) -> None:
         """Adds a commit to the next output, and removes the requests that it ended."""
         # A window that was drafted during the pass decides whether its request now waits.
-        self._read_inbox()
+        self._inbox.apply(windows_only=True)
         self._output.verdicts = verdicts_of(commit, self.sequences, started, ended, self._clock())
         self._has_news = True
         has_ended = (commit.finish_reasons != 0) | commit.has_failed
@@ -218,22 +224,12 @@ class Engine:
         running = self.scheduler.running
         return float(self.sequences.wait_left(running, now).min()) if len(running) else None
 
-    def _read_inbox(self, wait_seconds: float | None = 0.0) -> None:
-        """Applies all messages, after waiting for up to `wait_seconds` for the first."""
-        if wait_seconds != 0:
-            with suppress(queue.Empty):
-                self._inbox.get(timeout=wait_seconds)()
-        while not self._inbox.empty():
-            self._inbox.get()()
-
     def _add(self, request: NewRequest, grammar: Grammar | None, arrived: float) -> None:
         seq = self.sequences.add(request, grammar, arrived)
         self.scheduler.add(seq, request.cache_salt)
 
-    def _remove_cancelled(self) -> None:
-        """Only between passes, so that no plan holds a `seq` that has gone to another request."""
-        while self._cancelled:
-            request_id = self._cancelled.pop()
+    def _cancel(self, request_ids: Sequence[int]) -> None:
+        for request_id in request_ids:
             if (seq := self.sequences.seq_of.get(request_id)) is not None:
                 self.scheduler.remove(seq)
                 self._has_news = True

@@ -35,6 +35,8 @@ class Pace(NamedTuple):
 
 
 class Pacer:
+    """Holds a pass back, or halves it, to keep the speculating requests in step."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._sequences = scheduler.sequences
@@ -61,7 +63,8 @@ class Pacer:
     def _is_speculating(self, seqs: Ints) -> Bools:
         sequences = self._sequences
         waits = (sequences.max_waits[seqs] > 0) & (sequences.max_draft_tokens[seqs] != 0)
-        return waits & (sequences.status[seqs] != Status.PREFILLING)
+        is_speculating: Bools = waits & (sequences.status[seqs] != Status.PREFILLING)
+        return is_speculating
 
     def _wait_for_fast_responders(self, awaited: Ints, now: float) -> float:
         running = len(self._scheduler.running)

@@ -75,7 +75,8 @@ class Scheduler:
     def ready(self, now: float) -> Ints:
         """Returns the decoding requests that are not waiting for a window."""
         is_decoding = self.sequences.status[self.running] != Status.PREFILLING
-        return self.running[is_decoding & (self.sequences.wait_left(self.running, now) == 0)]
+        is_ready: Bools = is_decoding & (self.sequences.wait_left(self.running, now) == 0)
+        return self.running[is_ready]
 
     @property
     def has_prefill(self) -> bool:
@@ -129,9 +130,7 @@ class Scheduler:
                     return
             self.running = np.append(self.running, self.queued.popleft())
             sequences.status[seq] = Status.PREFILLING
-            if not sequences.preemptions[seq]:
-                prompt_length = sequences.inputs.prompt_lengths[seq]
-                sequences.cached_tokens[seq] = min(self.tables.num_computed[seq], prompt_length)
+            sequences.count_cached(seq, int(self.tables.num_computed[seq]))
             request_id = int(sequences.request_ids[seq])
             output.admitted.append(Admission(request_id, now, int(sequences.cached_tokens[seq])))
 
@@ -143,14 +142,10 @@ class Scheduler:
         prefilling = self.running[self.sequences.status[self.running] == Status.PREFILLING]
         if not len(prefilling):
             return NO_INTS, NO_INTS
-        seconds = _LONGEST_PASS_SECONDS
-        if num_decoding := len(self.running) - len(prefilling):
-            seconds = min(
-                seconds, _PREFILL_STALL_PASSES * self.cost_model.pass_seconds(num_decoding)
-            )
-        context = float(self.tables.num_computed[prefilling].max())
-        affordable = self.cost_model.rows_within(seconds, self._max_rows, context) - rows_taken
-        budget = min(max(affordable, _MIN_PREFILL_ROWS), self._max_rows - rows_taken)
+        num_decoding = len(self.running) - len(prefilling)
+        prefilling = self._one_for_each_prefix(prefilling)
+        context = int(self.tables.num_computed[prefilling].max())
+        budget = self._prefill_budget(num_decoding, rows_taken, context)
 
         uncomputed = self.tables.num_uncomputed(prefilling)
         rows = np.zeros_like(uncomputed)
@@ -159,6 +154,28 @@ class Scheduler:
         wanted = (uncomputed - rows)[shortest_first]
         rows[shortest_first] += np.clip(budget - rows[0] - starts_of(wanted), 0, wanted)
         return prefilling[rows > 0], rows[rows > 0]
+
+    def _one_for_each_prefix(self, prefilling: Ints) -> Ints:
+        """Of requests that would compute the same block, one goes on. The rest take it from the cache."""
+        for seq in prefilling.tolist():
+            self.sequences.count_cached(seq, self.tables.catch_up(seq))
+        # The one that goes on is the one that would get rows first.
+        urgency = self.tables.num_uncomputed(prefilling)
+        urgency[0] = 0
+        chosen: dict[bytes | int, int] = {}
+        for index in urgency.argsort(kind="stable").tolist():
+            chosen.setdefault(self.tables.next_digest(int(prefilling[index])) or index, index)
+        return prefilling[sorted(chosen.values())]
+
+    def _prefill_budget(self, num_decoding: int, rows_taken: int, context: int) -> int:
+        """Returns how many rows the pass can spend on prefill, behind `context` cached tokens."""
+        seconds = _LONGEST_PASS_SECONDS
+        if num_decoding:
+            decoding_seconds = self.cost_model.pass_seconds(num_decoding)
+            seconds = min(seconds, _PREFILL_STALL_PASSES * decoding_seconds)
+        rows_left = self._max_rows - rows_taken
+        affordable = self.cost_model.prefill_rows_within(seconds, rows_left, rows_taken, context)
+        return min(max(affordable, _MIN_PREFILL_ROWS), rows_left)
 
     def _choose_guesses(self, seqs: Ints, samples: Bools, rows_taken: int) -> PackedTrees:
         """Spends the rows that are left on the likeliest nodes of all windows."""
@@ -222,4 +239,5 @@ class Scheduler:
             reachable = self.tables.reachable_slots(int(seqs[index]))
             counts[index] = min(counts[index], reachable - lengths[index])
             self.tables.grow(seqs[one], lengths[one] + counts[one])
-        return nodes[ranks_within(owners) < counts[owners]]
+        has_slot: Bools = ranks_within(owners) < counts[owners]
+        return nodes[has_slot]

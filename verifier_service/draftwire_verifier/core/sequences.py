@@ -99,7 +99,17 @@ class Sequences:
     def wait_left(self, seqs: Ints, now: float) -> Floats:
         """Returns for how many more seconds each request sits passes out."""
         left = np.maximum(self.last_commits[seqs] + self.max_waits[seqs] - now, 0)
-        return left * (self.status[seqs] == Status.AWAITING_WINDOW)
+        return np.where(self.status[seqs] == Status.AWAITING_WINDOW, left, 0.0)
+
+    def count_cached(self, seq: int, tokens: int) -> None:
+        """Counts tokens that came from the prefix cache. A preempted request's own do not count."""
+        if tokens and not self.preemptions[seq]:
+            total = self.cached_tokens[seq] + tokens
+            self.cached_tokens[seq] = min(total, self.inputs.prompt_lengths[seq])
+
+    def stop_waiting(self, request_id: int) -> None:
+        if (seq := self.seq_of.get(request_id)) is not None:
+            self.max_waits[seq] = 0
 
     def window_sizes(self, seqs: Ints) -> Ints:
         return np.bincount(self.windows.trees, minlength=self.inputs.capacity)[seqs]

@@ -69,6 +69,9 @@ class EngineClient:
     def offer_windows(self, windows: Windows) -> None:
         self._send(windows)
 
+    def stop_waiting(self, request_id: int) -> None:
+        self._send(messages.StopWaiting(request_id))
+
     def cancel(self, request_id: int) -> None:
         self._send(messages.Cancel(request_id))
 

@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+import grpc
+
 from draftwire.errors import RequestError
 from draftwire_engine.distributed import Followers
 from draftwire_engine.errors import StartupError
@@ -38,6 +40,7 @@ class EngineHost:
         self._config = config
         self._channel = channel
         self._on_closed = on_closed
+        self._is_closed = False
         self._send_lock = threading.Lock()
         self._followers = ExitStack()
         self._grammars: dict[int, Grammar] = {}
@@ -56,7 +59,7 @@ class EngineHost:
             engine = self._load()
             if freeze_heap:
                 gc.freeze()
-            if reader.is_alive():
+            if not self._is_closed:
                 engine.run()
         except StartupError as error:
             self._send(messages.EngineFailed(str(error)))
@@ -68,7 +71,7 @@ class EngineHost:
 
     def _load(self) -> Engine:
         self._target = load_target(self._config, self._start_followers())
-        engine = build_engine(self._config, self._target, self._send, self._channel.watchdog)
+        engine = build_engine(self._target, self._send, self._channel.watchdog)
         self.engine = engine
         ready = messages.EngineReady(
             self._target.info.SerializeToString(),
@@ -103,6 +106,7 @@ class EngineHost:
                 self._apply(message)
         finally:
             writer.close()
+            self._is_closed = True
             if self.engine:
                 self.engine.stop()
             self._followers.close()
@@ -117,6 +121,8 @@ class EngineHost:
                 self.engine.add(message, self._grammars.pop(message.request_id, None))
             case messages.CompileGrammar():
                 self._compiling[message.request_id] = asyncio.create_task(self._compile(message))
+            case messages.StopWaiting(request_id):
+                self.engine.stop_waiting(request_id)
             case messages.Cancel(request_id):
                 if compiling := self._compiling.pop(request_id, None):
                     compiling.cancel()
@@ -131,5 +137,9 @@ class EngineHost:
             )
         except RequestError as error:
             error_status = error.to_status().SerializeToString()
+        except Exception:
+            logger.exception("A grammar could not be compiled.")
+            failure = RequestError(grpc.StatusCode.INTERNAL, "the grammar could not be compiled")
+            error_status = failure.to_status().SerializeToString()
         del self._compiling[message.request_id]
         self._send(messages.GrammarCompiled(message.request_id, error_status))

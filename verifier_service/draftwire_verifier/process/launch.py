@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# How long the engine has to exit after its channel closes, before it is killed.
 _EXIT_SECONDS = 3.0
 
 
@@ -67,8 +68,11 @@ def fork_engine(config: VerifierConfig) -> LaunchedEngine:
     def wait_for_exit() -> None:
         killer = threading.Timer(_EXIT_SECONDS, os.kill, (pid, signal.SIGKILL))
         killer.start()
-        os.waitpid(pid, 0)
+        _, status = os.waitpid(pid, 0)
         killer.cancel()
+        if os.WIFSIGNALED(status):
+            name = signal.Signals(os.WTERMSIG(status)).name
+            logger.error("The engine's process was ended by %s.", name)
 
     return LaunchedEngine(ours, wait_for_exit)
 

@@ -20,6 +20,10 @@ class Cancel(NamedTuple):
     request_id: int
 
 
+class StopWaiting(NamedTuple):
+    request_id: int
+
+
 class CompileGrammar(NamedTuple):
     """Precedes the `NewRequest` of that id. A compiled grammar cannot leave its process."""
 
