@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 # How long the engine has to exit after its channel closes, before it is killed.
 _EXIT_SECONDS = 3.0
+# From linux/prctl.h: the signal that a process gets when its parent ends.
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,9 @@ def _be_the_child(config: VerifierConfig, channel: EngineChannel) -> None:
     # Signals are for the service, which needs its engine while it drains.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    # An engine that is stuck in native code would not notice that its channel has closed.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
         from draftwire_verifier.process.host import EngineHost
 
