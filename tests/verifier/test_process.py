@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 import grpc
 import psutil
-import pytest
 
 from draftwire_cli.pair import Service, free_address
 from tests.support.services import verifier_config
@@ -37,11 +36,9 @@ async def test_a_dead_engine_fails_the_service_and_its_generations_clearly(targe
     assert "SIGKILL" in "".join(log)
 
 
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_no_engine_outlives_a_killed_service(target, is_frozen):
+def test_not_even_a_stuck_engine_outlives_a_killed_service(target):
     with forked(target) as (service, engine, _):
-        if is_frozen:
-            engine.suspend()
+        engine.suspend()
         service.process.kill()
         _, alive = psutil.wait_procs([engine], timeout=10)
         survivors = [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]

@@ -312,9 +312,7 @@ async def test_a_dropped_call_leaves_no_generation_for_the_garbage_collector(ver
     try:
         async with calling(verifier) as caller:
             await caller.open(start(1), start(2), start(3))
-            await caller.send(windows=windows({3: chain([-1])}))
-            await caller.until(lambda: caller.errors)
-            assert generations() >= 2
+            assert generations() == 3
         await eventually(lambda: not verifier.engine.sequences.seq_of)
         await eventually(lambda: not generations(), seconds=5)
     finally:
