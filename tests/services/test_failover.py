@@ -13,6 +13,7 @@ from draftwire import AsyncClient, Client, Reply, Resume
 from draftwire.errors import RequestError
 from draftwire_cli.pair import free_address
 from draftwire_draft.generation.context import Limits
+from draftwire_engine.errors import StartupError
 from draftwire_serving.listener import GENERATION_SERVICE, VERIFIER_SERVICE
 from tests.support.cluster import disturbed, essence, failure_of
 from tests.support.passes import fail_passes, observe_passes, passes_held
@@ -67,9 +68,10 @@ async def test_a_reply_moves_to_another_verifier_unchanged(
             await victim.stop()
         elif fault == "die":  # every pass fails, as on a broken device
             fail_passes(victim.engine.runner)
-            with pytest.raises(ZeroDivisionError):
+            with pytest.raises(StartupError, match="ZeroDivisionError"):
                 await victim.vital[-1]
-            await victim.stop()
+            with pytest.raises(StartupError, match="ZeroDivisionError"):
+                await victim.stop()
         else:
             getattr(victim.network, fault)()
 
