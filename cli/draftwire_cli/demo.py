@@ -107,8 +107,10 @@ class Demo:
         text = response.text.encode()
         accepted = printable(text[: response.accepted_text_bytes].decode())
         corrected = printable(text[response.accepted_text_bytes :].decode())
+        # In a merged response, the later passes' guesses cannot be told from the target's tokens.
+        rest_style = corrected_style if response.passes <= 1 else ""
         self._console.print(
-            Text.assemble((accepted, _ACCEPTED_STYLE), (corrected, corrected_style)), end=""
+            Text.assemble((accepted, _ACCEPTED_STYLE), (corrected, rest_style)), end=""
         )
 
     def _compare(self, speculative: Timing, plain: Timing) -> None:

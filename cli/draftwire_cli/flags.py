@@ -139,6 +139,7 @@ chat_templates = of(DraftConfig, "chat_template", "chat_template_kwargs", "tool_
 generating = _group(
     of(DraftConfig, "http", "served_model_name"),
     chat_templates,
+    of(DraftConfig, "workers", "reuse_port"),
     of(DraftConfig, "max_streams", "stall_timeout", "failover_timeout", "speculation_file"),
 )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from draftwire_verifier.process.launch import fork_engine
 import io
 import sys
 from typing import Any
@@ -16,6 +15,7 @@ from draftwire_cli.generate import generate
 from draftwire_cli.pair import Pair, free_address, pair_configs
 from draftwire_engine.errors import StartupError
 from draftwire_serving.config import DraftConfig, VerifierConfig
+from draftwire_verifier.process.launch import fork_engine
 
 
 class Commands(click.Group):
@@ -75,6 +75,12 @@ def draft(log_level: str, log_format: str, **values: Any) -> None:
     """Run the draft service, which clients call."""
     config = DraftConfig(**values)
     process.prepare(log_level, log_format)
+    if config.workers > 1:
+        from draftwire_cli.workers import run_workers
+
+        process.exit_on_signals()
+        run_workers(config, log_level=log_level, log_format=log_format)
+        return
     from draftwire_draft.server import running
 
     process.serve_until_signalled(running(config))

@@ -44,6 +44,7 @@ def prepare(log_level: str, log_format: str = "text") -> None:
     for package in (
         "draftwire",
         "draftwire_accept",
+        "draftwire_cli",
         "draftwire_draft",
         "draftwire_engine",
         "draftwire_serving",

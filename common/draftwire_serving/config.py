@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from draftwire.address import Address
 from draftwire.credentials import Credentials
 from draftwire.transport import DRAFT_ADDRESS, VERIFIER_ADDRESS
 from draftwire_engine.errors import StartupError
@@ -201,6 +202,15 @@ class DraftConfig(ServiceConfig):
     max_streams: int = setting(
         integer(1), "The most generations that are open at once. Others are refused.", 1024
     )
+    workers: int = setting(
+        integer(1),
+        "Serve from this many processes on the same ports. Each holds its own copy of the draft "
+        "model and its cache, and an equal share of --max-streams.",
+        1,
+    )
+    reuse_port: bool = setting(
+        SWITCH, "Let other processes listen on --listen and --http too, as workers do.", False
+    )
     speculation_file: str | None = setting(
         FILE, 'Speculation is off while this file says "off". It is read every second.'
     )
@@ -228,7 +238,8 @@ class DraftConfig(ServiceConfig):
         text(), f"The draft's device: {_DEVICES}", "auto", track_unset=True
     )
     draft_threads: int | None = setting(
-        integer(1), "The draft's CPU threads. Unset: one for each core."
+        integer(1),
+        "The draft's CPU threads. Unset: one for each core, or with --workers one in each.",
     )
     draft_cache_size: int | None = setting(
         SIZE, "The memory of the draft's KV cache.", "1GiB", track_unset=True
@@ -261,6 +272,16 @@ class DraftConfig(ServiceConfig):
             for name in self.settings():
                 if name.startswith("draft_") and getattr(self, name) is not None:
                     raise StartupError(f"{flag_name(name)} needs --draft-model")
+        if self.workers > 1:
+            self._check_workers()
+
+    def _check_workers(self) -> None:
+        if self.max_streams < self.workers:
+            raise StartupError("--max-streams must be at least --workers")
+        for name, value in (("listen", self.listen), ("http", self.http)):
+            address = Address.try_parse(value or "")
+            if value and not (address and address.port):
+                raise StartupError(f"--workers needs {flag_name(name)} to be a fixed TCP port")
 
     def verifier_credentials(self) -> Credentials:
         """Reads what the draft service presents to verifiers, and whom it trusts."""

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from draftwire_engine.watchdog import StepWatchdog
 import asyncio
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any, TypeVar
 
+from draftwire_engine.watchdog import StepWatchdog
 from draftwire_serving.access import Access
 from draftwire_serving.config import ServiceConfig
 from draftwire_serving.limiter import StreamLimiter
 from draftwire_serving.listener import Listener
 from draftwire_serving.telemetry import Telemetry, export
 from draftwire_serving.telemetry.calls import Calls
-from draftwire_serving.worker import Worker
 
 T = TypeVar("T")
 
@@ -54,13 +53,17 @@ class ServiceHost:
         self.vital: list[asyncio.Future[None]] = []
 
     async def listen(
-        self, service_name: str, servicer: object, register: Callable[[Any, Any], None]
+        self,
+        service_name: str,
+        servicer: object,
+        register: Callable[[Any, Any], None],
+        reuse_port: bool = False,
     ) -> str:
         """Starts the gRPC server and returns its address. Streams are refused until `open`.
 
         `register` is the stubs' `add_..._to_server` function.
         """
-        self._listener = Listener(service_name, self._config, self.access)
+        self._listener = Listener(service_name, self._config, self.access, reuse_port)
         register(servicer, self._listener.server)
         await self._stack.enter_async_context(self._listener)
         return self._listener.address

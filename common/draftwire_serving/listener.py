@@ -64,11 +64,14 @@ class Listener:
     gRPC health reports liveness under the empty name, and readiness under the service's name.
     """
 
-    def __init__(self, service: str, config: ServiceConfig, access: Access) -> None:
+    def __init__(
+        self, service: str, config: ServiceConfig, access: Access, reuse_port: bool = False
+    ) -> None:
         self._service = service
         self._grace = config.grace_period
+        options = dict(transport.SERVER_OPTIONS) | {"grpc.so_reuseport": int(reuse_port)}
         self.server = grpc.aio.server(
-            interceptors=[TokenCheck(access)], options=transport.SERVER_OPTIONS
+            interceptors=[TokenCheck(access)], options=list(options.items())
         )
         services = [service, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(services, self.server)

@@ -132,7 +132,9 @@ async def _serve_http(
     if not config.http:
         return None
     api = Api(service, host.access, host.calls)
-    address, task = await stack.enter_async_context(openai_server.serving(config.http, api))
+    address, task = await stack.enter_async_context(
+        openai_server.serving(config.http, api, config.reuse_port)
+    )
     host.vital.append(task)
     logger.info("The OpenAI API is on %s", address)
     return address
@@ -143,6 +145,8 @@ async def running(
     config: DraftConfig, telemetry: Telemetry | None = None, limits: Limits | None = None
 ) -> AsyncIterator[RunningDraft]:
     """Runs the draft service. It listens at once, and the block begins when it is ready."""
+    if config.workers > 1:
+        raise StartupError("--workers needs processes, which only the draftwire command starts")
     async with AsyncExitStack() as stack:
         limiter = StreamLimiter("draft service", config.max_streams, "--max-streams")
         host = ServiceHost(stack, "draft", config, limiter, telemetry)
@@ -158,7 +162,7 @@ async def running(
         worker = stack.enter_context(Worker("draft"))
         service = GenerationService(limiter, host.calls, metrics)
         address = await host.listen(
-            GENERATION_SERVICE, service, add_GenerationServiceServicer_to_server
+            GENERATION_SERVICE, service, add_GenerationServiceServicer_to_server, config.reuse_port
         )
         http_address = await _serve_http(config, service, host, stack)
 

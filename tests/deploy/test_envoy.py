@@ -4,7 +4,7 @@ import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 import yaml
@@ -101,6 +101,16 @@ def test_a_20_second_stream_survives_while_conversations_find_their_prefixes(mes
         mesh.client.generate(chat, max_tokens=1)
         chat += [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": "Go on"}]
         assert mesh.client.generate(chat, max_tokens=1).finish.cached_tokens >= 48
+
+
+def test_envoy_still_bounds_the_load_when_every_generation_has_one_affinity_key(mesh):
+    mesh.wait_until_both_get_work()
+    with ExitStack() as stack:
+        for _ in range(16):
+            stream = mesh.client.stream("one prompt", max_draft_tokens=0, **OPTIONS)
+            next(stack.enter_context(closing(stream)))
+        wait_for(lambda: sum(mesh.counts("draftwire_requests_running")) == 16)
+        assert min(mesh.counts("draftwire_requests_running")) >= 3
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["drained", "killed"])

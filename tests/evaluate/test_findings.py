@@ -79,6 +79,14 @@ def test_the_figures():
     assert token_seconds([(0, 1), (3, 3), (5, 1)]) == [1, 1, 1, 2]
 
 
+def test_a_merged_response_is_not_read_as_one_pass():
+    trial = trial_of(lookup=[2])
+    merged = GenerateResponse(passes=3, drafted_tokens=12, accepted_tokens=9)
+    trial.alone[0][1]["lookup"].responses.append(merged)
+    side = conclude(trial, complete=True).sides[1]
+    assert side.acceptance_by_position[:5] == [0.75, 0.75, 0.25, 0.25, 0]
+
+
 def test_the_interval_narrows_with_more_prompts_and_one_token_replies_do_not_count():
     def width(repeats):
         low, high = speed_up([(timing(speed), timing(1)) for speed in (1.5, 2, 2.5)] * repeats)[1]

@@ -130,7 +130,9 @@ def _wording(timing: Timing) -> str:
 
 def _acceptance_by_position(timings: Sequence[Timing]) -> list[float]:
     responses = [response for timing in timings for response in timing.responses]
-    lengths = [response.accepted_tokens for response in responses if response.drafted_tokens]
+    # A merged response does not say what each of its passes accepted.
+    single_passes = [response for response in responses if response.passes <= 1]
+    lengths = [response.accepted_tokens for response in single_passes if response.drafted_tokens]
     if not lengths:
         return []
     return [sum(length > depth for length in lengths) / len(lengths) for depth in range(_POSITIONS)]

@@ -47,7 +47,11 @@ def _pieces(timing: Timing) -> Iterator[tuple[str, str]]:
         text = response.text.encode()
         yield "aside", response.reasoning + calls
         yield "accepted", text[: response.accepted_text_bytes].decode()
-        yield "corrected", text[response.accepted_text_bytes :].decode()
+        # In a merged response, the later passes' guesses cannot be told from the target's tokens.
+        yield (
+            "corrected" if response.passes <= 1 else "merged",
+            text[response.accepted_text_bytes :].decode(),
+        )
 
 
 def render(findings: Findings, trial: Trial) -> str:

@@ -22,7 +22,9 @@ class DraftMetrics:
         self.tokens = counter(
             meter, "draftwire.tokens", "{token}", "Tokens served.", type=("input", "output")
         )
-        self.draft_time = seconds(meter, "draftwire.draft.duration", "Drafting for one round.")
+        self.draft_time = seconds(
+            meter, "draftwire.draft.duration", "Drafting one batch of windows."
+        )
         self.network_time = seconds(
             meter, "draftwire.network.duration", "A round trip, less the verifier's share."
         )

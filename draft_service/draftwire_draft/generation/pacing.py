@@ -30,10 +30,14 @@ class ResponsePacer:
     """
 
     def __init__(
-        self, rate: float = RESPONSES_PER_SECOND, max_delay: float = MAX_DELAY_SECONDS
+        self,
+        rate: float = RESPONSES_PER_SECOND,
+        max_delay: float = MAX_DELAY_SECONDS,
+        hold_seconds: float = _HOLD_SECONDS,
     ) -> None:
         self._rate = rate
         self._max_delay = max_delay
+        self._hold_seconds = hold_seconds
         self._urgent: deque[Wake] = deque()
         self._waiting: deque[tuple[float, Wake]] = deque()  # each with the time when it asked
         self._credit = float(_BURST)  # the turns that the rate allows now
@@ -97,5 +101,5 @@ class ResponsePacer:
         waited = now - self._waiting[0][0]
         # Once the credit is spent, it sleeps until a whole slice is due.
         for_credit = 0.0 if self._credit >= 1 else (_SLICE - self._credit) / self._rate
-        for_drafter = _HOLD_SECONDS - waited if self._is_held else 0.0
+        for_drafter = self._hold_seconds - waited if self._is_held else 0.0
         return min(max(for_credit, for_drafter), self._max_delay - waited)

@@ -26,17 +26,21 @@ class _Server(uvicorn.Server):
         return nullcontext()
 
 
-def _bind(address: str) -> socket.socket:
+def _bind(address: str, reuse_port: bool) -> socket.socket:
     try:
         parsed = Address.parse(address)
         family = socket.AF_INET6 if parsed.is_ipv6 else socket.AF_INET
-        return socket.create_server((parsed.host, parsed.port), family=family)
+        return socket.create_server(
+            (parsed.host, parsed.port), family=family, reuse_port=reuse_port
+        )
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot serve HTTP on {address}: {error}") from error
 
 
 @asynccontextmanager
-async def serving(address: str, api: Api) -> AsyncIterator[tuple[str, asyncio.Task[None]]]:
+async def serving(
+    address: str, api: Api, reuse_port: bool = False
+) -> AsyncIterator[tuple[str, asyncio.Task[None]]]:
     """Serves HTTP within the block.
 
     Yields the address that it bound, and the server's task, which ends early only on an error.
@@ -54,7 +58,7 @@ async def serving(address: str, api: Api) -> AsyncIterator[tuple[str, asyncio.Ta
     )
     config.load()
     config.ssl = api.access.ssl_context()
-    with _bind(address) as listening:
+    with _bind(address, reuse_port) as listening:
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         bound = str(Address(Address.parse(address).host, listening.getsockname()[1]))
         api.access.warn_if_open(bound)
