@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.figures import Figures
 from benchmarks.rig import Rig
-from draftwire_accept import AcceptRequest, SamplingParams
+from draftwire_accept import InputBatch, SamplingParams
+from draftwire_accept.ragged import PackedTrees
 from draftwire_engine.batch import Segment
 from draftwire_engine.cache.blocks import blocks_for
 from draftwire_engine.diagnostics import median_seconds
@@ -19,7 +21,7 @@ from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.loader import load_model
 from draftwire_engine.memory import huge_pages
 from draftwire_engine.runner import Runner
-from draftwire_speculation.proposers.draft_model import CANDIDATES
+from draftwire_speculation.guess_trees import MAX_BRANCHES
 
 PROFILE_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 _CONTEXT = 256
@@ -70,10 +72,13 @@ def profile(rig: Rig) -> Figures:
         path.stat().st_size for path in Checkpoint.find(rig.target_model).weight_files
     )
     memory = huge_pages(weight_bytes // 4 * 4).view(torch.float32).fill_(1)
-    request = AcceptRequest(SamplingParams(temperature=0), prompt, len(prompt))
+    inputs = InputBatch(capacity=1)
+    seqs = np.array([inputs.add(SamplingParams(temperature=0), prompt, len(prompt))])
 
     def draft_step() -> None:
-        draft.backend.rank(_forward(draft, prompt[:1]), [request], [[-1]], CANDIDATES)
+        sampling = inputs.describe(seqs, PackedTrees.empty(1), draft.model.vocab_size)
+        logits = _forward(draft, prompt[:1])
+        draft.backend.rank_batch(logits, sampling, sampling.first_rows, MAX_BRANCHES)
 
     jobs: dict[str, Callable[[], object]] = {
         "reading the weights, ms": memory.sum,
