@@ -67,8 +67,13 @@ class Generation:
         self._left_engine = asyncio.Event()
 
     @property
+    def token_ids(self) -> list[int]:
+        """The prompt, then all committed output."""
+        return [*self._start.prompt_token_ids, *self._start.output_token_ids, *self.output]
+
+    @property
     def length(self) -> int:
-        """The number of committed tokens, with the prompt's."""
+        """The length of `token_ids`, without building them."""
         return self._start_length + len(self.output)
 
     async def run(self, call: Call, separate_hardware: bool = False) -> None:
@@ -95,7 +100,7 @@ class Generation:
 
     def _resumed(self, request: NewRequest) -> NewRequest:
         request_id = self._dispatcher.new_request_id()
-        return replace(request, request_id=request_id, token_ids=request.token_ids + self.output)
+        return replace(request, request_id=request_id, token_ids=self.token_ids)
 
     async def _stay_in_engine(self, request: NewRequest, is_first_stay: bool) -> None:
         """Returns when the generation has ended or been paused."""

@@ -226,8 +226,9 @@ class Scheduler:
         nodes = nodes[likeliest_first(trees[nodes], p_paths[nodes])]
         ranks = ranks_within(trees[nodes])
         limits = self.sequences.max_draft_tokens[trees[nodes]]
-        kept = (limits == AUTOMATIC) | (ranks < limits)
-        return nodes[kept][np.lexsort((ranks[kept], -p_paths[nodes[kept]]))]
+        kept: Bools = (limits == AUTOMATIC) | (ranks < limits)
+        order: Ints = np.lexsort((ranks[kept], -p_paths[nodes[kept]]))
+        return nodes[kept][order]
 
     def _within_cache(self, seqs: Ints, nodes: Ints, owners: Ints) -> Ints:
         """Gives the guesses slots, and drops those that find none. Guesses never preempt a request."""
