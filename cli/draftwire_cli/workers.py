@@ -53,11 +53,12 @@ def worker_configs(config: DraftConfig) -> list[DraftConfig]:
 def run_workers(config: DraftConfig, **log_settings: Any) -> None:
     """Runs the workers until a signal. Raises `StartupError` when one exits or fails liveness."""
     _check_ports(config)
-    workers = [Service(worker, **log_settings) for worker in worker_configs(config)]
+    configs = worker_configs(config)
+    workers = [Service(worker, **log_settings) for worker in configs]
     logger.info(
         "Starting %d workers. Each holds up to %d streams, and its own tokenizer%s.",
         len(workers),
-        workers[0].config.max_streams,
+        configs[0].max_streams,
         ", draft model and draft cache" if config.draft_model else "",
     )
     with ExitStack() as stack:

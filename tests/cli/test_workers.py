@@ -83,7 +83,10 @@ def test_both_workers_serve_count_and_drain(two_workers, oracle):
         assert min(served) > 0
         assert sum(served) == 25 * 4
 
-        streams = [client.stream(PROMPT, max_tokens=400, **GREEDY) for client in clients]
+        streams = [
+            client.stream(PROMPT, max_tokens=400, max_draft_tokens=0, **GREEDY)
+            for client in clients
+        ]
         with ThreadPoolExecutor(len(streams)) as pool:
             starts = list(pool.map(next, streams))
         workers = psutil.Process(draft.process.pid).children()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from draftwire.durations import to_duration
@@ -72,6 +72,10 @@ class Transcript:
         self._splitter = ReasoningSplitter(self._parsers.thinking)
         self._matcher = StopMatcher(list(start.stopping.stop_strings))
         self._has_stop_strings = bool(start.stopping.stop_strings)
+        # Most replies need no stage after the detokenizer.
+        self._is_plain_text = not (
+            self._has_stop_strings or self._parsers.calls or self._parsers.thinking != Thinking.NO
+        )
         self._silent_ids = {*model.eos_token_ids, *start.stopping.stop_token_ids}
         self._min_tokens = start.stopping.min_tokens
         self._usage = _Usage(len(start.prompt_token_ids))
@@ -156,8 +160,13 @@ class Transcript:
             response.accepted_tokens += num_accepted
             self._count_pass(commit, num_accepted)
 
-    def _read_tokens(self, token_ids: Iterable[int]) -> int:
+    def _read_tokens(self, token_ids: Sequence[int]) -> int:
         """Reads tokens until a stop string has matched, and returns how many it read."""
+        if self._is_plain_text:
+            self.output_ids += token_ids
+            self._response.token_ids += token_ids
+            self._text += map(self._detokenize, token_ids)
+            return len(token_ids)
         count = 0
         for token_id in token_ids:
             if self.stopped:
@@ -247,7 +256,7 @@ class Transcript:
             reason=FINISH_REASON_STOP
             if self.stopped
             else FinishReason.ValueType(self._finish_reason),
-            stop_string=self._matcher.matched,
+            stop_string=self._matcher.matched or "",
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.cached_tokens,
             output_tokens=len(self.output_ids),
