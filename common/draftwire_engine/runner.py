@@ -38,6 +38,8 @@ class PendingPass:
     """A pass that has been launched. Call `result` once."""
 
     result: Callable[[], ForwardOutput]
+    # A device is computing it now. Otherwise it runs on the host, when its result is read.
+    is_running: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class Runner:
         if self.model.device.type == "cpu":
             return PendingPass(partial(self._execute_on_all_ranks, batch))
         output = self._execute_on_all_ranks(batch)
-        return PendingPass(lambda: output)
+        return PendingPass(lambda: output, is_running=True)
 
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
         """Launches a pass and returns its logits, for callers with nothing to do meanwhile."""

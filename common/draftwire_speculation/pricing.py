@@ -14,9 +14,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from draftwire_accept.ragged import Floats, Ints
+from draftwire_accept.ragged import Floats
 
 PRICED_GUESSES = 32
 """An outlook prices windows of up to this many guesses, which bounds an automatic window."""
@@ -37,13 +35,11 @@ class Outlook:
         return costs
 
 
-def best_sizes(p_paths: Floats, costs: Floats) -> tuple[Ints, Floats]:
-    """Returns the best number of guesses for each window, and its surplus.
+def best_size(p_paths: Floats, costs: Floats) -> int:
+    """Returns the number of guesses with the largest surplus.
 
-    `p_paths` is [windows, n] and falls along each row. `costs` is [windows, n + 1], or [n + 1] for
-    all of them, and element k is the cost in tokens of verifying k guesses.
+    `p_paths` falls. `costs` has one element more, and element k is the cost in tokens of k guesses.
     """
-    surpluses = np.zeros((len(p_paths), p_paths.shape[1] + 1))
-    p_paths.cumsum(axis=1, out=surpluses[:, 1:])
-    surpluses -= costs
-    return surpluses.argmax(axis=1), surpluses.max(axis=1)
+    surpluses = -costs
+    surpluses[1:] += p_paths.cumsum()
+    return int(surpluses.argmax())

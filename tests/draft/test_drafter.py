@@ -56,6 +56,7 @@ def test_queued_requests_do_not_take_the_draft_cache_from_a_running_one(target):
     assert passes(queued=12) == passes(queued=0)
 
 
+@pytest.mark.drafting_fails
 def test_one_streams_failure_ends_drafting_for_that_stream_alone(target, good_draft):
     simulation = Simulation(target, good_draft, lookup=False)
     drafter = simulation.drafter

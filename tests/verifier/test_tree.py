@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from draftwire.errors import InvalidFieldError
 from draftwire.v1.verifier_pb2 import Window
 from draftwire_speculation.forest import Forest, likeliest_first
-from draftwire_speculation.pricing import best_sizes
+from draftwire_speculation.pricing import best_size
 from tests.support.bench import Tree, checked
 
 TOKENS = st.lists(st.integers(0, 2), max_size=5)
@@ -108,5 +108,4 @@ def test_any_window_is_a_sound_tree_or_is_refused_by_field(token_ids, parents, c
 
 def test_the_best_count_can_lie_beyond_a_step_in_cost():
     p_paths = np.array([[0.5, 0.4, 0.4, 0.4], [0.5, 0.3, 0.3, 0.3]])
-    sizes, _ = best_sizes(p_paths, np.array([0, 0, 1, 1, 1]))
-    assert sizes.tolist() == [4, 1]
+    assert [best_size(row, np.array([0.0, 0, 1, 1, 1])) for row in p_paths] == [4, 1]

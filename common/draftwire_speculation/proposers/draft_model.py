@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from draftwire_accept import InputBatch
-from draftwire_accept.ragged import Bools, Ints, PackedTrees, starts_of
+from draftwire_accept.ragged import Ints, PackedTrees, starts_of
 from draftwire_engine.batch import Batch, synthetic_segment
 from draftwire_engine.block_tables import BlockTables
 from draftwire_engine.runner import PendingPass, Runner
-from draftwire_speculation.forest import MAX_NODES, ranks_within
-from draftwire_speculation.guess_trees import MAX_BRANCHES, GuessTrees, Nodes
+from draftwire_speculation.forest import MAX_NODES
+from draftwire_speculation.guess_trees import MAX_BRANCHES, GuessTrees
+from draftwire_speculation.jit import kernel
+from draftwire_speculation.nodes import Nodes
 from draftwire_speculation.proposer import ProposalContext
 from draftwire_speculation.proposers.grammar import GrammarStates
 
@@ -26,6 +28,8 @@ _TIMING_REPEATS = 5
 # Beside the target's prefill, the draft's takes this share of its threads. Two full teams on the same
 # cores would spend their time slices waiting at barriers.
 _SHARED_PREFILL_THREADS = 0.25
+# A node's cache offset while a step is being laid out.
+_NEEDS_SLOT = -2
 
 
 class DraftModelProposer:
@@ -63,8 +67,8 @@ class DraftModelProposer:
         self._grammars.remove(seq)
 
     def max_depths(self, seqs: Ints) -> Ints:
-        """Returns the depth of the deepest node that fits the model's context; negative if none does."""
-        return self.runner.model.context_length - self._inputs.lengths[seqs] - 1
+        """Returns the depth of the deepest guess that the model's context allows; at most 0 if none."""
+        return self.runner.model.context_length - self._inputs.lengths[seqs]
 
     def prefill(self, seqs: Ints, beside_target: bool) -> None:
         """Computes one chunk of committed tokens, for as many of `seqs` as it holds.
@@ -87,87 +91,119 @@ class DraftModelProposer:
             torch.set_num_threads(threads)
         self.tables.commit(seqs, self.tables.num_computed[seqs] + rows)
 
-    def propose(
-        self, trees: GuessTrees, nodes: Ints, meanwhile: Callable[[], None] = lambda: None
-    ) -> None:
+    def propose(self, trees: GuessTrees, nodes: Ints) -> None:
         """Runs one step, which ranks what follows `nodes` and any of their ancestors not yet ranked.
 
-        The committed tokens must have their blocks. A sequence with no room for its guesses is left
-        as it is. `meanwhile` runs while the device does, and may add guesses.
+        `nodes` must be sorted by sequence, and the committed tokens must have their blocks. A sequence
+        with no room for its guesses is left as it is.
         """
-        forest = trees.nodes
-        is_wanted = _with_ancestors(forest, nodes)
-        is_guess = forest.parents >= 0
-        is_cached = forest.cache_offsets >= 0
-        seqs = self._with_room(
-            forest, np.unique(forest.trees[nodes]), is_guess & (is_wanted | is_cached)
-        )
-        in_step = trees.of(seqs)
-        ranked = (in_step & is_wanted & ~forest.expanded).nonzero()[0]
-        if not len(ranked):
+        step = _Step(*_lay_out(trees.nodes, trees.sizes, nodes))
+        seqs = step.seqs
+        lengths = self._inputs.lengths[seqs]
+        has_room = self.tables.grow(seqs, lengths + step.sizes) & (step.sizes <= MAX_NODES)
+        if not has_room.all():
+            self._propose_without(trees, nodes, seqs, seqs[~has_room])
             return
-        ranked = ranked[forest.trees[ranked].argsort(kind="stable")]
+        packed = PackedTrees(step.sizes, step.token_ids, step.parents, step.depths)
+        batch = self.tables.batch(seqs, self.tables.num_uncomputed(seqs), packed, step.num_cached)
+        pending = self._launch(batch.with_logits_for(step.ranked_owners, step.ranked_offsets))
 
-        # The new guesses take the slots behind those of this round's earlier steps.
-        guesses = (in_step & is_guess & (is_wanted | is_cached)).nonzero()[0]
-        slot_order = np.where(is_cached[guesses], forest.cache_offsets[guesses], MAX_NODES)
-        guesses = guesses[np.lexsort((slot_order, forest.trees[guesses]))]
-        owners = seqs.searchsorted(forest.trees[guesses])
-        num_cached = np.bincount(owners[is_cached[guesses]], minlength=len(seqs))
-        forest.cache_offsets[guesses] = ranks_within(owners)
-        packed = PackedTrees(
-            sizes=np.bincount(owners, minlength=len(seqs)),
-            token_ids=forest.token_ids[guesses],
-            parents=forest.cache_offsets[forest.parents[guesses]],
-            depths=forest.depths[guesses] - 1,
-        )
-
-        # A root's offset is -1, which is also the number of its row among the tree's.
-        ranked_owners = seqs.searchsorted(forest.trees[ranked])
-        ranked_offsets = forest.cache_offsets[ranked]
-        batch = self.tables.batch(seqs, self.tables.num_uncomputed(seqs), packed, num_cached)
-        pending = self._launch(batch.with_logits_for(ranked_owners, ranked_offsets))
         # The targets' vocabularies differ only during a rollout.
         vocab_size = min(self._vocab_sizes[seqs].min(), self.runner.model.vocab_size)
-        masks = self._masks(trees, ranked, ranked_owners)
-        sampling = self._inputs.describe(seqs, packed, vocab_size, masks)
-        rows = sampling.first_rows[ranked_owners] + 1 + ranked_offsets
-        meanwhile()
+        sampling = self._inputs.describe(seqs, packed, vocab_size, self._masks(trees, step))
+        rows = sampling.first_rows[step.ranked_owners] + 1 + step.ranked_offsets
 
         logits = pending.result().logits[:, :vocab_size]
-        self.tables.commit(seqs, self._inputs.lengths[seqs])
         token_ids, logprobs = self.runner.backend.rank_batch(logits, sampling, rows, MAX_BRANCHES)
-        trees.add_candidates(ranked, token_ids, logprobs)
+        self.tables.commit(seqs, lengths)
+        trees.add_candidates(step.ranked, token_ids, logprobs)
 
-    def _with_room(self, forest: Nodes, seqs: Ints, needs_slot: Bools) -> Ints:
-        """Grows the sequences' blocks for their guesses, and returns those that got enough."""
-        counts = np.bincount(forest.trees[needs_slot], minlength=self._inputs.capacity)[seqs]
-        within_limit = counts <= MAX_NODES
-        seqs = seqs[within_limit]
-        return seqs[self.tables.grow(seqs, self._inputs.lengths[seqs] + counts[within_limit])]
+    def _propose_without(self, trees: GuessTrees, nodes: Ints, seqs: Ints, left_out: Ints) -> None:
+        """Starts a step again. The slots that it had handed out were never filled."""
+        for seq in seqs.tolist():
+            trees.tree(seq)["cache_offset"] = -1
+        nodes = nodes[~np.isin(trees.seqs_of(nodes), left_out)]
+        if len(nodes):
+            self.propose(trees, nodes)
 
     def _launch(self, batch: Batch) -> PendingPass:
         # Any id will do for one that only the target has, since a draft cannot change the output.
         batch.token_ids[batch.token_ids >= self.runner.model.vocab_size] = 0
         return self.runner.launch(batch)
 
-    def _masks(self, trees: GuessTrees, nodes: Ints, owners: Ints) -> dict[int, dict[int, bytes]]:
+    def _masks(self, trees: GuessTrees, step: _Step) -> dict[int, dict[int, bytes]]:
         masks: dict[int, dict[int, bytes]] = {}
         if not self._grammars:
             return masks
-        for node, owner in zip(nodes.tolist(), owners.tolist(), strict=True):
-            seq = int(trees.nodes.trees[node])
+        ranked = zip(step.ranked, step.ranked_owners, step.ranked_offsets, strict=True)
+        for node, owner, offset in ranked:
+            seq = int(step.seqs[owner])
             if seq in self._grammars:
                 mask = self._grammars.after(seq, trees.path_to(node)).mask()
-                masks.setdefault(owner, {})[int(trees.nodes.cache_offsets[node])] = mask
+                masks.setdefault(int(owner), {})[int(offset)] = mask
         return masks
 
 
-def _with_ancestors(forest: Nodes, nodes: Ints) -> Bools:
-    """Marks `nodes`, and their ancestors up to the first that is cached."""
-    is_marked = np.zeros(len(forest), bool)
-    while len(nodes):
-        is_marked[nodes] = True
-        nodes = forest.parents[nodes]
-        nodes = nodes[(nodes >= 0) & (forest.cache_offsets[nodes] < 0)]
-    return is_marked
+class _Step(NamedTuple):
+    """The layout of one step. Each sequence's guesses lie in the slots after its committed tokens."""
+
+    seqs: Ints
+    sizes: Ints  # for each sequence, its guesses in the cache after this step
+    num_cached: Ints  # and before it
+    token_ids: Ints  # of those guesses, as in `PackedTrees`
+    parents: Ints
+    depths: Ints
+    ranked: Ints  # the nodes whose logits are wanted
+    ranked_owners: Ints  # their indices in `seqs`
+    ranked_offsets: Ints  # their slots among the guesses, or -1 for a root
+
+
+@kernel
+def _lay_out(
+    nodes: Nodes, tree_sizes: Ints, wanted: Ints
+) -> tuple[Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints]:
+    """Gives the `wanted` nodes and their ancestors slots in the cache, and returns a `_Step`'s fields."""
+    width = len(nodes) // len(tree_sizes)
+    seqs, sizes, num_cached, guesses, ranked, ranked_owners = [
+        [0 for _ in range(0)] for _ in range(6)
+    ]
+    for node in wanted:
+        if not seqs or seqs[-1] != node // width:
+            seqs.append(node // width)
+        while nodes[node]["parent"] >= 0 and nodes[node]["cache_offset"] == -1:
+            nodes[node]["cache_offset"] = _NEEDS_SLOT
+            node = nodes[node]["parent"]
+
+    for owner, seq in enumerate(seqs):
+        tree = range(seq * width, seq * width + tree_sizes[seq])
+        size = 0
+        for node in tree:
+            size += nodes[node]["cache_offset"] >= 0
+        num_cached.append(size)
+        for node in tree:
+            is_new = nodes[node]["cache_offset"] == _NEEDS_SLOT
+            if is_new:
+                nodes[node]["cache_offset"] = size
+                size += 1
+            if (is_new or node == seq * width) and not nodes[node]["expanded"]:
+                ranked.append(node)
+                ranked_owners.append(owner)
+        sizes.append(size)
+        first = len(guesses)
+        for _ in range(size):
+            guesses.append(0)
+        for node in tree:
+            if nodes[node]["cache_offset"] >= 0:
+                guesses[first + nodes[node]["cache_offset"]] = node
+
+    return (
+        np.array(seqs),
+        np.array(sizes),
+        np.array(num_cached),
+        np.array([nodes[guess]["token_id"] for guess in guesses]),
+        np.array([np.int64(nodes[nodes[guess]["parent"]]["cache_offset"]) for guess in guesses]),
+        np.array([np.int64(nodes[guess]["depth"] - 1) for guess in guesses]),
+        np.array(ranked),
+        np.array(ranked_owners),
+        np.array([np.int64(nodes[node]["cache_offset"]) for node in ranked]),
+    )

@@ -7,9 +7,9 @@ import numpy as np
 from draftwire_accept import InputBatch
 from draftwire_accept.ragged import Ints
 from draftwire_engine.grammar import Grammar
-from draftwire_speculation.calibration import LONGEST_MATCH
 from draftwire_speculation.guess_trees import GuessTrees
 from draftwire_speculation.proposer import ProposalContext
+from draftwire_speculation.tree_kernels import LONGEST_MATCH
 
 
 class GrammarStates:
@@ -57,7 +57,7 @@ class GrammarProposer:
     def propose(self, trees: GuessTrees, nodes: Ints) -> None:
         if not self._grammars:
             return
-        seqs = trees.nodes.trees[nodes].tolist()
+        seqs = trees.seqs_of(nodes).tolist()
         states = {
             node: self._grammars.after(seq, trees.path_to(node))
             for node, seq in zip(nodes.tolist(), seqs, strict=True)
@@ -68,7 +68,7 @@ class GrammarProposer:
         self._check_matches(trees, states)
         forced = []
         for node, state in states.items():
-            room = trees.max_depths[trees.nodes.trees[node]] - trees.nodes.depths[node]
+            room = trees.max_depths[trees.seqs_of(np.array(node))] - trees.nodes["depth"][node]
             if token_ids := _forced_tokens(state, room):
                 forced.append((node, token_ids, LONGEST_MATCH))
         trees.add_listed_continuations(forced)
@@ -76,18 +76,19 @@ class GrammarProposer:
     @staticmethod
     def _check_matches(trees: GuessTrees, states: dict[int, Grammar]) -> None:
         """Follows the matched text below `states`, and adds the state after each allowed token."""
-        nodes = trees.nodes
-        is_match = trees.of(nodes.trees[list(states)]) & (nodes.match_lengths > 0)
         forbidden = []
-        for node in is_match.nonzero()[0].tolist():
-            state = states.get(int(nodes.parents[node]))
-            if state is None or node in states:
-                continue
-            token_id = int(nodes.token_ids[node])
-            if state.allows(token_id):
-                states[node] = state.after([token_id])
-            else:
-                forbidden.append(node)
+        for seq in set(trees.seqs_of(np.array(list(states))).tolist()):
+            tree = trees.tree(seq)
+            for offset in tree["match_length"].nonzero()[0].tolist():
+                node = trees.indices(seq)[offset]
+                state = states.get(int(tree["parent"][offset]))
+                if state is None or node in states:
+                    continue
+                token_id = int(tree["token_id"][offset])
+                if state.allows(token_id):
+                    states[node] = state.after([token_id])
+                else:
+                    forbidden.append(node)
         trees.forbid(np.array(forbidden, np.int64))
 
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import numpy as np
 
 from draftwire_accept import InputBatch
-from draftwire_accept.ragged import Ints, spread
-from draftwire_speculation.calibration import LONGEST_MATCH
+from draftwire_accept.ragged import Ints
 from draftwire_speculation.guess_trees import GuessTrees
+from draftwire_speculation.jit import IntTable, Positions, TokenTable, inner, kernel
+from draftwire_speculation.nodes import Nodes
 from draftwire_speculation.proposer import ProposalContext
+from draftwire_speculation.tree_kernels import LONGEST_MATCH
 
 _NGRAM_LENGTHS = (6, 3, 2, 1)
-_LONGEST_NGRAM = max(_NGRAM_LENGTHS)
 # 32 MiB, which holds most n-grams of a million tokens. Past that, new ones push old ones out.
 _TABLE_BITS = 23
-_TOKENS_INDEXED_AT_ONCE = 1 << 16
+# 2**64 divided by the golden ratio, as a signed number. Products wrap around by design.
+_HASH_FACTOR = -7046029254386353131
 
 
 class LookupProposer:
@@ -26,86 +28,96 @@ class LookupProposer:
 
     def __init__(self, inputs: InputBatch) -> None:
         self._inputs = inputs
-        self._positions = np.zeros(1 << _TABLE_BITS, np.int32)
+        self._table = np.zeros(1 << _TABLE_BITS, np.int32)
         self._num_indexed = np.zeros(inputs.capacity, np.int64)
-        # A hash is the top bits of a sum of random multiples. [tokens, n-grams], with zeros for the
-        # tokens that lie before an n-gram.
-        random = np.random.default_rng(0)
-        shape = (_LONGEST_NGRAM, len(_NGRAM_LENGTHS))
-        is_in_ngram = np.arange(_LONGEST_NGRAM, 0, -1)[:, None] <= _NGRAM_LENGTHS
-        self._multipliers = (random.integers(1 << 63, size=shape) * 2 + 1) * is_in_ngram
-        self._offsets = random.integers(1 << 63, size=(inputs.capacity, shape[1])) * 2
 
     def add_sequence(self, seq: int, context: ProposalContext) -> bool:
-        self._num_indexed[seq] = 1
+        self._num_indexed[seq] = 0
         return True
 
     def remove_sequence(self, seq: int) -> None:
-        """Its entries stay until they are overwritten, which is harmless."""
+        """Does nothing. The sequence's entries stay until they are overwritten, which is harmless."""
 
     def propose(self, trees: GuessTrees, nodes: Ints) -> None:
-        seqs = trees.nodes.trees[nodes]
-        self._index_new_tokens(seqs)
-        endings = trees.endings(nodes, LONGEST_MATCH)
-        positions, match_lengths = self.find(seqs, endings)
-        found = match_lengths.nonzero()[0]
-        if len(found):
-            token_ids, sizes = self._continue(trees, nodes[found], endings[found], positions[found])
-            trees.add_continuations(nodes[found], token_ids, sizes, match_lengths[found])
+        inputs = self._inputs
+        token_ids, counts, match_lengths = _look_up(
+            self._table,
+            self._num_indexed,
+            inputs.token_ids,
+            inputs.lengths,
+            trees.nodes,
+            trees.max_depths,
+            nodes,
+            trees.endings(nodes, LONGEST_MATCH),
+        )
+        trees.add_continuations(nodes, token_ids, counts, match_lengths)
 
-    def _continue(
-        self, trees: GuessTrees, nodes: Ints, endings: Ints, positions: Ints
-    ) -> tuple[Ints, Ints]:
-        """Returns the text from each position on, and how much of it there is.
 
-        Past the committed tokens it runs through the node's own path, and then repeats from the start.
-        """
-        seqs = trees.nodes.trees[nodes]
-        depths = trees.nodes.depths[nodes]
-        longest = trees.max_depths[seqs].max()
-        num_committed = self._inputs.lengths[seqs] - positions
-        periods = (num_committed + depths)[:, None]
-        offsets = np.arange(longest) % periods
-        is_committed = offsets < num_committed[:, None]
-        committed = self._inputs.token_ids[
-            seqs[:, None], positions[:, None] + offsets * is_committed
-        ]
-        from_the_end = np.maximum(offsets - periods, -LONGEST_MATCH)
-        guessed = endings[np.arange(len(nodes))[:, None], from_the_end]
-        sizes = np.where(depths <= LONGEST_MATCH, longest, np.minimum(num_committed, longest))
-        return np.where(is_committed, committed, guessed), sizes
+@inner
+def _place(seq: int, token_ids: Ints, end: int, length: int) -> int:
+    """Returns where in the table the n-gram before `end` belongs."""
+    state = (seq * 8 + length) * _HASH_FACTOR
+    for index in range(end - length, end):
+        state = (state ^ (state >> 29) ^ token_ids[index]) * _HASH_FACTOR
+    return (state >> (64 - _TABLE_BITS)) & ((1 << _TABLE_BITS) - 1)
 
-    def find(self, seqs: Ints, endings: Ints) -> tuple[Ints, Ints]:
-        """Returns the position that follows each ending's longest match, and that match's length.
 
-        `endings` is [seqs, LONGEST_MATCH] token ids. The length is 0 where nothing matches.
-        """
-        positions = self._positions[self._hash(seqs, endings[:, -_LONGEST_NGRAM:])]
-        # A position past the end is another sequence's, and 0 has nothing before it to match.
-        positions[positions >= self._inputs.lengths[seqs, None]] = 0
-        earlier = self._inputs.tokens_before(seqs[:, None], positions, LONGEST_MATCH)
-        is_equal = (earlier == endings[:, None]) & (earlier >= 0)
-        match_lengths = np.logical_and.accumulate(is_equal[:, :, ::-1], axis=2).sum(axis=2)
-        best = (np.arange(len(seqs)), match_lengths.argmax(axis=1))
-        return positions[best], match_lengths[best]
+@inner
+def _longest_match(table: Positions, seq: int, text: Ints, ending: Ints) -> tuple[int, int]:
+    """Returns the position after the longest match of `ending` in `text`, and that match's length."""
+    best_position = best_length = 0
+    for ngram_length in _NGRAM_LENGTHS:
+        position = table[_place(seq, ending, len(ending), ngram_length)]
+        # A position past the end is another sequence's.
+        limit = min(position, len(ending)) if position < len(text) else 0
+        length = 0
+        while length < limit and text[position - 1 - length] == ending[-1 - length]:
+            length += 1
+        if length > best_length:
+            best_position = position
+            best_length = length
+    return best_position, best_length
 
-    def _index_new_tokens(self, seqs: Ints) -> None:
-        lengths = self._inputs.lengths
-        behind = seqs[self._num_indexed[seqs] < lengths[seqs]]
-        if not len(behind):
-            return
-        behind = np.unique(behind)
-        owners, offsets = spread(lengths[behind] - self._num_indexed[behind])
-        for start in range(0, len(owners), _TOKENS_INDEXED_AT_ONCE):
-            chunk = slice(start, start + _TOKENS_INDEXED_AT_ONCE)
-            owner_seqs = behind[owners[chunk]]
-            positions = self._num_indexed[owner_seqs] + offsets[chunk]
-            ngrams = self._inputs.tokens_before(owner_seqs, positions, _LONGEST_NGRAM)
-            self._positions[self._hash(owner_seqs, ngrams)] = positions[:, None]
-        self._num_indexed[behind] = lengths[behind]
 
-    def _hash(self, seqs: Ints, endings: Ints) -> Ints:
-        """Returns [seqs, n-grams] places in the table. The arithmetic wraps around by design."""
-        sums = endings @ self._multipliers + self._offsets[seqs]
-        places: Ints = (sums >> (64 - _TABLE_BITS)) & ((1 << _TABLE_BITS) - 1)
-        return places
+@kernel
+def _look_up(
+    table: Positions,
+    num_indexed: Ints,
+    token_ids: TokenTable,
+    lengths: Ints,
+    nodes: Nodes,
+    max_depths: Ints,
+    last_nodes: Ints,
+    endings: IntTable,
+) -> tuple[IntTable, Ints, Ints]:
+    """Returns the text that follows each ending's match, how much there is, and the match's length."""
+    width = len(nodes) // len(lengths)
+    longest = 0
+    for last_node in last_nodes:
+        longest = max(longest, max_depths[last_node // width])
+    continuations = np.zeros((len(last_nodes), longest), np.int64)
+    counts = np.zeros(len(last_nodes), np.int64)
+    match_lengths = np.zeros(len(last_nodes), np.int64)
+
+    for row, last_node in enumerate(last_nodes):
+        seq = last_node // width
+        text = token_ids[seq, : lengths[seq]]
+        for position in range(num_indexed[seq], len(text)):
+            for ngram_length in _NGRAM_LENGTHS:
+                if ngram_length <= position:
+                    table[_place(seq, text, position, ngram_length)] = position
+        num_indexed[seq] = len(text)
+
+        position, match_lengths[row] = _longest_match(table, seq, text, endings[row])
+        # Past the committed tokens the text runs through the node's own path, and then repeats.
+        depth = nodes[last_node]["depth"]
+        num_committed = len(text) - position
+        period = num_committed + depth
+        counts[row] = longest if depth <= endings.shape[1] else min(num_committed, longest)
+        for index in range(counts[row] if match_lengths[row] else 0):
+            offset = index % period
+            is_committed = offset < num_committed
+            continuations[row, index] = (
+                text[position + offset] if is_committed else endings[row, offset - period]
+            )
+    return continuations, counts, match_lengths

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from draftwire_accept import InputBatch
 from draftwire_accept.ragged import Ints
-from draftwire_speculation.calibration import LONGEST_MATCH
 from draftwire_speculation.guess_trees import GuessTrees
 from draftwire_speculation.proposer import ProposalContext
+from draftwire_speculation.tree_kernels import LONGEST_MATCH
 
 # Before any output, the prediction is trusted as if this many tokens had matched. A match must be
 # longer than this to count as the output's place, since a short one in new text is only chance.
@@ -101,7 +101,7 @@ class PredictionProposer:
         if not self._predictions:
             return
         continuations = []
-        for node, seq in zip(nodes.tolist(), trees.nodes.trees[nodes].tolist(), strict=True):
+        for node, seq in zip(nodes.tolist(), trees.seqs_of(nodes).tolist(), strict=True):
             prediction = self._predictions.get(seq)
             if prediction is None:
                 continue

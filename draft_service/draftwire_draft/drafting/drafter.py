@@ -140,7 +140,7 @@ class Drafter:
         streams = self.streams
         try:
             seq = streams.add(request)
-            self._proposers.add_sequence(seq, request.context)
+            self._proposers.add_sequence(seq, request)
         except Exception:
             self._fail([request.request_id])
             return
@@ -169,12 +169,13 @@ class Drafter:
         rows = (seqs >= 0).nonzero()[0]
         if not len(rows):
             return
+        seqs = seqs[rows]
         try:
-            self._commit(seqs[rows], verdicts.token_ids[rows], verdicts.num_tokens[rows])
-            self.streams.status[seqs[rows]] = Status.VERIFYING
-            self.streams.set_prices(seqs[rows], outlook)
-            self.policy.decide(seqs[rows], outlook)
-            self._rounds.follow_verdicts(seqs[rows], verdicts.needs_window[rows], received)
+            self._commit(seqs, verdicts.token_ids[rows], verdicts.num_tokens[rows])
+            self.streams.status[seqs] = int(Status.VERIFYING)
+            self.streams.set_prices(seqs, outlook)
+            self.policy.decide(seqs, outlook)
+            self._rounds.follow_verdicts(seqs, verdicts.needs_window[rows], received)
         except Exception:
             self._fail([verdicts.request_ids[row] for row in rows])
 
@@ -183,6 +184,6 @@ class Drafter:
         trees = self._proposers.trees
         self.streams.inputs.append(seqs, token_ids, counts)
         trees.max_depths[seqs] = self.streams.max_depths(seqs)
-        first_was_right = trees.advance(seqs, counts)
-        if count := len(first_was_right):
-            self.policy.acceptance.add(int(first_was_right.sum()) / count, count)
+        num_ranked, num_first_right = trees.advance(seqs, token_ids, counts)
+        if num_ranked:
+            self.policy.acceptance.add(num_first_right / num_ranked, num_ranked)

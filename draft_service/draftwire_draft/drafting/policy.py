@@ -60,7 +60,7 @@ class Policy:
         self.model_pays = True
         self.acceptance = Average(0.75, guess_weight=4, memory=100)  # of the model's first choice
         self.round_trip = Average(0.0, guess_weight=0, memory=8)
-        # A fresh window's surplus, less the tokens lost by waiting for it. See `shaping.ahead_window`.
+        # A fresh window's surplus, less the tokens lost by waiting for it. See `shaping.ahead_windows`.
         self.worth_of_waiting = Average(0.0, guess_weight=0, memory=20)
         self._streams = streams
         self._model = model
@@ -89,7 +89,7 @@ class Policy:
         has_spare_rows = bool(outlook.window_costs[1] < SURE_GUESS)
         uses_model = np.zeros(len(seqs), bool)
         if self._model:
-            can_use_model = streams.model_fits[seqs] & (self._model.max_depths(seqs) >= 0)
+            can_use_model = streams.model_fits[seqs] & (self._model.max_depths(seqs) > 0)
             uses_model = can_use_model & is_fixed
             automatic = seqs[can_use_model & ~is_fixed]
             if has_spare_rows and len(automatic):
@@ -158,7 +158,7 @@ class Policy:
         uncomputed = model.tables.num_uncomputed(seqs)
         # A round does not count while the model is still catching up.
         rounds = np.maximum(streams.probe_rounds[seqs] - (uncomputed <= PRICED_GUESSES), 0)
-        has_started = streams.status[seqs] != Status.STARTING
+        has_started = ~streams.have_status(seqs, Status.STARTING)
         if has_started.any() and not rounds.any():
             share = len(seqs) / outlook.running_requests
             self._probe_credit += _PROBE_SHARE * share * outlook.pass_seconds[0]

@@ -5,13 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from draftwire_accept.ragged import Bools, Ints
+from draftwire_draft.drafting import shaping
 from draftwire_draft.drafting.policy import SURE_GUESS
+from draftwire_draft.drafting.records import DraftRequest
 from draftwire_draft.drafting.streams import Status, Streams
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
 from draftwire_engine.runner import Runner
 from draftwire_serving.config import DraftConfig
 from draftwire_speculation.guess_trees import GuessTrees
-from draftwire_speculation.proposer import ProposalContext, Proposer
+from draftwire_speculation.proposer import Proposer
 from draftwire_speculation.proposers.draft_model import DraftModelProposer
 from draftwire_speculation.proposers.grammar import GrammarProposer
 from draftwire_speculation.proposers.lookup import LookupProposer
@@ -39,14 +41,15 @@ class Proposers:
         ]
         self._streams = streams
 
-    def add_sequence(self, seq: int, context: ProposalContext) -> None:
+    def add_sequence(self, seq: int, request: DraftRequest) -> None:
+        context = request.context
+        self.trees.add_sequence(seq, request.ending_ids)
         can_guess = [proposer.add_sequence(seq, context) for proposer in self._from_text]
         self._streams.reads_text[seq] = any(can_guess)
         if self.model:
             self.model.add_sequence(seq, context)
 
     def remove_sequence(self, seq: int) -> None:
-        self.trees.remove(np.array([seq]))
         for proposer in self._from_text:
             proposer.remove_sequence(seq)
         if self.model:
@@ -54,42 +57,31 @@ class Proposers:
 
     def start_over(self, seqs: Ints) -> None:
         """Forgets the guesses and the model's cache for sequences whose last step failed halfway."""
-        self.trees.remove(seqs)
-        if self.model:
-            for seq in seqs.tolist():
+        for seq in seqs.tolist():
+            self.trees.clear(seq)
+            if self.model:
                 self.model.tables.release(seq)
 
     def propose_from_text(self, seqs: Ints) -> None:
         """Asks the text proposers about every likely node that they have not seen."""
-        trees = self.trees
-        trees.roots(seqs)
-        nodes = trees.nodes
-        is_new = ~nodes.looked_up & (nodes.p_paths >= _TEXT_FLOOR) & trees.of(seqs)
-        new = (is_new & self._streams.reads_text[nodes.trees]).nonzero()[0]
-        new = new[trees.can_grow(new)]
-        if len(new):
-            nodes.looked_up[new] = True
+        nodes = self.trees.take_unseen(seqs, self._streams.reads_text, _TEXT_FLOOR)
+        if len(nodes):
             for proposer in self._from_text:
-                proposer.propose(trees, new)
+                proposer.propose(self.trees, nodes)
 
     def is_copying(self, seqs: Ints) -> Bools:
         """Returns where the text alone is nearly sure of the next token, so the model can sit out."""
-        nodes = self.trees.nodes
-        is_sure = (
-            (nodes.depths == 1) & (nodes.p_paths > SURE_GUESS) & ~nodes.expanded[nodes.parents]
-        )
-        by_seq = np.zeros(self._streams.inputs.capacity, bool)
-        by_seq[nodes.trees[is_sure]] = True
-        return by_seq[seqs]
+        return shaping.is_copying(self.trees.nodes, self.trees.sizes, seqs, SURE_GUESS)
 
     def reserve(self, model: DraftModelProposer, seqs: Ints) -> Ints:
         """Gives the committed tokens blocks in the model's cache, and returns the `seqs` that got them."""
         tables = model.tables
         lengths = self._streams.inputs.lengths
-        is_starting = self._streams.status[seqs] == Status.STARTING
-        decoding = seqs[~is_starting]
-        wanted = -(-lengths[decoding] // BLOCK_SLOTS) + _TREE_BLOCKS - tables.num_blocks[decoding]
-        self._free_blocks(model, int(np.maximum(wanted, 0).sum()))
+        wanted = -(-lengths[seqs] // BLOCK_SLOTS) - tables.num_blocks[seqs]
+        if wanted.max(initial=0) <= 0 and tables.allocator.available >= _TREE_BLOCKS * len(seqs):
+            return seqs
+        is_starting = self._streams.have_status(seqs, Status.STARTING)
+        self._free_blocks(model, int(np.maximum(wanted + _TREE_BLOCKS, 0)[~is_starting].sum()))
 
         has_room = tables.num_blocks[seqs] > 0
         has_room[has_room] = tables.grow(seqs[has_room], lengths[seqs[has_room]])
@@ -117,5 +109,4 @@ class Proposers:
 
     def _release(self, model: DraftModelProposer, seq: int) -> None:
         model.tables.release(seq)
-        nodes = self.trees.nodes
-        nodes.cache_offsets[nodes.trees == seq] = -1
+        self.trees.tree(seq)["cache_offset"] = -1

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
-from draftwire_accept.ragged import NO_INTS, Bools, Ints
+from draftwire_accept.ragged import NO_INTS, Bools, Floats, Ints
 from draftwire_draft.drafting import shaping
 from draftwire_draft.drafting.policy import Policy
 from draftwire_draft.drafting.proposers import Proposers
@@ -54,18 +54,17 @@ class Rounds:
         streams = self._streams
         # One that no longer wants guesses gets a last, empty window, which ends its waits.
         takes_part = streams.wants_guesses[seqs] | (streams.max_waits[seqs] > 0)
-        streams.status[seqs[needs_window]] = Status.NEEDS_WINDOW
-        streams.status[seqs[~takes_part]] = Status.UNASSISTED
+        streams.status[seqs[needs_window]] = int(Status.NEEDS_WINDOW)
+        streams.status[seqs[~takes_part]] = int(Status.UNASSISTED)
         streams.model_steps[seqs] = 0
         streams.pass_ends[seqs] = 0
         streams.ahead_until[seqs] = 0
 
         # The others' next pass has begun already, with a window that was sent earlier.
-        under_way = np.sort(seqs[takes_part & ~needs_window])
+        under_way = seqs[takes_part & ~needs_window]
         if len(under_way):
-            windows = shaping.windows_of(self._trees, streams, under_way)
-            in_pass = windows.nodes[self._trees.nodes.offered[windows.nodes]]
-            self._expect_pass(under_way, in_pass, received - self._policy.round_trip.value)
+            guesses, _, _ = self._windows_of(under_way)
+            self._expect_pass(under_way, guesses, received - self._policy.round_trip.value)
 
     def due(self) -> Ints:
         """Returns the requests to draft for now. Only a fixed window waits for the model's prefill."""
@@ -82,10 +81,13 @@ class Rounds:
         share each pass.
         """
         streams = self._streams
-        competing = streams.shares_hardware & (streams.max_waits > 0)
-        if not (competing[due] & streams.uses_model[due]).any() or self._is_far(due):
+        waits_for_model = streams.shares_hardware[due] & streams.uses_model[due]
+        if not (waits_for_model.any() and streams.max_waits[due].any()) or self._is_far(due):
             return 0.0
-        in_flight = competing & (streams.status == Status.VERIFYING)
+        verifying = streams.with_status(Status.VERIFYING)
+        in_flight = verifying[
+            streams.shares_hardware[verifying] & (streams.max_waits[verifying] > 0)
+        ]
         slack = (_PASS_SLACK - 1) * streams.pass_seconds[due[0], 0]
         return max(0.0, streams.pass_ends[in_flight].max(initial=-slack) + slack - self._clock())
 
@@ -97,75 +99,83 @@ class Rounds:
         if self._model:
             unfinished = self._grow(self._model, self._level_with(self._model, guessing))
             due = np.setdiff1d(due, unfinished, assume_unique=True) if len(unfinished) else due
-            self._proposers.propose_from_text(guessing)
         self._sender.unreported_seconds += self._clock() - started
         if len(due):
             self._send_windows(due, started)
 
     def _grow(self, model: DraftModelProposer, seqs: Ints) -> Ints:
         """Steps the model while a step is worth its time. Returns the fixed windows that need more."""
-        streams = self._streams
-        policy = self._policy
-        rate = streams.tokens_per_second[seqs].sum()
+        if not len(seqs):
+            return NO_INTS
+        trees = self._trees
+        costs = self._streams.window_costs
+        max_depths = np.minimum(trees.max_depths[seqs], model.max_depths(seqs))
         # The first step is always taken, since it is what measures acceptance.
-        roots = self._trees.roots(seqs)
-        nodes = roots[~self._trees.nodes.expanded[roots] & ~self._proposers.is_copying(seqs)]
-        may_stop = False
-        while len(seqs):
+        must_measure = ~self._proposers.is_copying(seqs)
+        for steps_taken in itertools.count():
             started = self._clock()
-            if len(nodes) < len(seqs) or may_stop:
-                growth = shaping.next_growth(
-                    self._trees, streams, seqs, model.max_depths(seqs), policy.acceptance.value
-                )
-                is_short = growth.is_growing & streams.is_fixed(seqs)
-                insists = is_short & (may_stop * streams.model_steps[seqs] < _STEPS_TOGETHER)
-                price = rate * policy.step_seconds(max(1, int(growth.is_growing.sum())))
-                pays = growth.gains[~is_short].sum() > price
-                if not (len(nodes) or pays or insists.any()):
-                    return seqs[is_short]
-                nodes = np.union1d(nodes, growth.nodes) if len(nodes) else growth.nodes
-            stuck = self._step(model, nodes, started)
-            seqs = seqs[(streams.model_steps[seqs] < _MAX_STEPS) & ~stuck[seqs]]
-            nodes = NO_INTS
-            may_stop = True
-        return NO_INTS
+            acceptance = self._policy.acceptance.value
+            nodes, gains = shaping.next_growth(
+                trees.nodes, trees.sizes, costs, seqs, max_depths, must_measure, acceptance
+            )
+            if not self._is_worth_a_step(seqs, gains, steps_taken):
+                break
+            growing = seqs[gains > 0]
+            if len(finished := self._step(model, growing, nodes, started)):
+                is_finished = np.isin(seqs, finished)
+                max_depths[is_finished] = 0
+                must_measure[is_finished] = False
+        return seqs[(gains > 0) & self._streams.is_fixed(seqs)]
 
-    def _step(self, model: DraftModelProposer, nodes: Ints, started: float) -> Bools:
-        """Expands `nodes` with the model. Returns, by `seq`, which found no room in its cache."""
-        forest = self._trees.nodes
-        seqs = np.unique(forest.trees[nodes])
-        is_usual = model.tables.num_uncomputed(seqs).max() <= PRICED_GUESSES
-        model.propose(
-            self._trees, nodes, meanwhile=partial(self._proposers.propose_from_text, seqs)
-        )
-        self._streams.model_steps[seqs] += 1
-        stuck = np.zeros(self._streams.inputs.capacity, bool)
-        stuck[forest.trees[nodes[~forest.expanded[nodes]]]] = True
-        if is_usual and not stuck.any():
+    def _is_worth_a_step(self, seqs: Ints, gains: Floats, steps_taken: int) -> bool:
+        """Returns whether a fixed window is short, or the others gain more than all lose by waiting."""
+        streams = self._streams
+        fixed_sizes = streams.fixed_sizes[seqs]
+        if np.count_nonzero(fixed_sizes):
+            short = seqs[(gains > 0) & (fixed_sizes > 0)]
+            if len(short) and (
+                not steps_taken or streams.model_steps[short].min() < _STEPS_TOGETHER
+            ):
+                return True
+            gains = np.where(fixed_sizes > 0, 0, gains)
+        seconds = self._policy.step_seconds(max(1, int(np.count_nonzero(gains))))
+        return bool(sum(gains.tolist()) > seconds * sum(streams.tokens_per_second[seqs].tolist()))
+
+    def _step(self, model: DraftModelProposer, seqs: Ints, nodes: Ints, started: float) -> Ints:
+        """Expands `nodes` with the model. Returns those of their `seqs` that can take no more steps."""
+        streams = self._streams
+        is_usual = max(model.tables.num_uncomputed(seqs).tolist()) <= PRICED_GUESSES
+        model.propose(self._trees, nodes)
+        self._proposers.propose_from_text(seqs)
+        streams.model_steps[seqs] += 1
+        if len(without_room := nodes[~self._trees.nodes["expanded"][nodes]]):
+            streams.model_steps[self._trees.seqs_of(without_room)] = _MAX_STEPS
+        elif is_usual:
             self._policy.observe_step(len(seqs), self._clock() - started)
-        return stuck
+        return seqs[streams.model_steps[seqs] >= _MAX_STEPS]
+
+    def _windows_of(self, seqs: Ints) -> tuple[Ints, Floats, Floats]:
+        trees = self._trees
+        return shaping.windows_of(trees.nodes, trees.sizes, self._streams.window_costs, seqs)
 
     def _send_windows(self, seqs: Ints, round_started: float) -> None:
         streams = self._streams
-        windows = shaping.windows_of(self._trees, streams, seqs)
-        p_paths = self._trees.nodes.p_paths[windows.nodes]
-        max_waits = self._policy.max_waits(seqs, np.bincount(windows.owners, p_paths, len(seqs)))
-        self._sender.send(seqs, windows.nodes, max_waits, is_awaited=streams.max_waits[seqs] > 0)
-        streams.status[seqs] = Status.VERIFYING
+        guesses, expected_tokens, surpluses = self._windows_of(seqs)
+        max_waits = self._policy.max_waits(seqs, expected_tokens)
+        self._sender.send(seqs, guesses, max_waits, is_awaited=streams.max_waits[seqs] > 0)
+        streams.status[seqs] = int(Status.VERIFYING)
 
         now = self._clock()
-        self._expect_pass(seqs, windows.nodes, now)
+        self._expect_pass(seqs, guesses, now)
         if (drafted := streams.model_steps[seqs] > 0).any():
             waited = now - round_started + self._policy.round_trip.value
-            worth = windows.surpluses - streams.tokens_per_second[seqs] * waited
+            worth = surpluses - streams.tokens_per_second[seqs] * waited
             self._policy.worth_of_waiting.add(float(worth[drafted].mean()))
 
     def _expect_pass(self, seqs: Ints, nodes: Ints, sent_at: float) -> None:
         """Notes that a pass is verifying `nodes`, and until when the model can work ahead of it."""
         streams = self._streams
-        forest = self._trees.nodes
-        forest.in_pass[self._trees.of(seqs)] = False
-        forest.in_pass[nodes] = True
+        shaping.mark_in_pass(self._trees.nodes, self._trees.sizes, seqs, nodes)
         mean_size = min(round(len(nodes) / len(seqs)), PRICED_GUESSES)
         streams.pass_ends[seqs] = sent_at + streams.pass_seconds[seqs, mean_size]
 
@@ -193,7 +203,7 @@ class Rounds:
             return NO_INTS
         streams = self._streams
         seqs = streams.uses_model.nonzero()[0]
-        allowed = np.where(streams.status[seqs] == Status.STARTING, 1, model.chunk_rows)
+        allowed = np.where(streams.have_status(seqs, Status.STARTING), 1, model.chunk_rows)
         seqs = seqs[model.tables.num_uncomputed(seqs) > allowed]
         if not len(seqs):
             return seqs
@@ -206,7 +216,9 @@ class Rounds:
     def prefill(self, seqs: Ints) -> None:
         assert self._model
         streams = self._streams
-        is_beside_target = streams.shares_hardware[seqs] & (streams.status[seqs] == Status.STARTING)
+        is_beside_target = streams.shares_hardware[seqs] & streams.have_status(
+            seqs, Status.STARTING
+        )
         self._model.prefill(self._proposers.reserve(self._model, seqs), bool(is_beside_target[0]))
 
     def _far_behind(self, model: DraftModelProposer, seqs: Ints) -> Ints:
@@ -238,11 +250,14 @@ class Rounds:
         streams = self._streams
         started = self._clock()
         seqs = self._proposers.reserve(model, seqs)
-        nodes = shaping.ahead_growth(self._trees, seqs, model.max_depths(seqs))
+        trees = self._trees
+        max_depths = np.minimum(trees.max_depths[seqs], model.max_depths(seqs))
+        nodes = shaping.ahead_growth(trees.nodes, trees.sizes, seqs, max_depths)
+        sizes_before = trees.sizes[seqs]
         if len(nodes):
-            model.propose(self._trees, nodes, partial(self._proposers.propose_from_text, seqs))
-        forest = self._trees.nodes
-        has_grown = np.isin(seqs, forest.trees[nodes[forest.expanded[nodes]]])
+            model.propose(trees, nodes)
+            self._proposers.propose_from_text(seqs)
+        has_grown = trees.sizes[seqs] > sizes_before
         streams.ahead_until[seqs[~has_grown]] = 0
         now = self._clock()
         self._sender.unreported_seconds += now - started
@@ -258,13 +273,10 @@ class Rounds:
         if not len(seqs):
             return
         streams = self._streams
-        forest = self._trees.nodes
+        trees = self._trees
+        worth_of_waiting = self._policy.worth_of_waiting.value
         nodes = shaping.ahead_windows(
-            self._trees, streams, seqs, self._policy.worth_of_waiting.value
+            trees.nodes, trees.sizes, streams.window_costs, seqs, worth_of_waiting
         )
-        changed = np.unique(forest.trees[nodes[~forest.offered[nodes]]])
-        if len(changed):
-            nodes = nodes[self._trees.of(changed)[nodes]]
-            self._sender.send(
-                changed, nodes, streams.max_waits[changed], np.zeros(len(changed), bool)
-            )
+        if not trees.nodes["offered"][nodes].all():
+            self._sender.send(seqs, nodes, streams.max_waits[seqs], np.zeros(len(seqs), bool))

@@ -5,9 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 
-import numpy as np
-
 from draftwire_accept.ragged import Bools, Floats, Ints
+from draftwire_draft.drafting import shaping
 from draftwire_draft.drafting.records import DraftOutput
 from draftwire_draft.drafting.streams import Streams
 from draftwire_speculation.forest import Forest
@@ -39,26 +38,14 @@ class WindowSender:
         self.unreported_seconds = 0.0
 
     def send(self, seqs: Ints, nodes: Ints, max_waits: Floats, is_awaited: Bools) -> None:
-        """Sends `nodes`, which are sorted by sequence, as the windows of the ascending `seqs`.
+        """Sends `nodes`, which are sorted by sequence, as the windows of `seqs`.
 
         An empty window goes only where it ends a wait, or changes the request's max_wait.
         """
         streams = self._streams
-        forest = self._trees.nodes
-        forest.offered[self._trees.of(seqs)] = False
-        forest.offered[nodes] = True
-        owners = seqs.searchsorted(forest.trees[nodes])
-        new_index = np.full(len(forest), -1)
-        new_index[nodes] = np.arange(len(nodes))
-        guesses = Forest(
-            trees=owners,
-            parents=new_index[forest.parents[nodes]],
-            token_ids=forest.token_ids[nodes],
-            depths=forest.depths[nodes] - 1,
-            p_given_parent=forest.p_given_parent[nodes],
-        )
+        guesses = Forest(*shaping.offer(self._trees.nodes, self._trees.sizes, seqs, nodes))
         says_something = is_awaited | (max_waits != streams.max_waits[seqs])
-        says_something[owners] = True
+        says_something[guesses.trees] = True
         streams.max_waits[seqs] = max_waits
 
         request_ids = streams.request_ids[seqs].tolist()

@@ -12,17 +12,15 @@ from draftwire_draft.drafting.records import DraftRequest
 from draftwire_speculation.forest import MAX_NODES
 from draftwire_speculation.pricing import PRICED_GUESSES, Outlook
 
-# No guess that is less likely than this is sent, even into a row that costs nothing.
-_LEAST_PROBABILITY = 1e-12
-
 
 class Status(enum.IntEnum):
-    """A request's life in the drafter. Each verdict moves it to one of the last three statuses.
+    """A request's life in the drafter.
 
-    add ─▶ STARTING ─▶ NEEDS_WINDOW ─▶ VERIFYING ─▶ NEEDS_WINDOW ─▶ ... ─▶ FREE
-                            ▲
-                            ▼
-                        UNASSISTED
+        add ─▶ STARTING ─▶ NEEDS_WINDOW ◀─▶ VERIFYING
+                                ▲
+                                └─▶ UNASSISTED
+
+    Each verdict gives a request one of the last three statuses. Its end makes it FREE.
     """
 
     FREE = 0  # no request has this index
@@ -52,7 +50,6 @@ class Streams:
         # What its verifier's last outlook said. Column n is for a window of n guesses.
         self.pass_seconds = np.zeros((capacity, PRICED_GUESSES + 1))
         self.window_costs = np.zeros((capacity, MAX_NODES + 1))  # in tokens
-        self.cheapest_guess = np.zeros(capacity)  # the least that one more guess can cost
         self.tokens_per_second = np.zeros(capacity)
 
         # What the policy has decided.
@@ -68,9 +65,7 @@ class Streams:
         self.ahead_until = np.zeros(capacity)  # until when it may be drafted ahead
 
     def add(self, request: DraftRequest) -> int:
-        seq = self.inputs.add(
-            request.sampling_params, request.token_ids, request.prompt_length, request.ending_ids
-        )
+        seq = self.inputs.add(request.sampling_params, request.token_ids, request.prompt_length)
         self.seq_of[request.request_id] = seq
         self.status[seq] = Status.STARTING
         self.request_ids[seq] = request.request_id
@@ -87,7 +82,6 @@ class Streams:
         fixed_size = request.max_draft_tokens or 0
         self.fixed_sizes[seq] = fixed_size
         self.window_costs[seq] = np.where(np.arange(MAX_NODES + 1) <= fixed_size, 0, np.inf)
-        self.cheapest_guess[seq] = _LEAST_PROBABILITY
         return seq
 
     def remove(self, seq: int) -> None:
@@ -98,7 +92,12 @@ class Streams:
         self.ahead_until[seq] = 0
 
     def with_status(self, status: Status) -> Ints:
-        return (self.status == status).nonzero()[0]
+        return (self.status == int(status)).nonzero()[0]
+
+    def have_status(self, seqs: Ints, status: Status) -> Bools:
+        # NumPy compares with an enum five times more slowly than with an int.
+        matches: Bools = self.status[seqs] == int(status)
+        return matches
 
     def is_fixed(self, seqs: Ints) -> Bools:
         """Returns which requests chose their own window size."""
@@ -115,4 +114,3 @@ class Streams:
         automatic = seqs[~self.is_fixed(seqs)]
         costs = outlook.window_costs
         self.window_costs[automatic, : len(costs)] = costs
-        self.cheapest_guess[automatic] = max((costs[1:] - costs[:-1]).min(), _LEAST_PROBABILITY)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -36,6 +37,10 @@ class Commit:
         """A row behind a request's last token fails no one."""
         failed: Bools = (self.acceptance.failures != 0) & (self.finish_reasons == 0)
         return failed
+
+    @cached_property
+    def has_ended(self) -> Bools:
+        return (self.finish_reasons | self.acceptance.failures) != 0
 
 
 def commit_tokens(sequences: Sequences, plan: Plan, acceptance: Acceptance, now: float) -> Commit:
@@ -89,7 +94,7 @@ def verdicts_of(
         num_accepted=commit.num_accepted,
         num_verified=commit.num_verified,
         finish_reasons=commit.finish_reasons,
-        needs_window=sequences.status[seqs] == Status.AWAITING_WINDOW,
+        needs_window=sequences.have_status(seqs, Status.AWAITING_WINDOW),
         late=late,
         trimmed=commit.trimmed,
         cached_tokens=sequences.cached_tokens[seqs],

@@ -5,15 +5,16 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NoReturn
 
-from draftwire_accept import Acceptance
+from draftwire_accept import Acceptance, SamplingBatch
 from draftwire_accept.ragged import Ints, PackedTrees
-from draftwire_engine.batch import Segment
+from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.cache.blocks import BlockTable
 from draftwire_engine.grammar import Grammar
-from draftwire_engine.runner import Runner
+from draftwire_engine.runner import PendingPass, Runner
 from draftwire_engine.watchdog import StepWatchdog
 from draftwire_speculation.windows import Windows
 from draftwire_verifier.core.commit import (
@@ -24,12 +25,25 @@ from draftwire_verifier.core.commit import (
     verdicts_of,
 )
 from draftwire_verifier.core.inbox import Inbox
+from draftwire_verifier.core.lookahead import Lookahead
 from draftwire_verifier.core.pacing import Pacer
 from draftwire_verifier.core.records import Failure, FailureCause, NewRequest, StepOutput
 from draftwire_verifier.core.scheduler import Plan, Scheduler
 from draftwire_verifier.core.sequences import AUTOMATIC
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _LaunchedPass:
+    plan: Plan
+    pending: PendingPass
+    started: float
+    host_seconds: float  # that the device had to wait for it
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 class Engine:
@@ -58,6 +72,8 @@ class Engine:
         self._publish = publish
         self._clock = clock
         self._inbox = Inbox()
+        self._lookahead = Lookahead(scheduler, self.pacer, self._inbox, clock)
+        self._launched_ahead: _LaunchedPass | None = None
         self._output = StepOutput()
         self._has_news = False
         # The cost model's update for the last pass, until `flush` makes it.
@@ -95,67 +111,87 @@ class Engine:
 
     def step(self) -> float | None:
         """Runs one pass and returns 0, or returns how long to wait for a message; None is no limit."""
-        self._inbox.apply()
-        now = self._clock()
-        decoding, wait_seconds = self.pacer.pace(now)
-        if wait_seconds:
-            return wait_seconds
-        plan = self.scheduler.schedule(decoding, now, self._output)
-        if plan is None:
-            return self._seconds_to_first_timeout(now)
-        self._execute(plan, step_started=now)
+        launched = self._launched_ahead
+        if launched is None:
+            self._inbox.apply()
+            now = self._clock()
+            decoding, wait_seconds = self.pacer.pace(now)
+            if wait_seconds:
+                return wait_seconds
+            plan = self.scheduler.schedule(decoding, now, self._output)
+            if plan is None:
+                return self._seconds_to_first_timeout(now)
+            launched = self._launch(plan, self.scheduler.batch_for(plan), planned_at=now)
+        self._finish(launched, may_look_ahead=launched.pending.is_running)
         return 0.0
 
-    def _execute(self, plan: Plan, step_started: float) -> None:
-        """Verifies a plan, commits what the target chose, and reports it."""
-        started = self._clock()
+    def _finish(self, launched: _LaunchedPass, may_look_ahead: bool) -> None:
+        """Accepts and commits a pass's tokens. The host does all that it can while the device runs."""
+        self._launched_ahead = None
+        self.flush()
+        plan = launched.plan
         try:
-            acceptance = self._verify(plan)
+            sampling = self._describe_sampling(plan)
+            next_pass = (
+                self._lookahead.plan_after(plan, launched.started) if may_look_ahead else None
+            )
+            logits = launched.pending.result().logits[:, : self._vocab_size]
+            acceptance = self.runner.backend.accept_batch(logits, sampling) if sampling else None
         except Exception:
             logger.exception("A pass of %d requests failed", len(plan.seqs))
             self._isolate_failure(plan)
             return
         ended = self.pacer.last_pass_ended = self._clock()
+        if next_pass and acceptance and (batch := self._lookahead.complete(next_pass, acceptance)):
+            self._launched_ahead = self._launch(next_pass.plan, batch, planned_at=ended)
+        self._commit(launched, acceptance, ended)
 
+    def _launch(self, plan: Plan, batch: Batch, planned_at: float) -> _LaunchedPass:
+        """Starts a pass. If that fails, its result raises, as it does when the pass itself fails."""
+        started = self._clock()
+        try:
+            pending = self.runner.launch(batch)
+        except Exception as error:
+            pending = PendingPass(partial(_raise, error))
+        return _LaunchedPass(plan, pending, started, host_seconds=started - planned_at)
+
+    def _describe_sampling(self, plan: Plan) -> SamplingBatch | None:
+        """Returns how to choose the pass's tokens, or None if it is all unfinished prefill."""
+        seqs = plan.seqs[plan.samples]
+        if not len(seqs):
+            return None
+        guesses = replace(plan.guesses, sizes=plan.guesses.sizes[plan.samples])
+        masks = self._grammar_masks(seqs, guesses)
+        return self.sequences.inputs.describe(seqs, guesses, self._vocab_size, masks)
+
+    def _commit(self, launched: _LaunchedPass, acceptance: Acceptance | None, ended: float) -> None:
+        plan = launched.plan
         tables = self.scheduler.tables
         tables.commit(plan.seqs, tables.num_computed[plan.seqs] + plan.trunk_rows)
         if acceptance is None:
             return
         commit = commit_tokens(self.sequences, plan, acceptance, ended)
+        self._report(commit, launched.started, ended)
         keep_accepted_paths(self.runner, tables, commit)
-        self._report(commit, started, ended)
-        host_seconds = (started - step_started) + (self._clock() - ended)
-        self._unlearned = partial(self._learn, plan, commit, started, ended, host_seconds)
-
-    def _verify(self, plan: Plan) -> Acceptance | None:
-        """Runs the target on the plan's rows, and walks each window. It changes no request."""
-        batch = self.scheduler.tables.batch(plan.seqs, plan.trunk_rows, plan.guesses)
-        pending = self.runner.launch(batch.with_logits_for_trees(plan.samples))
-
-        # The host does all that it can while the device runs.
-        self.flush()
-        if not plan.samples.any():
-            pending.result()
-            return None
-        seqs = plan.seqs[plan.samples]
-        guesses = replace(plan.guesses, sizes=plan.guesses.sizes[plan.samples])
-        masks = self._grammar_masks(seqs, guesses)
-        sampling = self.sequences.inputs.describe(seqs, guesses, self._vocab_size, masks)
-
-        logits = pending.result().logits[:, : self._vocab_size]
-        return self.runner.backend.accept_batch(logits, sampling)
+        for seq in commit.seqs[commit.has_ended].tolist():
+            self.scheduler.remove(seq)
+        # Only the host time for which the device stood idle counts.
+        idle_seconds = launched.host_seconds + (
+            0 if self._launched_ahead else self._clock() - ended
+        )
+        self._unlearned = partial(self._learn, plan, commit, launched.started, ended, idle_seconds)
 
     def _report(self, commit: Commit, started: float, ended: float) -> None:
-        """Adds a commit to the next output, and removes the requests that it ended."""
+        """Adds a commit to the next output."""
         # A window that was drafted during the pass decides whether its request now waits.
         self._inbox.apply(windows_only=True)
         self._output.verdicts = verdicts_of(commit, self.sequences, started, ended, self._clock())
         self._has_news = True
-        has_ended = (commit.finish_reasons != 0) | commit.has_failed
-        if has_ended.any():
+        if commit.has_ended.any():
             self._output.failures += failures_of(commit, self.sequences)
-            for seq in commit.seqs[has_ended].tolist():
-                self.scheduler.remove(seq)
+        elif self._launched_ahead or self.sequences.wait_left(self.scheduler.running, ended).all():
+            # Publishing now holds up no pass, and drafters may be waiting.
+            self.flush()
 
     def _learn(
         self, plan: Plan, commit: Commit, started: float, ended: float, host_seconds: float
@@ -163,9 +199,8 @@ class Engine:
         """Updates the cost model with a pass."""
         cost_model = self.scheduler.cost_model
         if plan.is_decoding_only:
-            rows = len(plan.seqs) + len(plan.guesses.token_ids)
             cost_model.observe_pass(
-                rows, ended - started, commit.positions.sum() / len(commit.seqs)
+                plan.num_rows, ended - started, commit.positions.sum() / len(commit.seqs)
             )
             cost_model.observe_host(len(plan.seqs), host_seconds)
         is_automatic = self.sequences.max_draft_tokens[commit.seqs] == AUTOMATIC
@@ -203,7 +238,9 @@ class Engine:
         if len(plan.seqs) > 1:
             for index in range(len(plan.seqs)):
                 self.watchdog.begin_step()
-                self._execute(plan.only(index), self._clock())
+                alone = plan.only(index)
+                launched = self._launch(alone, self.scheduler.batch_for(alone), self._clock())
+                self._finish(launched, may_look_ahead=False)
             return
         (seq,) = plan.seqs.tolist()
         request_id = int(self.sequences.request_ids[seq])

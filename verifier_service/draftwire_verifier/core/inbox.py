@@ -29,16 +29,17 @@ class Inbox:
         with suppress(queue.Empty):
             self._next = self._next or self._queue.get(timeout=seconds)
 
-    def apply(self, *, windows_only: bool = False) -> None:
+    def apply(self, *, windows_only: bool = False) -> bool:
         """Applies the commands that are here now, so that a flood of them cannot hold up a pass.
 
-        With `windows_only` it stops at any other command. That is safe in the middle of a step, where
-        adding and removing requests could give one of the plan's indices to another request.
+        With `windows_only` it stops at any other command, and returns False. That is safe in the middle
+        of a step, where adding and removing requests could give one of the plan's indices to another.
         """
         for _ in range(self._queue.qsize() + bool(self._next)):
             command = self._next or self._queue.get()
             if windows_only and not command.is_window:
                 self._next = command
-                return
+                return False
             self._next = None
             command.apply()
+        return True

@@ -12,11 +12,12 @@ that a window takes to come.
 from __future__ import annotations
 
 import math
+import statistics
 from typing import NamedTuple
 
 import numpy as np
 
-from draftwire_accept.ragged import Bools, Ints
+from draftwire_accept.ragged import NO_INTS, Bools, Ints
 from draftwire_verifier.core.scheduler import Scheduler
 from draftwire_verifier.core.sequences import Status
 
@@ -45,25 +46,41 @@ class Pacer:
     def pace(self, now: float) -> Pace:
         scheduler = self._scheduler
         ready = scheduler.ready(now)
-        speculating = scheduler.running[self._is_speculating(scheduler.running)]
+        speculating = scheduler.running[self.is_speculating(scheduler.running)]
         if not len(speculating) or not len(ready) or scheduler.has_prefill:
             return Pace(ready)
         awaited = speculating[self._sequences.wait_left(speculating, now) > 0]
-        if not self._is_speculating(ready).all():
+        if not self.is_speculating(ready).all():
             return Pace(ready, self._wait_for_fast_responders(awaited, now))
 
-        guesses_each = len(self._sequences.windows) / len(ready)
-        split_seconds = scheduler.cost_model.cost_of_splitting(
-            round(len(speculating) * (1 + guesses_each))
-        )
+        split_seconds = self._split_seconds(ready, len(speculating))
         if self._should_take_turns(ready, len(speculating), split_seconds):
             return Pace(self._longest_waiting(ready, math.ceil(len(speculating) / 2)))
         return Pace(ready, self._wait_to_share_a_pass(awaited, now, split_seconds))
 
-    def _is_speculating(self, seqs: Ints) -> Bools:
+    def next_turn(self, in_pass: Ints, now: float) -> Ints:
+        """Returns the group that should follow the running pass, or none if they do not take turns."""
+        running = self._scheduler.running
+        if len(in_pass) == len(running) or not self.is_speculating(running).all():
+            return NO_INTS
+        ready = np.setdiff1d(self._scheduler.ready(now), in_pass, assume_unique=True)
+        if len(ready) and self._should_take_turns(
+            ready, len(running), self._split_seconds(ready, len(running))
+        ):
+            return self._longest_waiting(ready, math.ceil(len(running) / 2))
+        return NO_INTS
+
+    def _split_seconds(self, ready: Ints, num_speculating: int) -> float:
+        guesses_each = self._sequences.window_sizes(ready).sum() / len(ready)
+        return self._scheduler.cost_model.cost_of_splitting(
+            round(num_speculating * (1 + guesses_each))
+        )
+
+    def is_speculating(self, seqs: Ints) -> Bools:
+        """Returns which requests wait for a window after each pass."""
         sequences = self._sequences
         waits = (sequences.max_waits[seqs] > 0) & (sequences.max_draft_tokens[seqs] != 0)
-        is_speculating: Bools = waits & (sequences.status[seqs] != Status.PREFILLING)
+        is_speculating: Bools = waits & ~sequences.have_status(seqs, Status.PREFILLING)
         return is_speculating
 
     def _wait_for_fast_responders(self, awaited: Ints, now: float) -> float:
@@ -78,7 +95,7 @@ class Pacer:
             return False
         # A draft step has a fixed part and a part for each request, so D grows more slowly than the
         # group. The square root lies between the two.
-        response_seconds = float(np.median(self._sequences.response_seconds[ready]))
+        response_seconds = statistics.median(self._sequences.response_seconds[ready].tolist())
         return response_seconds * math.sqrt(num_speculating / len(ready)) > split_seconds
 
     def _longest_waiting(self, ready: Ints, count: int) -> Ints:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from draftwire_accept.ragged import NO_INTS, Bools, Floats, Ints, PackedTrees, starts_of
+from draftwire_engine.batch import Batch
 from draftwire_engine.block_tables import BlockTables
 from draftwire_speculation.forest import likeliest_first, ranks_within
-from draftwire_speculation.pricing import best_sizes
+from draftwire_speculation.pricing import best_size
 from draftwire_verifier.core.cost_model import CostModel
 from draftwire_verifier.core.records import Admission, StepOutput
 from draftwire_verifier.core.sequences import AUTOMATIC, Sequences, Status
@@ -33,7 +34,11 @@ class Plan:
 
     @property
     def is_decoding_only(self) -> bool:
-        return int(self.trunk_rows.max()) == 1
+        return int(self.trunk_rows.sum()) == np.count_nonzero(self.samples)
+
+    @property
+    def num_rows(self) -> int:
+        return int(self.trunk_rows.sum()) + len(self.guesses.token_ids)
 
     def only(self, index: int) -> Plan:
         """Returns the plan of one of its sequences alone."""
@@ -74,13 +79,30 @@ class Scheduler:
 
     def ready(self, now: float) -> Ints:
         """Returns the decoding requests that are not waiting for a window."""
-        is_decoding = self.sequences.status[self.running] != Status.PREFILLING
+        is_decoding = ~self.sequences.have_status(self.running, Status.PREFILLING)
         is_ready: Bools = is_decoding & (self.sequences.wait_left(self.running, now) == 0)
         return self.running[is_ready]
 
     @property
     def has_prefill(self) -> bool:
-        return bool((self.sequences.status[self.running] == Status.PREFILLING).any())
+        return bool(self.sequences.have_status(self.running, Status.PREFILLING).any())
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether all running requests are decoding, and no other can be admitted."""
+        return not (self.has_prefill or (self.queued and len(self.running) < self.max_running))
+
+    def batch_for(self, plan: Plan) -> Batch:
+        batch = self.tables.batch(plan.seqs, plan.trunk_rows, plan.guesses)
+        return batch.with_logits_for_trees(plan.samples)
+
+    def schedule_ahead(self, decoding: Ints) -> Plan | None:
+        """Plans a pass while one of other requests runs, or none if that would need a preemption."""
+        if not self.tables.grow(decoding, self.sequences.inputs.lengths[decoding]).all():
+            return None
+        samples = np.ones(len(decoding), bool)
+        guesses = self._choose_guesses(decoding, samples, rows_taken=len(decoding))
+        return Plan(decoding, np.ones_like(decoding), samples, guesses)
 
     def schedule(self, decoding: Ints, now: float, output: StepOutput) -> Plan | None:
         """Plans a pass for `decoding` and any prefill, or none if there is nothing to run.
@@ -139,7 +161,7 @@ class Scheduler:
 
         Short prompts go first, but the oldest request keeps half of the rows, so none starves.
         """
-        prefilling = self.running[self.sequences.status[self.running] == Status.PREFILLING]
+        prefilling = self.running[self.sequences.have_status(self.running, Status.PREFILLING)]
         if not len(prefilling):
             return NO_INTS, NO_INTS
         num_decoding = len(self.running) - len(prefilling)
@@ -215,7 +237,7 @@ class Scheduler:
         priced = priced[(-p_paths[priced]).argsort(kind="stable")][: limit - rows_taken]
         seconds = self.cost_model.pass_seconds(rows_taken + np.arange(len(priced) + 1))
         rate = len(self.running) * self.cost_model.tokens_per_second(len(self.running))
-        (count,), _ = best_sizes(p_paths[None, priced], rate * (seconds - seconds[0]))
+        count = best_size(p_paths[priced], rate * (seconds - seconds[0]))
         return np.concatenate((asked_for, priced[:count]))
 
     def _asked_for(self, nodes: Ints, p_paths: Floats) -> Ints:

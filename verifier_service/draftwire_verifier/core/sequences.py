@@ -96,10 +96,15 @@ class Sequences:
         self.status[seq] = Status.FREE
         self.windows = self.windows.keep(self.windows.trees != seq)
 
+    def have_status(self, seqs: Ints, status: Status) -> Bools:
+        # NumPy compares with an enum five times more slowly than with an int.
+        matches: Bools = self.status[seqs] == int(status)
+        return matches
+
     def wait_left(self, seqs: Ints, now: float) -> Floats:
         """Returns for how many more seconds each request sits passes out."""
         left = np.maximum(self.last_commits[seqs] + self.max_waits[seqs] - now, 0)
-        return np.where(self.status[seqs] == Status.AWAITING_WINDOW, left, 0.0)
+        return np.where(self.have_status(seqs, Status.AWAITING_WINDOW), left, 0.0)
 
     def count_cached(self, seq: int, tokens: int) -> None:
         """Counts tokens that came from the prefix cache. A preempted request's own do not count."""
@@ -136,8 +141,8 @@ class Sequences:
         self.window_arrivals[seqs] = arrived
         self.window_was_late[seqs] |= was_late[is_known]
         is_answer = (self.window_sizes(seqs) > 0) | (tokens_since[is_known] == 0)
-        answered = seqs[is_answer & (self.status[seqs] == Status.AWAITING_WINDOW)]
-        self.status[answered] = Status.READY
+        answered = seqs[is_answer & self.have_status(seqs, Status.AWAITING_WINDOW)]
+        self.status[answered] = int(Status.READY)
         self.response_seconds[answered] = arrived - self.last_commits[answered]
 
     def _replace_windows(self, seqs: Ints, guesses: Forest, guess_seqs: Ints) -> None:
@@ -183,7 +188,7 @@ class Sequences:
 
     def _note_missed_windows(self, seqs: Ints) -> None:
         """A drafter that let the whole wait pass is not waited for as a fast responder again."""
-        timed_out = (self.status[seqs] == Status.AWAITING_WINDOW) & (self.max_waits[seqs] > 0)
+        timed_out = self.have_status(seqs, Status.AWAITING_WINDOW) & (self.max_waits[seqs] > 0)
         self.response_seconds[seqs[timed_out]] = np.inf
 
     def _follow_windows(self, seqs: Ints, token_ids: Ints, counts: Ints) -> Bools:
