@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard common/draftwire_engine/cpu/csrc/* hip_ext/draftwire_accept/csrc/*)
 
-.PHONY: demo test test-slow lint hip cuda stubs bench clean
+.PHONY: demo test test-slow fuzz lint hip cuda stubs bench clean
 
 demo: .venv/installed
 	$(BIN)/draftwire demo
@@ -15,6 +15,11 @@ test: .venv/installed-dev
 # Installs from a wheel and from git, compatibility with the baseline commit, and the fault run.
 test-slow: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+
+# The fuzzing that `make test` does briefly. CASES is how many inputs each test tries.
+CASES ?= 20000
+fuzz: .venv/installed-dev
+	DRAFTWIRE_FUZZ_CASES=$(CASES) $(BIN)/pytest --numprocesses 2 --timeout 0 -m fuzz
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
