@@ -75,18 +75,6 @@ def default_sampling(generation_config: dict[str, Any]) -> SamplingOptions:
     return defaults
 
 
-def _eos_ids(checkpoint: Checkpoint, tokenizer: Any) -> list[int]:
-    """Returns the EOS ids from the first of generation_config, config and tokenizer to have any."""
-    for eos in (
-        checkpoint.generation_config().get("eos_token_id"),
-        getattr(checkpoint.config.get_text_config(), "eos_token_id", None),
-        tokenizer.eos_token_id,
-    ):
-        if eos is not None:
-            return [eos] if isinstance(eos, int) else list(eos)
-    return []
-
-
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
     """Serialises the tokenizer, so that a draft service needs no access to the checkpoint."""
     with tempfile.TemporaryDirectory() as folder:
@@ -146,7 +134,7 @@ def load_target(config: VerifierConfig, followers: Followers | None = None) -> L
         vocabulary_size=vocabulary_size,
         context_length=model.context_length,
         cache_tokens=runner.cache.block_count * BLOCK_SLOTS,
-        eos_token_ids=_eos_ids(checkpoint, tokenizer),
+        eos_token_ids=checkpoint.eos_token_ids(tokenizer, vocabulary_size),
         default_sampling=defaults,
         max_window_nodes=MAX_NODES,
         runtime=wire.runtime_message(runner.runtime_info()),
@@ -155,6 +143,13 @@ def load_target(config: VerifierConfig, followers: Followers | None = None) -> L
     info.max_wait.FromNanoseconds(round(config.max_wait * 1e9))
     info.fingerprint = _fingerprint(checkpoint, tokenizer, info)
     runner.log_summary(config.target_model)
+    if info.cache_tokens < info.context_length:
+        logger.warning(
+            "The KV cache holds %d tokens, so no request can use the whole context of %d. Raise "
+            "--cache-size, or lower --max-model-len.",
+            info.cache_tokens,
+            info.context_length,
+        )
     banned_ids = frozenset(range(vocabulary_size)) - token_ids
     grammars = GrammarPool(
         GrammarCompiler(tokenizer.backend_tokenizer, vocabulary_size, info.eos_token_ids)

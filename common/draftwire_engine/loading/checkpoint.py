@@ -2,61 +2,99 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import json
 import logging
-import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from pickle import UnpicklingError
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from draftwire_engine.errors import StartupError
+from draftwire_engine.loading import hub, weights
 from draftwire_engine.loading.support import check_config
 
 logger = logging.getLogger(__name__)
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
-_WEIGHTS = "model*.safetensors"
-_PICKLES = "pytorch_model*.bin"
+_ADAPTER_CONFIG = "adapter_config.json"
+# If the repository has one of these, the output depends on it.
+_NEEDED_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+# A tokenizer is built from one of these.
+_VOCABULARY_FILES = ("token*", "vocab*", "tekken.json", "*.model")
+# Only some checkpoints use these, so a cache that transformers filled may lack them.
+_OPTIONAL_FILES = (
+    *_VOCABULARY_FILES,
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    _ADAPTER_CONFIG,
+)
 _CODE = "*.py"
-_HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+# The files that hold or list the weights, in the order in which transformers looks for them.
+_WEIGHT_ENTRIES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_GGUF_ADVICE = "GGUF is not supported; use the safetensors checkpoint that it was made from"
 
 
-def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
-    """Returns the model's folder. For a hub name, it first downloads the files that match."""
-    if Path(name).is_dir():
-        return Path(name)
-    try:
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+def _adapter_base(folder: Path) -> str:
+    """Returns the name of the model that the folder's LoRA adapter was trained on."""
+    with suppress(KeyError, OSError, TypeError, ValueError):
+        if base := json.loads((folder / _ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]:
+            return str(base)
+    return "another model"
+
+
+def _incomplete(name: str, folder: Path, missing: str) -> StartupError:
+    """Returns the error for a checkpoint that lacks something, and says what it is instead."""
+    files = hub.file_names(name, folder)
+    if files.isdisjoint(_WEIGHT_ENTRIES):
+        if _ADAPTER_CONFIG in files:
+            return StartupError(
+                f"{name} is a LoRA adapter for {_adapter_base(folder)}: merge it first, with "
+                "PEFT's merge_and_unload()"
             )
-        )
-    except Exception as error:  # The hub raises its errors, its HTTP client's, and ValueError.
-        cause = str(error).strip().partition("\n")[0]
-        raise StartupError(f"{name} is not a folder, and did not download: {cause}") from error
+        if any(file.lower().endswith(".gguf") for file in files):
+            return StartupError(f"{name}: {_GGUF_ADVICE}")
+        if "params.json" in files:
+            return StartupError(
+                f"{name} is in Mistral's or Meta's own format; use its transformers version"
+            )
+        # It may be a trainer's output folder, or a model's folder in the hub's cache.
+        if inner := [*folder.glob("*/config.json"), *folder.glob("snapshots/*/config.json")]:
+            return StartupError(f"{name} has no {missing}; did you mean {max(inner).parent}?")
+    return StartupError(f"{name} has no {missing}")
 
 
-def _stored_types(path: Path) -> set[str]:
-    """Returns the data types in a weight file, as safetensors names them."""
-    try:
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                return {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
-        names = {dtype: name for name, dtype in _HALF_TYPES.items()}
-        tensors = torch.load(path, "meta", weights_only=True).values()
-        return {names.get(tensor.dtype, "F32") for tensor in tensors if tensor.is_floating_point()}
-    except (EOFError, OSError, RuntimeError, SafetensorError, UnpicklingError) as error:
-        raise StartupError(f"{path} cannot be read: {error}") from error
+def _check_name(name: str, revision: str | None) -> None:
+    """Refuses a name that cannot lead to a checkpoint."""
+    if Path(name).is_dir():
+        if revision:
+            raise StartupError(f"{name} is a folder, so it has no revision {revision}")
+    elif name.lower().endswith(".gguf") or "gguf:" in name.lower():
+        # The second form is llama.cpp's, as in "OWNER/MODEL-GGUF:Q4_K_M".
+        raise StartupError(f"{name}: {_GGUF_ADVICE}")
+    elif Path(name).is_file():
+        raise StartupError(f"{name} is a file; give the folder that holds the whole checkpoint")
 
 
 def _merged(original: Any, changes: Any) -> Any:
@@ -64,15 +102,6 @@ def _merged(original: Any, changes: Any) -> Any:
     if not (isinstance(original, dict) and isinstance(changes, dict)):
         return changes
     return original | {key: _merged(original.get(key), value) for key, value in changes.items()}
-
-
-def _sha256(path: Path) -> str:
-    stored = path.resolve()
-    # The hub's cache names a large file by this very hash, so the file need not be read.
-    if stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name):
-        return stored.name
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @dataclass(frozen=True)
@@ -97,13 +126,11 @@ class Checkpoint:
         allow_pickle: bool = False,
     ) -> Checkpoint:
         """Opens a folder or a Hugging Face name, and refuses a model that the engine cannot run."""
-        if revision and Path(name).is_dir():
-            raise StartupError(f"{name} is a folder, so it has no revision {revision}")
-        folder = _fetch(
-            name, revision, [*_SMALL_FILES, _CODE] if trust_remote_code else _SMALL_FILES
-        )
+        _check_name(name, revision)
+        optional = (*_OPTIONAL_FILES, _CODE) if trust_remote_code else _OPTIONAL_FILES
+        folder = hub.fetch(name, revision, _NEEDED_FILES, optional)
         if not (folder / "config.json").is_file():
-            raise StartupError(f"{name} has no config.json")
+            raise _incomplete(name, folder, "config.json")
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
             remote = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
@@ -140,31 +167,74 @@ class Checkpoint:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        """The weight files. They download on first use, from the configuration's commit."""
-        patterns = [_WEIGHTS, _PICKLES] if self.allow_pickle else [_WEIGHTS]
-        for pattern in patterns:
-            if files := sorted(_fetch(self.name, self.revision, [pattern]).glob(pattern)):
-                return files
-        if self.allow_pickle:
-            raise StartupError(f"{self.name} has no {_WEIGHTS} and no {_PICKLES}")
-        raise StartupError(f"{self.name} has no {_WEIGHTS}; pickled weights need --allow-pickle")
+        """The files that transformers will load. They download on first use, from the same commit."""
+        files = hub.file_names(self.name, self.folder)
+        entry = getattr(self.config, "transformers_weights", None)
+        entry = entry or next((name for name in _WEIGHT_ENTRIES if name in files), None)
+        if entry is None:
+            raise _incomplete(self.name, self.folder, " or ".join(_WEIGHT_ENTRIES[:2]))
+        if f"{entry}.index.json" in files:
+            logger.warning(
+                "%s has both %s and an index of shards. The shards are not used.", self.name, entry
+            )
+        names = [entry]
+        if entry.endswith(".index.json"):
+            names = weights.shard_names(*self._fetch([entry]))
+        if not (self.allow_pickle or all(name.endswith(".safetensors") for name in names)):
+            raise StartupError(f"{self.name} has pickled weights, which need --allow-pickle")
+        return self._fetch(names)
+
+    def _fetch(self, names: list[str]) -> list[Path]:
+        hub.fetch(self.name, self.revision, list(map(glob.escape, names)))
+        paths = [self.folder / name for name in names]
+        if missing := [path.name for path in paths if not path.is_file()]:
+            raise StartupError(f"{self.name} lacks the weight file {missing[0]}")
+        return paths
+
+    @cached_property
+    def stored_tensors(self) -> list[weights.StoredTensor]:
+        return [tensor for path in self.weight_files for tensor in weights.stored_tensors(path)]
 
     def stored_dtype(self) -> torch.dtype:
-        """Returns the narrowest type that holds every weight exactly. config.json can be wrong."""
+        """Returns the type that holds most of the weights' bytes. config.json can be wrong."""
         if getattr(self.config, "quantization_config", None):
             # FP8 products come out in this type, so it serves for all that is not 8-bit.
             return torch.bfloat16
-        found = {name for path in self.weight_files for name in _stored_types(path)}
-        floating = {name for name in found if name.startswith(("F", "BF"))}
-        if len(floating) != 1:
-            return torch.float32
-        return _HALF_TYPES.get(floating.pop(), torch.float32)
+        return weights.dominant_dtype(self.stored_tensors)
+
+    def warn_of_surprises(self) -> None:
+        """Warns if the checkpoint can be served, but is probably not what the user meant."""
+        files = hub.file_names(self.name, self.folder)
+        if _ADAPTER_CONFIG in files:
+            logger.warning(
+                "%s has a LoRA adapter beside its weights, and the adapter is not applied. Unless "
+                "it has been merged into them, the base model will answer.",
+                self.name,
+            )
+        # sentence-transformers writes modules.json, and a class such as `Qwen3Model` has no head.
+        headless = type(self.config).__name__.replace("Config", "Model")
+        if "modules.json" in files or headless in (self.config.architectures or ()):
+            logger.warning(
+                "%s was saved as an embedding model, so its text may make no sense.", self.name
+            )
+
+    @contextmanager
+    def folder_without_adapter(self) -> Iterator[Path]:
+        """Yields the folder to load from. If PEFT is installed, transformers applies any adapter."""
+        if not (self.folder / _ADAPTER_CONFIG).exists():
+            yield self.folder
+            return
+        with TemporaryDirectory() as links:
+            for path in self.folder.absolute().iterdir():
+                if path.name != _ADAPTER_CONFIG:
+                    Path(links, path.name).symlink_to(path)
+            yield Path(links)
 
     def weights_digest(self) -> str:
         """Returns a hash of the configuration, its overrides, any remote code, and the weights."""
         with ThreadPoolExecutor() as pool:
             code = sorted(self.folder.glob(_CODE)) if self.trust_remote_code else []
-            digests = pool.map(_sha256, [self.folder / "config.json", *code, *self.weight_files])
+            digests = pool.map(hub.sha256, [self.folder / "config.json", *code, *self.weight_files])
             return hashlib.sha256("".join((*digests, self.overrides)).encode()).hexdigest()
 
     def generation_config(self) -> dict[str, Any]:
@@ -177,13 +247,29 @@ class Checkpoint:
         except (AttributeError, ValueError) as error:
             raise StartupError(f"{path} is not a JSON object: {error}") from error
 
+    def eos_token_ids(self, tokenizer: Any, vocab_size: int) -> list[int]:
+        """Returns the ids that end a reply: those that the model states, and the tokenizer's.
+
+        A chat fine-tune often keeps its base model's id, and has its own only in the tokenizer.
+        """
+        stated = self.generation_config().get("eos_token_id")
+        if stated is None:
+            stated = getattr(self.config.get_text_config(), "eos_token_id", None)
+        ids = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
+        ids = [token_id for token_id in ids if token_id is not None]
+        if not all(isinstance(token_id, int) for token_id in ids):
+            raise StartupError(f"the eos_token_id of {self.name} must hold ids, and is {stated!r}")
+        # The model can never produce an id outside its vocabulary, such as the placeholder -1.
+        return [token_id for token_id in dict.fromkeys(ids) if 0 <= token_id < vocab_size]
+
     def tokenizer(self) -> Any:
         """Loads the checkpoint's tokenizer, which must be a fast one."""
-        if not any(self.folder.glob("token*")) and not any(self.folder.glob("vocab*")):
-            raise StartupError(f"{self.name} has no tokenizer files")
+        if not any(any(self.folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
+            raise _incomplete(self.name, self.folder, "tokenizer files")
         try:
+            # Some of Mistral's tokenizer.json files split text wrongly. transformers knows which.
             tokenizer = AutoTokenizer.from_pretrained(
-                self.folder, trust_remote_code=self.trust_remote_code
+                self.folder, trust_remote_code=self.trust_remote_code, fix_mistral_regex=True
             )
         except Exception as error:
             raise StartupError(f"the tokenizer of {self.name} does not load: {error}") from error

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
+from torch import nn
 from transformers import AutoModelForCausalLM
 
 from draftwire_engine import distributed
@@ -20,6 +23,7 @@ from draftwire_engine.errors import MismatchError, StartupError, UnsupportedFeat
 from draftwire_engine.fast_paths import FastPaths, check_fast_path
 from draftwire_engine.gpu import fast_paths as gpu_fast_paths
 from draftwire_engine.gpu.runtime import GpuRuntime, runtime_for
+from draftwire_engine.loading import weights
 from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.support import (
     UnsupportedModelError,
@@ -34,6 +38,14 @@ logger = logging.getLogger(__name__)
 
 # The relative error in the logits that an 8-bit draft may have. It only has to guess well.
 _INT8_TOLERANCE = 0.4
+# With these, a forward pass returns its logits by name, and computes nothing else.
+_INFERENCE_SETTINGS = {
+    "gradient_checkpointing": False,
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "output_router_logits": False,
+    "return_dict": True,
+}
 
 
 @torch.no_grad()
@@ -58,6 +70,7 @@ def load_model(
     context = context_length(checkpoint.config, max_length)
     check_placement(checkpoint, device, distributed.size())
     dtype = _choose_dtype(checkpoint, device, dtype_name)
+    checkpoint.warn_of_surprises()
     gpu_runtime = gpu_runtime or runtime_for(device)
     kernels = None if gpu_runtime else _cpu_kernels(dtype)
     try:
@@ -66,6 +79,7 @@ def load_model(
         if quantise:
             logger.info("%s is not quantised: only the CPU kernels can do that.", checkpoint.name)
         module = _read_weights(checkpoint, dtype, device)
+        weights.copy_out_of_files(_tensors(module))
         model = model_from_module(module, device, context, graphs=graphs, gpu_runtime=gpu_runtime)
         # This comes after some passes, because a quantizer may widen weights on their first use.
         if fp8.quantization_config(checkpoint.config) and not fp8.count_fp8_weights(module):
@@ -133,12 +147,18 @@ def _load_on_cpu_kernels(
 
     def build(*, fuse: bool, quantise: bool) -> tuple[Model, Probe]:
         # Packing replaces the module's layers, so each attempt reads the weights again.
-        module = _read_weights(checkpoint, checkpoint.stored_dtype(), device)
+        module = _read_exact_weights(checkpoint, device)
         widen_small_tensors(module)
+        # Packing copies the matrices, and the kernels use the other tensors where they lie.
+        weights.copy_out_of_files(_vectors_and_embeddings(module))
         with widened_on_use(module):
             probe = Probe(module, device, context)
         packer = Packer(kernels, checkpoint.name, checkpoint.weight_files, quantise=quantise)
-        return cpu_fast_paths.install_fast_paths(module, probe, packer, fuse=fuse), probe
+        model = cpu_fast_paths.install_fast_paths(module, probe, packer, fuse=fuse)
+        if not model.fused:
+            # The layers that have no kernel are still in the module.
+            weights.copy_out_of_files(_tensors(module))
+        return model, probe
 
     if quantise:
         model, probe = build(fuse=fuse, quantise=True)
@@ -160,28 +180,73 @@ def _load_on_cpu_kernels(
     return replace(model, fast_paths=fast_paths)
 
 
+def _tensors(module: nn.Module) -> list[torch.Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _vectors_and_embeddings(module: nn.Module) -> list[torch.Tensor]:
+    vectors = [tensor for tensor in _tensors(module) if tensor.ndim < 2]
+    return vectors + [layer.weight for layer in module.modules() if isinstance(layer, nn.Embedding)]
+
+
+def _read_exact_weights(checkpoint: Checkpoint, device: torch.device) -> Any:
+    """Returns the stock model with no weight rounded, and as few as possible widened."""
+    dtype = checkpoint.stored_dtype()
+    module = _read_weights(checkpoint, dtype, device)
+    if dtype == torch.float32:
+        return module
+    rounded = [tensor for tensor in checkpoint.stored_tensors if tensor.dtype != dtype]
+    if weights.restore_in_float32(module, rounded):
+        return module
+    logger.warning(
+        "%s mixes data types within a layer, so it is held in float32, and runs more slowly.",
+        checkpoint.name,
+    )
+    return _read_weights(checkpoint, torch.float32, device)
+
+
 def _read_weights(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
     """Returns the stock transformers model, or under tensor parallelism this rank's shard of it."""
     logger.info("Loading %s", checkpoint.name)
+    # This downloads the weights.
+    use_safetensors = checkpoint.weight_files[0].suffix == ".safetensors"
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            checkpoint.weight_files[0].parent,
-            config=fp8.config_for_loading(checkpoint.config),
-            dtype=dtype,
-            attn_implementation="eager",
-            use_safetensors=checkpoint.weight_files[0].suffix == ".safetensors",
-            trust_remote_code=checkpoint.trust_remote_code,
-            output_loading_info=True,
-            **_placement_arguments(device),
-        )
-    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        with checkpoint.folder_without_adapter() as folder:
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                folder,
+                config=_for_inference(fp8.config_for_loading(checkpoint.config)),
+                dtype=dtype,
+                attn_implementation="eager",
+                use_safetensors=use_safetensors,
+                trust_remote_code=checkpoint.trust_remote_code,
+                output_loading_info=True,
+                **_placement_arguments(device),
+            )
+    except (ImportError, OSError, RuntimeError, SafetensorError, ValueError) as error:
         raise StartupError(f"{checkpoint.name} does not load: {error}") from error
     module, report = loaded
     # transformers has filled any missing weights with random numbers.
     if missing := sorted(report["missing_keys"]):
         raise StartupError(f"{checkpoint.name} lacks {len(missing)} weights, such as {missing[0]}")
+    if unused := sorted(report["unexpected_keys"]):
+        logger.warning(
+            "%s has %d weights that its configuration does not use, such as %s.",
+            checkpoint.name,
+            len(unused),
+            unused[0],
+        )
     fp8.adapt_to_device(module, device)
     return module.eval().requires_grad_(False)
+
+
+def _for_inference(config: Any) -> Any:
+    """Returns a copy of the configuration without the settings that training may have left in it."""
+    config = copy.deepcopy(config)
+    for section in (config, config.get_text_config()):
+        for name, value in _INFERENCE_SETTINGS.items():
+            if hasattr(section, name):
+                setattr(section, name, value)
+    return config
 
 
 def _placement_arguments(device: torch.device) -> dict[str, Any]:

@@ -14,6 +14,16 @@ logger = logging.getLogger(__name__)
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _RECURRENT_TYPES = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba", "recurrent"}
+# How the class names of models end whose head scores or labels text. With tied embeddings, such a
+# checkpoint would load as a language model without any weight missing.
+_OTHER_TASKS = (
+    "Classification",
+    "ForMaskedLM",
+    "ForMultipleChoice",
+    "ForQuestionAnswering",
+    "RewardModel",
+    "RewardModeling",
+)
 
 
 class UnsupportedModelError(StartupError):
@@ -28,6 +38,11 @@ def unsupported_reason(config: Any, remote_class: Any) -> str | None:
     model_class: Any = remote_class or MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if config.is_encoder_decoder or model_class is None:
         return "it is not a decoder-only language model"
+    for architecture in config.architectures or ():
+        if architecture.endswith(_OTHER_TASKS):
+            return (
+                f"it is a {architecture}, which does not generate text; use a causal language model"
+            )
     layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
     if others := set(layer_types) - _LAYER_TYPES:
         names = " and ".join(sorted(others))
@@ -76,14 +91,20 @@ def context_length(config: Any, wanted: int | None = None) -> int:
 
 
 def _longest_context(config: Any) -> int:
+    """Returns the most positions that the model can take, with its RoPE scaling as vLLM reads it."""
     text = config.get_text_config()
+    stated = int(text.max_position_embeddings)
     rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "longrope":
-        return int(text.max_position_embeddings)
-    length = int(rope["original_max_position_embeddings"])
-    logger.warning(
-        "The context is limited to %d tokens: past that, longrope would change the frequencies of "
-        "every request in a batch.",
-        length,
-    )
-    return length
+    original = int(rope.get("original_max_position_embeddings") or stated)
+    match rope.get("rope_type"):
+        case "linear" | "yarn":
+            # Model cards tell users to add the scaling, and to leave the stated length as it is.
+            return max(stated, int(original * (rope.get("factor") or 1)))
+        case "longrope":
+            logger.warning(
+                "The context is limited to %d tokens: past that, longrope would change the "
+                "frequencies of every request in a batch.",
+                original,
+            )
+            return original
+    return stated
