@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypedDict, Unpack, cast
@@ -72,10 +74,31 @@ _TOOL_CHOICES = {
     "none": pb.TOOL_CHOICE_NONE,
     "required": pb.TOOL_CHOICE_REQUIRED,
 }
+# What other clients call the options.
+_SYNONYMS = {
+    "stop": "stop_strings",
+    "stop_sequences": "stop_strings",
+    "max_completion_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "response_format": "json_schema",
+    "guided_json": "json_schema",
+}
 
 
 def _as_json(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _text_of(content: str | Sequence[Mapping[str, Any]]) -> str:
+    """Returns a message's text. OpenAI's text parts are joined with newlines."""
+    if isinstance(content, str):
+        return content
+    if not (isinstance(content, Sequence) and all(isinstance(part, Mapping) for part in content)):
+        raise TypeError("a message's content must be text, or a list of text parts")
+    for part in content:
+        if part.get("type") != "text":
+            raise ValueError(f"only text parts are supported, and one is {part.get('type')!r}")
+    return "\n".join(part["text"] for part in content)
 
 
 def _chat_message(turn: Mapping[str, Any]) -> pb.ChatMessage:
@@ -87,7 +110,12 @@ def _chat_message(turn: Mapping[str, Any]) -> pb.ChatMessage:
         )
         for call in turn.get("tool_calls") or ()
     ]
-    fields: dict[str, Any] = {**turn, "tool_calls": calls}
+    # A reply from OpenAI's client has empty fields that we lack, such as `refusal`.
+    fields = {name: value for name, value in turn.items() if value not in (None, "", [])}
+    if reasoning := fields.pop("reasoning_content", None):
+        fields.setdefault("reasoning", reasoning)
+    fields["content"] = _text_of(fields.get("content", ""))
+    fields["tool_calls"] = calls
     return pb.ChatMessage(**fields)
 
 
@@ -142,10 +170,18 @@ def _request_with_option(
     return pb.GenerateRequest(**fields)
 
 
+def _unknown_option(name: str) -> TypeError:
+    """Returns the error for a keyword that is not an option, with the one that was probably meant."""
+    similar = difflib.get_close_matches(name, Options.__annotations__, n=1)
+    meant = _SYNONYMS.get(name) or next(iter(similar), None)
+    hint = f"; did you mean {meant!r}?" if meant else ""
+    return TypeError(f"unknown option {name!r}{hint}")
+
+
 def build_request(prompt: Prompt, **options: Unpack[Options]) -> pb.GenerateRequest:
     """Builds the request that the clients send. Raises `InvalidOptionError` for a bad value."""
     if unknown := options.keys() - Options.__annotations__:
-        raise TypeError(f"unknown option {min(unknown)!r}")
+        raise _unknown_option(min(unknown))
     name = "prompt"
     try:
         request = _with_prompt(prompt)
@@ -159,13 +195,19 @@ def build_request(prompt: Prompt, **options: Unpack[Options]) -> pb.GenerateRequ
 
 def join_calls(pieces: Iterable[pb.ToolCall]) -> list[pb.ToolCall]:
     """Joins the streamed pieces of tool calls into whole calls."""
-    calls: dict[int, pb.ToolCall] = {}
+    # Each assignment to a protobuf string keeps the old copy, so the arguments are joined only once.
+    by_call: defaultdict[int, list[pb.ToolCall]] = defaultdict(list)
     for piece in pieces:
-        call = calls.setdefault(
-            piece.index, pb.ToolCall(index=piece.index, id=piece.id, name=piece.name)
+        by_call[piece.index].append(piece)
+    return [
+        pb.ToolCall(
+            index=index,
+            id=call_pieces[0].id,
+            name=call_pieces[0].name,
+            arguments="".join(piece.arguments for piece in call_pieces),
         )
-        call.arguments += piece.arguments
-    return list(calls.values())
+        for index, call_pieces in by_call.items()
+    ]
 
 
 @dataclass(frozen=True)
