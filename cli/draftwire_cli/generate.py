@@ -33,7 +33,8 @@ def failure(error: grpc.RpcError, address: str) -> click.ClickException:
         if error.code() == grpc.StatusCode.UNAVAILABLE
         else ""
     )
-    return click.ClickException(f"{error.code().name}: {printable(error.details() or '')}{hint}")
+    message = f"{error.code().name}: {printable(error.details() or '')}{hint}"
+    return click.ClickException("\n".join([message, *getattr(error, "__notes__", ())]))
 
 
 def take_credentials(values: dict[str, Any]) -> Credentials:

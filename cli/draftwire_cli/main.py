@@ -33,6 +33,8 @@ class Commands(click.Group):
 @click.version_option(package_name="draftwire")
 def main() -> None:
     """Speculative decoding as two gRPC services."""
+    process.replace_closed_streams()
+    process.exempt_loopback_from_proxies()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Escape the characters that the locale cannot encode, rather than fail halfway through a reply.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -6,14 +6,15 @@ import asyncio
 import gc
 import logging
 import os
+import resource
 import signal
 import sys
 import threading
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any
 
 from draftwire_engine.errors import StartupError
-from draftwire_serving.telemetry.logs import FORMATTERS
+from draftwire_serving.telemetry.logs import FORMATTERS, NonBlockingHandler
 
 logger = logging.getLogger(__name__)
 
@@ -28,16 +29,48 @@ _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
 }
+# Loopback, in the forms that gRPC and Python's HTTP clients recognise in no_proxy.
+_LOOPBACK = "localhost,127.0.0.1,127.0.0.0/8,::1"
+
+
+def replace_closed_streams() -> None:
+    """Opens the null device in place of each standard stream that was closed at start.
+
+    Otherwise a socket would get that descriptor, and with it whatever native code prints.
+    """
+    # In this order, each gets its own descriptor, which is the lowest that is free.
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, errors="replace"))  # noqa: SIM115
+
+
+def exempt_loopback_from_proxies() -> None:
+    """Adds loopback to no_proxy, for libraries that open their own connections, as exporters do."""
+    if not any(name.lower().endswith("_proxy") for name in os.environ):
+        return
+    os.environ.setdefault("no_proxy", os.environ.get("NO_PROXY", ""))
+    for name in ("no_proxy", "no_grpc_proxy"):
+        # "*" exempts every host, but only when it stands alone.
+        if (exempt := os.environ.get(name)) not in (None, "*"):
+            os.environ[name] = ",".join(filter(None, (exempt, _LOOPBACK)))
+
+
+def _raise_open_file_limit() -> None:
+    """Raises the soft limit on open files to the hard one. The usual 1,024 is below --max-streams."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):  # macOS refuses its own hard limit, which is infinite.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def prepare(log_level: str, log_format: str = "text") -> None:
-    """Sets up the environment and logging of a process that will run a model.
+    """Sets up the environment, limits and logging of a process that will run a model.
 
     Call it before torch is imported, because OpenMP reads its variables only then.
     """
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    handler = logging.StreamHandler()
+    _raise_open_file_limit()
+    handler = NonBlockingHandler(sys.__stderr__.fileno() if sys.__stderr__ else None)
     handler.setFormatter(FORMATTERS[log_format]())
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
@@ -103,6 +136,6 @@ def serve_until_signalled(service: AbstractAsyncContextManager[Any]) -> None:
         logger.error("%s", error)
     except Exception:
         logger.exception("The service failed.")
+    logging.shutdown()
     # A load may still be running in native code, where normal finalisation would abort or wait.
-    sys.stderr.flush()
     os._exit(status)

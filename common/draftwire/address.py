@@ -52,4 +52,9 @@ class Address:
     @property
     def is_loopback(self) -> bool:
         """Whether only this machine can reach the address. No name is resolved."""
-        return self.host == "localhost" if self.ip is None else self.ip.is_loopback
+        ip = self.ip
+        if ip is None:
+            return self.host.lower().removesuffix(".") == "localhost"
+        if isinstance(ip, ipaddress.IPv6Address) and ip.ipv4_mapped:
+            return ip.ipv4_mapped.is_loopback
+        return ip.is_loopback

@@ -14,7 +14,9 @@ import grpc
 
 from draftwire import transport
 from draftwire.credentials import Credentials
+from draftwire.errors import RequestError
 from draftwire.messages import Options, Prompt, Reply, build_request
+from draftwire.proxies import proxy_notice
 from draftwire.resumption import Resumption
 from draftwire.v1 import generation_pb2 as pb
 from draftwire.v1.generation_pb2_grpc import GenerationServiceStub
@@ -30,10 +32,18 @@ class _ServicePool(Generic[Channel]):
     """The draft services that a client spreads its requests over, in round-robin order."""
 
     def __init__(
-        self, channels: Sequence[Channel], credentials: Credentials | None, resume_timeout: float
+        self,
+        target: str | Channel,
+        connect: Callable[[str, Credentials | None, float], Channel],
+        credentials: Credentials | None,
+        resume_timeout: float,
+        stall_timeout: float,
     ) -> None:
+        channels = _open_channels(target, connect, credentials, stall_timeout)
         self.channels: Sequence[Channel] = channels
         self.closed = False
+        addresses = transport.split_addresses(target) if isinstance(target, str) else []
+        self._proxy_notices = list(filter(None, map(proxy_notice, addresses)))
         self._stubs: list[Any] = [GenerationServiceStub(channel) for channel in channels]
         self._credentials = credentials or Credentials()
         self._resume_timeout = resume_timeout
@@ -60,9 +70,13 @@ class _ServicePool(Generic[Channel]):
     def backoff(self, resumption: Resumption, failure: grpc.RpcError) -> float:
         """Returns the seconds to wait before the next attempt, or raises `failure` if it is final."""
         delay = None if self.closed else resumption.backoff(failure)
-        if delay is None:
-            raise failure
-        return delay
+        if delay is not None:
+            return delay
+        # If no service answered, a proxy that the caller has forgotten may be the cause.
+        if RequestError.from_rpc(failure) is None:
+            for notice in self._proxy_notices:
+                failure.add_note(notice)
+        raise failure
 
 
 def _open_channels(
@@ -98,8 +112,9 @@ class Client:
         resume_timeout: float = RESUME_SECONDS,
         stall_timeout: float = transport.STALL_SECONDS,
     ) -> None:
-        channels = _open_channels(target, transport.channel, credentials, stall_timeout)
-        self._pool = _ServicePool(channels, credentials, resume_timeout)
+        self._pool = _ServicePool(
+            target, transport.channel, credentials, resume_timeout, stall_timeout
+        )
 
     def stream(
         self,
@@ -158,8 +173,9 @@ class AsyncClient:
         resume_timeout: float = RESUME_SECONDS,
         stall_timeout: float = transport.STALL_SECONDS,
     ) -> None:
-        channels = _open_channels(target, transport.async_channel, credentials, stall_timeout)
-        self._pool = _ServicePool(channels, credentials, resume_timeout)
+        self._pool = _ServicePool(
+            target, transport.async_channel, credentials, resume_timeout, stall_timeout
+        )
 
     async def stream(
         self,

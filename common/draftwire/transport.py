@@ -5,6 +5,7 @@ The options are kept in one place because gRPC silently ignores a misspelt key.
 
 from __future__ import annotations
 
+import logging
 from contextlib import suppress
 from typing import Any, cast
 
@@ -12,11 +13,16 @@ import grpc
 from google.protobuf.message import Message
 
 from draftwire.credentials import Credentials
+from draftwire.proxies import proxy_notice
+
+logger = logging.getLogger(__name__)
 
 DRAFT_ADDRESS = "127.0.0.1:50051"
 VERIFIER_ADDRESS = "127.0.0.1:50052"
 MAX_MESSAGE_BYTES = 16 << 20
 STALL_SECONDS = 30.0
+# A server closes a connection that has not sent its opening bytes in this time.
+HANDSHAKE_SECONDS = 10
 
 
 def _common_options(stall_timeout: float) -> list[tuple[str, int | str]]:
@@ -36,6 +42,7 @@ SERVER_OPTIONS = (
     *_common_options(STALL_SECONDS),
     # Otherwise a second server could bind the same port, and would take half of the requests.
     ("grpc.so_reuseport", 0),
+    ("grpc.server_handshake_timeout_ms", 1000 * HANDSHAKE_SECONDS),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
 )
@@ -68,6 +75,10 @@ def _open(
         # Otherwise a new channel would reuse another's connection, even one that has stalled.
         ("grpc.use_local_subchannel_pool", 1),
     ]
+    if notice := proxy_notice(address, authority):
+        logger.info("%s", notice)
+    else:
+        options.append(("grpc.enable_http_proxy", 0))
     if credentials and credentials.tls_name:
         authority = credentials.tls_name
     if authority:

@@ -9,8 +9,10 @@ from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from draftwire.address import Address
+from draftwire.transport import HANDSHAKE_SECONDS
 from draftwire_draft.api.http.app import Api, build_app
 from draftwire_engine.errors import StartupError
 
@@ -18,6 +20,41 @@ from draftwire_engine.errors import StartupError
 _FLUSH_SECONDS = 2
 # This is longer than proxies keep an idle connection, or they would reuse one as it closes.
 _IDLE_SECONDS = 75
+# How long a request's headers may take, from their first byte or from when the connection opened.
+HEADER_SECONDS = HANDSHAKE_SECONDS
+
+
+class _Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
+    """An HTTP connection that is closed when a request's headers do not arrive in time.
+
+    uvicorn's own timer runs only after a response, and any byte stops it.
+    """
+
+    _header_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        super().connection_made(transport)
+        self._start_header_timer()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self.cycle and not self.cycle.response_complete:
+            self._stop_header_timer()
+        else:
+            self._start_header_timer()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._stop_header_timer()
+        super().connection_lost(error)
+
+    def _start_header_timer(self) -> None:
+        if self._header_timer is None:
+            self._header_timer = self.loop.call_later(HEADER_SECONDS, self.transport.close)
+
+    def _stop_header_timer(self) -> None:
+        if self._header_timer is not None:
+            self._header_timer.cancel()
+            self._header_timer = None
 
 
 class _Server(uvicorn.Server):
@@ -27,8 +64,13 @@ class _Server(uvicorn.Server):
 
 
 def _bind(address: str) -> socket.socket:
+    """Returns a listening socket. As with gRPC, `[::]` means every family that the machine has."""
     try:
         parsed = Address.parse(address)
+        if parsed.is_ipv6 and parsed.ip and parsed.ip.is_unspecified:
+            both = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both else socket.AF_INET
+            return socket.create_server(("", parsed.port), family=family, dualstack_ipv6=both)
         family = socket.AF_INET6 if parsed.is_ipv6 else socket.AF_INET
         return socket.create_server((parsed.host, parsed.port), family=family)
     except (OSError, ValueError) as error:
@@ -43,6 +85,7 @@ async def serving(address: str, api: Api) -> AsyncIterator[tuple[str, asyncio.Ta
     """
     config: Any = uvicorn.Config(
         build_app(api),
+        http=_Connection,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -55,7 +98,8 @@ async def serving(address: str, api: Api) -> AsyncIterator[tuple[str, asyncio.Ta
     config.load()
     config.ssl = api.access.ssl_context()
     with _bind(address) as listening:
-        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+        # Connections inherit this option.
+        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         bound = str(Address(Address.parse(address).host, listening.getsockname()[1]))
         api.access.warn_if_open(bound)
         server = _Server(config)
