@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import yaml
+from cel_expr_python import cel
 
 from draftwire.address import Address
 from draftwire_cli.flags import fields_of
@@ -69,6 +70,8 @@ def test_the_chart_is_valid_and_its_commands_parse(values, tmp_path):
             container[f"{kind}Probe"]["grpc"]["port"]
             for kind in ("startup", "readiness", "liveness")
         }
+        listening = (config.listen, config.health_listen, config.metrics_listen)
+        assert {Address.parse(address).host for address in listening} == {"::"}
         assert probes == {Address.parse(config.health_listen).port}
         assert pod["spec"]["terminationGracePeriodSeconds"] > config.grace_period + 10
 
@@ -104,8 +107,8 @@ def test_the_mesh_neither_ends_nor_retries_a_stream_and_outlasts_the_drain():
         if document["kind"] == "VirtualService"
         for route in document["spec"]["http"]
     ]
-    assert [(route["timeout"], route["retries"]) for route in routes] == [
-        ("0s", {"attempts": 0})
+    assert [(route.get("timeout"), route["retries"]) for route in routes] == [
+        (None, {"attempts": 0})
     ] * 3
     for pod in pods(documents).values():
         sidecar = yaml.safe_load(pod["metadata"]["annotations"]["proxy.istio.io/config"])
@@ -133,6 +136,42 @@ def test_the_custom_resources_fit_their_schemas_and_name_real_ports(tmp_path):
     assert {endpoint["port"] for endpoint in scraped} <= {
         port["name"] for port in container["ports"]
     }
+
+
+def values_at(value, steps):
+    if not steps:
+        return [value]
+    step, *rest = steps
+    children = value if step == "*" else [value[step]] if step in value else []
+    return [found for child in children for found in values_at(child, rest)]
+
+
+def broken_istio_rules(documents):
+    """The paths whose CEL rule does not hold."""
+    rules = yaml.safe_load((ROOT / "tests/deploy/istio_rules.yaml").read_text())
+    environment = cel.NewEnv(variables={"self": cel.Type.DYN})
+    return {
+        path
+        for document in documents
+        if "istio.io" in document["apiVersion"]
+        for path, rule in rules[document["kind"]].items()
+        for value in values_at(document, path.split("."))
+        if environment.compile(rule).eval(data={"self": value}).value() is not True
+    }
+
+
+@pytest.mark.parametrize("placement", ["cpu", "shared"])
+def test_istios_resources_pass_their_validation_rules(placement):
+    documents = render(f"istio.enabled=true,draft.placement={placement}")
+    assert broken_istio_rules(documents) == set()
+    for right, wrong, path in [
+        ('"retries"', '"timeout": "0s", "retries"', "spec.http.*.timeout"),
+        ('"3600s"', '"0s"', "spec.trafficPolicy.connectionPool.http.idleTimeout"),
+        ('"9464"', '"94640"', "spec.portLevelMtls"),
+        ('"selector"', '"other"', "spec"),
+        ('"draftwire"', '"draft*"', "spec.selector.matchLabels"),
+    ]:
+        assert broken_istio_rules(json.loads(json.dumps(documents).replace(right, wrong))) == {path}
 
 
 def test_switching_speculation_off_restarts_no_pod():

@@ -38,13 +38,14 @@ labels:
 {{- end }}
 {{- end }}
 
+{{/* [::] accepts both IPv4 and IPv6. */}}
 {{- define "draftwire.args" -}}
 {{- $values := .root.Values -}}
 {{- $role := .role -}}
 - {{ eq $role "pair" | ternary "serve" $role }}
-- --listen=0.0.0.0:50051
-- --health-listen=0.0.0.0:50050
-- --metrics-listen=0.0.0.0:9464
+- --listen=[::]:50051
+- --health-listen=[::]:50050
+- --metrics-listen=[::]:9464
 - --grace-period={{ $values.gracePeriodSeconds }}
 {{- if ne $role "draft" }}
 {{ include "draftwire.model" (dict "flag" "target" "values" $values.verifier) }}
@@ -58,7 +59,7 @@ labels:
 {{- end }}
 {{- end }}
 {{- if ne $role "verifier" }}
-- --http=0.0.0.0:8000
+- --http=[::]:8000
 - --speculation-file=/etc/draftwire/switches/speculation
 {{- if ne $values.draft.placement "lookup" }}
 {{ include "draftwire.model" (dict "flag" "draft" "values" $values.draft) }}
@@ -70,7 +71,7 @@ labels:
 {{- end }}
 {{- end }}
 {{- if eq $role "pair" }}
-- --verifier-metrics-listen=0.0.0.0:9465
+- --verifier-metrics-listen=[::]:9465
 {{- end }}
 {{- if eq $role "draft" }}
 - --verifier-address={{ .root.Release.Name }}-verifier.{{ .root.Release.Namespace }}.svc:50051

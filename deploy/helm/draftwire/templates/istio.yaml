@@ -15,7 +15,7 @@ spec:
     {{- range $port := eq $service "verifier" | ternary (list 50051) (list 50051 8000) }}
     - match: [{port: {{ $port }}}]
       route: [{destination: {host: {{ include "draftwire.name" $scope }}, port: {number: {{ $port }}}}}]
-      timeout: 0s  # a stream lasts as long as its reply; callers set deadlines
+      # Istio's default is no timeout, so a stream lasts as long as its reply. Callers set deadlines.
       retries: {attempts: 0}  # a stream cannot be replayed; callers resume it
     {{- end }}
 ---
