@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftwire_cli.evaluate.files import BUILT_IN, read_samples
+from draftwire_cli.evaluate.run import _samples
 from draftwire_cli.evaluate.samples import PromptsError
 
 ROWS = [
@@ -154,7 +155,7 @@ def test_any_cells_survive_any_delimiter(tmp_path_factory, prompts, delimiter, t
             '{"prompt": "a", "messages": []}',
             'line 1: the fields "prompt" and "messages"',
         ),
-        ("a.csv", "question,context\na,b", 'line 2: join "question" and "context"'),
+        ("a.csv", "question,context,context\na,b,c", "line 2: it has two different values"),
         (
             "a.jsonl",
             '{"messages": [{"from": "bot", "value": "a"}]}',
@@ -164,8 +165,8 @@ def test_any_cells_survive_any_delimiter(tmp_path_factory, prompts, delimiter, t
         ("a.jsonl", '{"words": "a"}', 'line 1: it has no "prompt"'),
         (
             "a.jsonl",
-            '{"instruction": "a", "input": "b"}',
-            'line 1: the fields "instruction" and "input"',
+            '{"question": "a", "input": "b"}',
+            'line 1: the fields "question" and "input"',
         ),
         (
             "a.jsonl",
@@ -217,6 +218,77 @@ def test_a_raw_prompt_keeps_its_whitespace_and_its_form(tmp_path):
     record = {"prompt": "def f():\n    ", "extra_body": {"guided_choice": ["pass"]}}
     (sample,) = read(tmp_path, "a.jsonl", lines([record]))
     assert sample.raw_body == {"prompt": "def f():\n    ", "guided_choice": ["pass"]}
+
+
+SYSTEM = {"role": "system", "content": "s"}
+REPLY = {"role": "assistant", "content": "r"}
+# Each has the fields of a published data set or API: the record, its turns, and the fields noted.
+PUBLISHED = {
+    "alpaca": ({"instruction": "Name a bird.", "input": ""}, ["Name a bird."], set()),
+    "alpaca with an input": (
+        {"instruction": "a", "input": "b", "output": "c", "text": "### a b c"},
+        ["a\n\nb"],
+        {"output", "text"},
+    ),
+    "dolly": ({"instruction": "a", "context": "b", "category": "qa"}, ["a\n\nb"], set()),
+    "squad": ({"id": 1, "title": "t", "context": "b", "question": "a"}, ["a\n\nb"], {"title"}),
+    "longbench": ({"input": "", "context": "b"}, ["b"], set()),
+    "openorca": ({"system_prompt": "", "question": "a"}, ["a"], set()),
+    "math": ({"problem": "a", "solution": "b"}, ["a"], {"solution"}),
+    "context beside a prompt": ({"prompt": "a", "context": "b"}, ["a"], {"context"}),
+    "an unknown field": ({"question": "a", "passage": "b"}, ["a"], {"passage"}),
+    **{
+        name: ({name: "s", "input": "a"}, ["s", "a"], set())
+        for name in ("system", "system_prompt", "instructions")
+    },
+    "humaneval": ({"prompt": "def f():\n"}, ["def f():\n"], set()),
+    "ultrachat": ({"prompt": "a", "messages": [user("a"), REPLY]}, ["a"], set()),
+    "lmsys": ({"conversation": [user("a"), REPLY, user("b")]}, ["a", "r", "b"], set()),
+    "trl": ({"prompt": [SYSTEM, user("a")]}, ["s", "a"], set()),
+    "mt-bench": ({"turns": ["a", "b"]}, ["a"], {"turns after the first"}),
+    "arena-hard": ({"turns": [{"content": "a"}]}, ["a"], set()),
+    "a field called data": ({"prompt": "a", "data": ["b"]}, ["a"], {"data"}),
+    "a field called role": ({"prompt": "a", "role": "b"}, ["a"], {"role"}),
+}
+
+
+@pytest.mark.parametrize(("record", "turns", "noted"), PUBLISHED.values(), ids=PUBLISHED)
+def test_a_records_text_is_used_or_noted(tmp_path, record, turns, noted):
+    forms = {"a.jsonl": lines([record]), "a.json": json.dumps([record])}
+    if not any(isinstance(value, list) for value in record.values()):
+        forms["a.csv"] = table([record, record.values()])
+    for name, content in forms.items():
+        (sample,) = read(tmp_path, name, content)
+        assert [turn.content for turn in sample.request.chat.messages] == turns, name
+        assert (sample.raw_body["prompt"], sample.not_replayed) == (turns[-1], noted), name
+
+
+def test_fields_beside_a_list_of_prompts_apply_to_each(tmp_path):
+    content = json.dumps({"system": "s", "title": "t", "prompts": ["a", {"prompt": "b"}]})
+    samples = read(tmp_path, "a.json", content)
+    assert [sample.body["messages"] for sample in samples] == [[SYSTEM, user(x)] for x in "ab"]
+    assert samples[0].not_replayed == {"title"}
+
+
+@pytest.mark.parametrize(
+    "gap",
+    [
+        {"prompt": " "},
+        {"instruction": "", "input": None},
+        {"conversations": []},
+        {"conversations": [{"from": "gpt", "value": "a"}]},
+        {"conversations": [{"from": "human", "value": ""}]},
+    ],
+)
+def test_empty_records_are_skipped_with_a_note_unless_all_are(tmp_path, gap):
+    path = tmp_path / "a.jsonl"
+    path.write_text(lines([{"prompt": "a"}, gap, {"prompt": "b"}]))
+    samples, (note,) = _samples({"prompts": path, "max_prompts": 9})
+    assert [sample.text for sample in samples] == ["a", "b"]
+    assert note.startswith("Skipped 1 of 3 records as empty. The first is on line 2: ")
+    path.write_text(lines([gap, gap]))
+    with pytest.raises(PromptsError, match="line 1: "):
+        read_samples(path, lambda gap: None)
 
 
 def test_the_built_in_prompts_load():

@@ -21,7 +21,7 @@ from draftwire_cli.evaluate import report, sides, tables
 from draftwire_cli.evaluate.baseline import Baseline, BaselineError, Server
 from draftwire_cli.evaluate.files import BUILT_IN, read_samples
 from draftwire_cli.evaluate.findings import Findings, conclude
-from draftwire_cli.evaluate.samples import PromptsError, Sample
+from draftwire_cli.evaluate.samples import EmptyRecordError, PromptsError, Sample
 from draftwire_cli.evaluate.trial import Trial
 from draftwire_cli.generate import failure
 from draftwire_cli.service_logs import LogEntry
@@ -36,12 +36,16 @@ def _samples(values: Mapping[str, Any]) -> tuple[list[Sample], list[str]]:
     path = values["prompts"] or BUILT_IN
     most = values["max_prompts"]
     notes = []
+    gaps: list[EmptyRecordError] = []
     try:
-        samples = read_samples(path)
+        samples = read_samples(path, gaps.append)
     except PromptsError as error:
         raise click.ClickException(printable(f"{path}: {error}")) from None
     if path == BUILT_IN:
         notes.append("These are our own prompts. Yours will tell you more: see --prompts.")
+    if gaps:
+        total = len(gaps) + len(samples)
+        notes.append(f"Skipped {len(gaps)} of {total} records as empty. The first is on {gaps[0]}.")
     if len(samples) > most:
         notes.append(
             f"{most} of the {len(samples)} prompts were drawn at random; see --max-prompts."

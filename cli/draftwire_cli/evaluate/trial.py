@@ -15,12 +15,12 @@ from draftwire.errors import InvalidFieldError, Reason, RequestError
 from draftwire_cli.evaluate import measure
 from draftwire_cli.evaluate.baseline import BaselineError
 from draftwire_cli.evaluate.measure import Timing
-from draftwire_cli.evaluate.samples import Sample, sample_from
+from draftwire_cli.evaluate.samples import Record, Sample, sample_from
 from draftwire_cli.evaluate.sides import BASELINE, PLAIN, Sides
 
 # Two batches let the order of the sides rotate once, and keep a run short.
 BATCHES_AT_A_LEVEL = 2
-_WARM_UP = sample_from(0, "Count from one to twenty in words.")
+_WARM_UP = sample_from(Record(0, "Count from one to twenty in words."))
 _SEED = 0
 # A logit bias this large makes the target choose the token.
 _FORCING_BIAS = 1e6
