@@ -89,11 +89,13 @@ def _as_json(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _text_of(content: str | Sequence[Mapping[str, Any]]) -> str:
+def _text_of(content: Any) -> str:
     """Returns a message's text. OpenAI's text parts are joined with newlines."""
     if isinstance(content, str):
         return content
-    if not (isinstance(content, Sequence) and all(isinstance(part, Mapping) for part in content)):
+    if not (
+        isinstance(content, list | tuple) and all(isinstance(part, Mapping) for part in content)
+    ):
         raise TypeError("a message's content must be text, or a list of text parts")
     for part in content:
         if part.get("type") != "text":

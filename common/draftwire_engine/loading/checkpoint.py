@@ -181,7 +181,9 @@ class Checkpoint:
         if entry.endswith(".index.json"):
             names = weights.shard_names(*self._fetch([entry]))
         if not (self.allow_pickle or all(name.endswith(".safetensors") for name in names)):
-            raise StartupError(f"{self.name} has pickled weights, which need --allow-pickle")
+            raise StartupError(
+                f"{self.name} has no safetensors weights; pickled weights need --allow-pickle"
+            )
         return self._fetch(names)
 
     def _fetch(self, names: list[str]) -> list[Path]:
