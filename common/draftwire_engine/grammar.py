@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+import copy
+import hashlib
 import re
-from collections.abc import Sequence
+import threading
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
+
+from draftwire_engine.grammar_trial import (
+    SPECIAL_PREFIX,
+    Outcome,
+    TrialPool,
+    Vocabulary,
+    new_matcher,
+)
 
 MAX_GRAMMAR_BYTES = 256 << 10
 # The parts of llguidance's errors that quote the Lark text, or advise on its options.
 _SOURCE_LINES = re.compile(
     r"^at \d+\(\d+\): |^ *\d+ \| .*|^ *\^+$|\. Enable 'coerce_one_of'.*", re.MULTILINE
 )
-# llguidance takes a token whose bytes begin with this for a special token, which has no text.
-_SPECIAL = b"\xff"
+# This many grammars can compile at once.
+MAX_COMPILES = 4
+# An agent sends the same grammar at every turn, and it is tried only the first time.
+_REMEMBERED_TRIALS = 256
+_TRIALS = TrialPool(MAX_COMPILES)
 
 
 class GrammarError(Exception):
@@ -38,7 +53,7 @@ class _DecodedVocabulary:
         added = tokenizer.get_added_tokens_decoder()
         pairs = [[*letter_ids, token_id] for token_id in range(size)]
         for token_id, text in enumerate(tokenizer.decode_batch(pairs, skip_special_tokens=False)):
-            mark = _SPECIAL if token_id in added and added[token_id].special else b""
+            mark = SPECIAL_PREFIX if token_id in added and added[token_id].special else b""
             self.tokens.append(mark + text[letter_length:].encode())
 
     def __call__(self, text: Any) -> list[int]:
@@ -59,6 +74,14 @@ class Grammar:
     def __init__(self, matcher: LLMatcher, mask_bytes: int) -> None:
         self._matcher = matcher
         self._empty_mask = bytes(mask_bytes)
+        self._num_consumed = 0
+        self._min_tokens = 0
+        self._stop_ids: Collection[int] = ()
+
+    def set_min_tokens(self, min_tokens: int, stop_ids: Collection[int]) -> None:
+        """Masks `stop_ids` until the output has `min_tokens`, except where nothing else may come."""
+        self._min_tokens = min_tokens
+        self._stop_ids = stop_ids
 
     @property
     def error(self) -> str:
@@ -66,10 +89,13 @@ class Grammar:
         return " ".join(_SOURCE_LINES.sub("", self._matcher.get_error()).split())
 
     def copy(self) -> Grammar:
-        return Grammar(self._matcher.deep_copy(), len(self._empty_mask))
+        duplicate = copy.copy(self)
+        duplicate._matcher = self._matcher.deep_copy()
+        return duplicate
 
     def advance(self, token_ids: Sequence[int]) -> bool:
         """Consumes tokens. If one is not allowed, it returns False and the grammar has failed."""
+        self._num_consumed += len(token_ids)
         return self._matcher.consume_tokens(list(token_ids))
 
     def after(self, token_ids: Sequence[int]) -> Grammar:
@@ -81,7 +107,15 @@ class Grammar:
     def mask(self) -> bytes:
         """Returns a bit for each token, set if it may come next. A failed grammar allows no token."""
         mask = self._matcher.compute_bitmask()
-        return self._empty_mask if self._matcher.is_error() else mask
+        if self._matcher.is_error():
+            return self._empty_mask
+        if self._num_consumed >= self._min_tokens:
+            return mask
+        without_stops = bytearray(mask)
+        for token_id in self._stop_ids:
+            if token_id < 8 * len(mask):
+                without_stops[token_id // 8] &= ~(1 << token_id % 8)
+        return bytes(without_stops) if without_stops.count(0) < len(mask) else mask
 
     def allows(self, token_id: int) -> bool:
         return not self._matcher.is_error() and self._matcher.validate_tokens([token_id]) == 1
@@ -116,6 +150,12 @@ class GrammarCompiler:
         except ValueError:
             decoded = TokenizerWrapper(_DecodedVocabulary(tokenizer, size, end_ids[0]))
             self._tokens = LLTokenizer(decoded, eos_token=end_ids)
+        special_ids = filter(self.is_special, tokenizer.get_added_tokens_decoder())
+        special_tokens = tuple((token_id, self.bytes_of(token_id)) for token_id in special_ids)
+        self._vocabulary = Vocabulary(size, end_ids[0], special_tokens)
+        # The latest trials that stayed within their limits, by the digest of their grammars.
+        self._outcomes: OrderedDict[bytes, Outcome] = OrderedDict()
+        self._lock = threading.Lock()
 
     def bytes_of(self, token_id: int) -> bytes:
         return self._tokens.decode_bytes([token_id])
@@ -124,20 +164,29 @@ class GrammarCompiler:
         """Says whether the token has no text, so that a grammar must name it by its id."""
         return self._tokens.is_special_token(token_id)
 
+    def can_compile(self, grammars: Sequence[str]) -> Sequence[bool]:
+        """Tries grammars in another process. Raises `GrammarError` if together they pass a limit."""
+        size = sum(len(lark.encode()) for lark in grammars)
+        if size > MAX_GRAMMAR_BYTES:
+            raise GrammarError(f"its grammar has {size} bytes; the limit is {MAX_GRAMMAR_BYTES}")
+        key = hashlib.sha256(repr(list(grammars)).encode()).digest()
+        outcome = self._outcomes.get(key) or _TRIALS.run(self._vocabulary, grammars)
+        if outcome.excess:
+            raise GrammarError(outcome.excess)
+        with self._lock:
+            self._outcomes[key] = outcome
+            self._outcomes.move_to_end(key)
+            if len(self._outcomes) > _REMEMBERED_TRIALS:
+                self._outcomes.popitem(last=False)
+        return outcome.compiled
+
     def compile(self, lark: str) -> Grammar:
         """Returns the grammar in its first state, or raises `GrammarError`. It can be slow."""
         if not self._can_end:
             raise GrammarError("the target has no EOS id to end a grammar with")
-        size = len(lark.encode())
-        if size > MAX_GRAMMAR_BYTES:
-            raise GrammarError(f"its grammar has {size} bytes; the limit is {MAX_GRAMMAR_BYTES}")
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(
-            self._tokens, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits
-        )
-        grammar = Grammar(matcher, self._mask_bytes)
-        # The first mask is the slowest, and shows whether the grammar allows any text at all.
-        grammar.mask()
+        # Once the trial has survived it, the grammar is safe to compile here, if only for its error.
+        self.can_compile([lark])
+        grammar = Grammar(new_matcher(self._tokens, lark), self._mask_bytes)
         if grammar.error:
             raise GrammarError(grammar.error)
         return grammar

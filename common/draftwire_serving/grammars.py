@@ -9,11 +9,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import grpc
 
 from draftwire.errors import InvalidFieldError, RequestError
-from draftwire_engine.grammar import Grammar, GrammarCompiler, GrammarError
+from draftwire_engine.grammar import MAX_COMPILES, Grammar, GrammarCompiler, GrammarError
 
 COMPILE_SECONDS = 5.0
 # Grammars have threads of their own, so that no other request queues behind a slow compile.
-_THREADS = ThreadPoolExecutor(4, "grammar")
+_THREADS = ThreadPoolExecutor(MAX_COMPILES, "grammar")
 
 
 class GrammarPool:

@@ -17,6 +17,10 @@ MAX_SALT_LENGTH = 256
 MAX_STOP_IDS = 1024
 MAX_BIASED_IDS = 1024
 MAX_BIAS = 1e9
+# Prose takes about 4 bytes a token, and scripts with long encodings up to 10.
+_PROMPT_BYTES_PER_TOKEN = 12
+# This much text is allowed in any field, and in a prompt however short the context is.
+MAX_FIELD_BYTES = 1 << 20
 _MAX_INT = 2**31 - 1
 
 _SAMPLING_RANGES = {
@@ -58,6 +62,33 @@ def check_count(field: str, count: int, limit: int) -> None:
         raise InvalidFieldError(field, f"has {count} entries; the limit is {limit}")
 
 
+def check_size(field: str, size: int) -> None:
+    """Raises `InvalidFieldError` if a field that is not part of the prompt has too many bytes."""
+    if size > MAX_FIELD_BYTES:
+        raise InvalidFieldError(field, f"it is too large; the limit is {MAX_FIELD_BYTES} bytes")
+
+
+def context_exceeded(field: str, problem: str, context_length: int) -> InvalidFieldError:
+    """Returns the error for a request that is too long. LiteLLM and LangChain know its last sentence."""
+    return InvalidFieldError(
+        field,
+        f"{problem}. This model's maximum context length is {context_length} tokens.",
+        Reason.CONTEXT_LENGTH_EXCEEDED,
+    )
+
+
+def max_prompt_bytes(context_length: int) -> int:
+    return max(MAX_FIELD_BYTES, _PROMPT_BYTES_PER_TOKEN * context_length)
+
+
+def check_prompt_size(field: str, size: int, context_length: int) -> None:
+    """Refuses a prompt of at least `size` bytes if that is too much text to be worth tokenizing."""
+    limit = max_prompt_bytes(context_length)
+    if size > limit:
+        problem = f"the prompt's text is past the limit of {limit} bytes"
+        raise context_exceeded(field, problem, context_length)
+
+
 def check_token_ids(field: str, ids: Collection[int], vocabulary_size: int) -> None:
     """Raises `InvalidFieldError` if any id is outside the vocabulary."""
     for token in (min(ids, default=0), max(ids, default=0)):
@@ -90,7 +121,8 @@ def resolve_sampling(sampling: SamplingOptions, model: GetModelInfoResponse) -> 
     return resolved
 
 
-def _check_stopping(stopping: StoppingOptions, vocabulary_size: int) -> None:
+def check_stopping(stopping: StoppingOptions, vocabulary_size: int) -> None:
+    """Raises `InvalidFieldError` if a stopping option is out of its range."""
     if stopping.HasField("max_tokens"):
         check_range("stopping.max_tokens", stopping.max_tokens, 1, _MAX_INT)
     check_range("stopping.min_tokens", stopping.min_tokens, 0, stopping.max_tokens or _MAX_INT)
@@ -103,6 +135,16 @@ def _check_stopping(stopping: StoppingOptions, vocabulary_size: int) -> None:
         )
 
 
+def check_salt(cache_salt: str) -> None:
+    if len(cache_salt) > MAX_SALT_LENGTH:
+        raise InvalidFieldError("cache_salt", f"at most {MAX_SALT_LENGTH} characters are allowed")
+
+
+def check_can_end(start: VerifyStart) -> None:
+    if start.grammar and start.stopping.ignore_eos:
+        raise InvalidFieldError("stopping.ignore_eos", "a reply that follows a grammar must end")
+
+
 def node_limit(speculation: SpeculationOptions) -> int | None:
     """Returns the most guesses to verify in one pass, or None to let the verifier choose."""
     return speculation.max_draft_tokens if speculation.HasField("max_draft_tokens") else None
@@ -110,8 +152,12 @@ def node_limit(speculation: SpeculationOptions) -> int | None:
 
 def ending_ids(stopping: StoppingOptions, model: GetModelInfoResponse) -> frozenset[int]:
     """Returns the token ids that end this request: its stop ids, and EOS unless it is ignored."""
-    stop_ids = frozenset(stopping.stop_token_ids)
-    return stop_ids if stopping.ignore_eos else stop_ids.union(model.eos_token_ids)
+    return frozenset(stopping.stop_token_ids) if stopping.ignore_eos else stop_ids(stopping, model)
+
+
+def stop_ids(stopping: StoppingOptions, model: GetModelInfoResponse) -> frozenset[int]:
+    """Returns the token ids that `min_tokens` masks."""
+    return frozenset((*model.eos_token_ids, *stopping.stop_token_ids))
 
 
 def _max_length(start: VerifyStart, model: GetModelInfoResponse, prompt_field: str) -> int:
@@ -120,25 +166,20 @@ def _max_length(start: VerifyStart, model: GetModelInfoResponse, prompt_field: s
     if not prompt_length:
         raise InvalidFieldError(prompt_field, "the prompt is empty")
     if prompt_length >= model.context_length:
-        raise InvalidFieldError(
-            prompt_field,
-            f"the prompt has {prompt_length} tokens, which leaves no room in the model's context of "
-            f"{model.context_length}",
-            Reason.CONTEXT_LENGTH_EXCEEDED,
-        )
+        problem = f"the prompt has {prompt_length} tokens, which leaves no room for a reply"
+        raise context_exceeded(prompt_field, problem, model.context_length)
     never_fits = f"can never fit in the verifier's cache of {model.cache_tokens} (--cache-size)"
     if prompt_length > model.cache_tokens:
-        raise InvalidFieldError(prompt_field, f"the prompt's {prompt_length} tokens {never_fits}")
+        problem = f"the prompt's {prompt_length} tokens {never_fits}"
+        raise context_exceeded(prompt_field, problem, model.cache_tokens)
     # The last token is never fed back to the model, so it needs no slot in the cache.
     longest_cached = model.cache_tokens + 1
     if not start.stopping.HasField("max_tokens"):
         return min(model.context_length, longest_cached)
     length = min(model.context_length, prompt_length + start.stopping.max_tokens)
     if length > longest_cached:
-        raise InvalidFieldError(
-            "stopping.max_tokens",
-            f"{prompt_length} prompt and {length - prompt_length} output tokens {never_fits}",
-        )
+        problem = f"{prompt_length} prompt and {length - prompt_length} output tokens {never_fits}"
+        raise context_exceeded("stopping.max_tokens", problem, model.cache_tokens)
     return length
 
 
@@ -152,12 +193,10 @@ def check_start(
 
     Errors name `prompt_field` and `output_field`, which differ between the two services' APIs.
     """
-    _check_stopping(start.stopping, model.vocabulary_size)
+    check_stopping(start.stopping, model.vocabulary_size)
     check_range("speculation.max_draft_tokens", start.speculation.max_draft_tokens, 0, MAX_NODES)
-    if len(start.cache_salt) > MAX_SALT_LENGTH:
-        raise InvalidFieldError("cache_salt", f"at most {MAX_SALT_LENGTH} characters are allowed")
-    if start.grammar and start.stopping.ignore_eos:
-        raise InvalidFieldError("stopping.ignore_eos", "a reply that follows a grammar must end")
+    check_salt(start.cache_salt)
+    check_can_end(start)
     max_length = _max_length(start, model, prompt_field)
     check_token_ids(prompt_field, start.prompt_token_ids, model.vocabulary_size)
 

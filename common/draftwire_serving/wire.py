@@ -25,7 +25,8 @@ def sampling_params_for(
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
         logit_bias=dict(sampling.logit_bias),
-        min_tokens=start.stopping.min_tokens,
+        # A grammar applies it instead, since only the grammar knows when nothing else may come.
+        min_tokens=0 if start.grammar else start.stopping.min_tokens,
         stop_ids=frozenset((*model.eos_token_ids, *start.stopping.stop_token_ids)),
         banned_ids=banned_ids,
         top_logprobs=sampling.top_logprobs if sampling.HasField("top_logprobs") else None,

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from opentelemetry.metrics import Meter
 
-from draftwire.v1.generation_pb2_grpc import add_GenerationServiceServicer_to_server
+from draftwire_draft.api import grpc_request
 from draftwire_draft.api.http import server as openai_server
 from draftwire_draft.api.http.app import Api
 from draftwire_draft.api.service import GenerationService
@@ -138,9 +138,7 @@ async def running(
         chat = _chat_settings(config)
         text_thread = stack.enter_context(ThreadPoolExecutor(1, "text"))
         service = GenerationService(limiter, host.calls, metrics)
-        address = await host.listen(
-            GENERATION_SERVICE, service, add_GenerationServiceServicer_to_server
-        )
+        address = await host.listen(GENERATION_SERVICE, service, grpc_request.add_to_server)
         http_address = await _serve_http(config, service, host, stack)
 
         draft = await host.worker.run(lambda: load_draft(config))

@@ -245,7 +245,7 @@ async def test_parse_gives_a_pydantic_model(api):
         ("tool_choice.function.name", {"tool_choice": {"function": {}}}),
         ("structured_outputs.grammar", {"structured_outputs": {"grammar": "a"}}),
         ("bad_words", {"bad_words": ["a"]}),
-        ("response_format", {"guided_regex": "("}),
+        ("guided_regex", {"guided_regex": "("}),
         ("response_format", {"guided_regex": "a", "response_format": {"type": "json_object"}}),
     ],
 )
@@ -276,7 +276,7 @@ async def test_a_field_that_quotes_the_context_does_not_get_that_code(api):
 
 @pytest.mark.parametrize(
     "body",
-    [b"{", b"[]", b'{"prompt": "\\ud800"}', b"[" * 10**5, b" " * (transport.MAX_MESSAGE_BYTES + 1)],
+    [b"{", b"[]", b'{"prompt": "\xff"}', b"[" * 10**5, b" " * (transport.MAX_MESSAGE_BYTES + 1)],
     ids=range(5),
 )
 async def test_a_body_that_is_not_a_request_is_refused(api, body):

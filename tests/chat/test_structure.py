@@ -242,7 +242,6 @@ async def test_each_restriction_binds_a_model_that_wants_two_bad_calls(services,
         ({"json_schema": {"type": "array", "uniqueItems": True}}, 'structure: [^%]*uniqueItems"]$'),
         ({"regex": "(a"}, "structure: "),
         ({"regex": "a" * 300_000}, "structure: .*the limit is 262144"),
-        ({"regex": "a", "min_tokens": 5}, "min_tokens: the grammar ends sooner"),
         ({"regex": "a+", "resume": Resume(output_token_ids=[VOCABULARY - 1])}, "does not follow"),
     ],
 )

@@ -13,6 +13,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from draftwire_cli.pair import free_address
+from draftwire_draft.text.processor import RequestProcessor
 from draftwire_draft.text.transcript import Transcript
 from draftwire_engine.errors import StartupError
 from draftwire_serving.telemetry import Telemetry, export
@@ -215,6 +216,36 @@ async def test_an_http_call_joins_its_callers_trace(traced, recorder):
     assert ("caller", "POST /v1/completions", VERIFY, VERIFY, "prefill") in lineages(
         await recorder.take()
     )
+
+
+async def test_each_choice_has_a_span_and_the_calls_span_has_the_totals(traced, recorder):
+    body = json.dumps({"prompt": PROMPT, "max_tokens": 2, "ignore_eos": True, "n": 4}).encode()
+    request = urllib.request.Request(f"http://{traced.draft.http_address}/v1/completions", body)
+    (await asyncio.to_thread(urllib.request.urlopen, request)).close()
+    spans = await recorder.take()
+    assert lineages(spans)["POST /v1/completions", "choice", VERIFY, VERIFY] == 4
+    (call,) = [span for span in spans if span.name == "POST /v1/completions"]
+    expected = {
+        "url.path": "/v1/completions",
+        "url.scheme": "http",
+        "gen_ai.request.choice.count": 4,
+        "gen_ai.response.finish_reasons": ("length",) * 4,
+        "gen_ai.usage.input_tokens": len(PROMPT),
+        "gen_ai.usage.output_tokens": 8,
+    }
+    assert {name: call.attributes.get(name) for name in expected} == expected
+
+
+async def test_a_failed_http_call_has_an_error_type(traced, recorder, monkeypatch):
+    monkeypatch.setattr(RequestProcessor, "prepare", lambda *_: 1 / 0)
+    request = urllib.request.Request(
+        f"http://{traced.draft.http_address}/v1/completions", b'{"prompt": "a"}'
+    )
+    with pytest.raises(urllib.error.HTTPError, match="500") as caught:
+        await asyncio.to_thread(urllib.request.urlopen, request)
+    caught.value.close()
+    (call,) = await recorder.take()
+    assert call.attributes["error.type"] == "INTERNAL"
 
 
 @pytest.mark.parametrize(

@@ -542,7 +542,7 @@ class GenerationFinish(_message.Message):
     reasoning_tokens: _builtins.int
     """How many of output_tokens were reasoning, its markers included."""
     tool_calls: _builtins.int
-    """How many tool calls the reply has."""
+    """How many tool calls the reply has. It is 0 if a stop came inside the last one's arguments."""
     @_builtins.property
     def verify_time(self) -> _duration_pb2.Duration:
         """After the first token, the time in the target's passes."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import logging
 import math
 import time
@@ -61,6 +62,22 @@ class Call:
         """Whether the caller's deadline has passed, or is about to."""
         return time.monotonic() > self._deadline - _DEADLINE_SLACK
 
+    @contextmanager
+    def part(self, name: str, attributes: spans.Attributes) -> Iterator[Call]:
+        """Yields this call with a child span in place of its own, for one of several generations."""
+        part = copy.copy(self)
+        part.span = self.tracer.start_span(name, self.context, attributes=attributes)
+        part.context = trace.set_span_in_context(part.span, self.context)
+        part.timeline = spans.Timeline(self.tracer, part.span)
+        code = grpc.StatusCode.OK
+        try:
+            yield part
+        except BaseException as error:
+            code = self.code_for(error)
+            raise
+        finally:
+            tracing.end_span(part.span, code, failed=is_server_fault(code))
+
     def code_for(self, error: BaseException | None) -> grpc.StatusCode:
         """Returns the status of a call that ended with `error`, which is None for success."""
         if error is None:
@@ -98,16 +115,20 @@ class Calls:
             call, method, _RPC_DURATION, lambda code: {**attributes, "rpc.status_code": code.name}
         )
 
-    def http(self, route: str, headers: Mapping[str, str]) -> AbstractContextManager[Call]:
+    def http(
+        self, route: str, scheme: str, headers: Mapping[str, str]
+    ) -> AbstractContextManager[Call]:
         """Observes an HTTP request for the length of a `with` block."""
         name = f"POST {route}"
-        attributes = {"http.request.method": "POST", "http.route": route}
-        return self._observed(
-            Call(self._telemetry, name, attributes, dict(headers), None),
-            name,
-            _HTTP_DURATION,
-            lambda code: {**attributes, "http.response.status_code": http_status(code)},
-        )
+        attributes = {"http.request.method": "POST", "http.route": route, "url.scheme": scheme}
+
+        def outcome(code: grpc.StatusCode) -> spans.Attributes:
+            error = {"error.type": code.name} if is_server_fault(code) else {}
+            return {**attributes, "http.response.status_code": http_status(code), **error}
+
+        # These routes have no parameters, so the path is the route.
+        call = Call(self._telemetry, name, {**attributes, "url.path": route}, dict(headers), None)
+        return self._observed(call, name, _HTTP_DURATION, outcome)
 
     @contextmanager
     def _observed(

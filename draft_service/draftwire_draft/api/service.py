@@ -9,6 +9,7 @@ import grpc
 from draftwire.errors import RequestError
 from draftwire.v1.generation_pb2 import GenerateRequest
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse
+from draftwire_draft.api.grpc_request import parse_request
 from draftwire_draft.generation.generation import Generation, ServiceContext, Write
 from draftwire_draft.generation.metrics import DraftMetrics
 from draftwire_draft.generation.record import GenerationRecord
@@ -42,10 +43,10 @@ class GenerationService:
         return {info.model: info for info in infos}
 
     @reports_errors
-    async def Generate(self, request: GenerateRequest, context: Any) -> None:
+    async def Generate(self, request: bytes, context: Any) -> None:
         """Handles the RPC. It is a coroutine, since grpc.aio never closes a cancelled generator."""
         with self._calls.rpc(f"{GENERATION_SERVICE}/Generate", context) as call:
-            await self.generate(request, call, context.write)
+            await self.generate(await parse_request(request), call, context.write)
 
     async def generate(self, request: GenerateRequest, call: Call, write: Write) -> None:
         """Runs one generation to its end, and passes each response to `write`."""

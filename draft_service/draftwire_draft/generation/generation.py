@@ -30,6 +30,7 @@ from draftwire_draft.text.processor import RequestProcessor
 from draftwire_draft.text.transcript import Transcript
 from draftwire_serving.config import DraftConfig
 from draftwire_serving.listener import VERIFIER_SERVICE
+from draftwire_serving.options import stop_ids
 from draftwire_serving.telemetry.calls import Call
 from draftwire_speculation.proposers.hints import Guidance
 
@@ -124,6 +125,7 @@ class Generation:
         if start.grammar:
             field = "structure" if self._request.HasField("structure") else "chat.tools"
             grammar = await target.grammars.compile(field, start.grammar)
+            grammar.set_min_tokens(start.stopping.min_tokens, stop_ids(start.stopping, target.info))
         interval = self._backing.config.stall_timeout / _HEARTBEATS_IN_A_STALL
         start.heartbeat_interval.CopyFrom(to_duration(interval))
         self._record.prepared(began, target.info, start)

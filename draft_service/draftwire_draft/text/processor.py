@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,17 +13,19 @@ from transformers import PreTrainedTokenizerFast
 
 from draftwire.errors import InvalidFieldError
 from draftwire.v1.generation_pb2 import GenerateRequest
+from draftwire.v1.options_pb2 import StoppingOptions
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart
 from draftwire_draft.drafting.vocabulary import DraftVocabulary
 from draftwire_draft.text.chat.calls import CallParser
-from draftwire_draft.text.chat.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
-from draftwire_draft.text.chat.structure import grammar_for
+from draftwire_draft.text.chat.reasoning import THINK, Thinking
+from draftwire_draft.text.chat.structure import ReplyFormat, grammar_for
 from draftwire_draft.text.chat.template import ChatSettings
-from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, Tools
+from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, PYTHON_TAG, Tools
 from draftwire_draft.text.prompts import PromptEncoder
+from draftwire_draft.text.tokenizing import prediction_ids
 from draftwire_draft.text.transcript import ReplyParsers, Transcript
 from draftwire_engine.errors import StartupError
-from draftwire_engine.grammar import GrammarCompiler
+from draftwire_engine.grammar import GrammarCompiler, GrammarError
 from draftwire_serving import options
 from draftwire_serving.grammars import GrammarPool
 
@@ -64,6 +66,8 @@ class RequestProcessor:
     grammars: GrammarPool
     # Why the draft model cannot guess for this target, or None if it can.
     mismatch: str | None
+    # The spellings of the tokens that have no text in a reply, by id.
+    special_tokens: Mapping[int, str]
 
     @classmethod
     def build(
@@ -83,6 +87,7 @@ class RequestProcessor:
             # The sample's messages are sound, so a refusal of them is the template's fault.
             flag = "--chat-template" if error.field == "chat.messages" else error.field
             raise StartupError(f"{flag}: {error.problem}") from error
+        added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
         return cls(
             info,
             tokenizer.backend_tokenizer,
@@ -93,11 +98,15 @@ class RequestProcessor:
                 )
             ),
             draft.mismatch_with(tokenizer.get_vocab()) if draft else None,
+            {token_id: token.content for token_id, token in added.items() if token.special},
         )
 
     def prepare(self, request: GenerateRequest) -> ProcessedRequest:
         """Checks and tokenizes a request. Raises `InvalidFieldError` if it cannot be served."""
         sampling = options.resolve_sampling(request.sampling, self.info)
+        options.check_stopping(request.stopping, self.info.vocabulary_size)
+        options.check_size("structure", request.structure.ByteSize())
+        options.check_salt(request.cache_salt)
         prompt_field, prompt = self.prompts.encode(request)
         options.check_token_ids(prompt_field, prompt, self.info.vocabulary_size)
         start = VerifyStart(
@@ -109,8 +118,9 @@ class RequestProcessor:
             speculation=request.speculation,
             cache_salt=request.cache_salt,
         )
-        start.grammar, parsers = self._grammar_and_parsers(request, start)
         options.check_start(start, self.info, prompt_field, "resume.output_token_ids")
+        start.grammar, parsers = self._grammar_and_parsers(request, start)
+        options.check_can_end(start)
         transcript = Transcript(
             self.tokenizer, self.info, start, request.resume.text_bytes, parsers
         )
@@ -119,23 +129,47 @@ class RequestProcessor:
         return ProcessedRequest(start, transcript, self._encode_prediction(request.prediction))
 
     def _encode_prediction(self, text: str) -> list[int]:
-        token_ids = self.prompts.encode_text("prediction", text) if text else []
+        token_ids = prediction_ids(self.tokenizer, text, self.info.context_length)
         return [token_id for token_id in token_ids if token_id < self.info.vocabulary_size]
 
     def _grammar_and_parsers(
         self, request: GenerateRequest, start: VerifyStart
     ) -> tuple[str, ReplyParsers]:
-        """Returns the grammar that the reply must follow, and the parsers that read the reply."""
+        """Returns the grammar that the reply must follow, and the parsers that read the reply.
+
+        It adds the ids of the special tokens that the stop strings name to `start`'s stop ids.
+        """
         template = self.prompts.template if request.HasField("chat") else None
         tools = Tools.of(request.chat)
         tool_format = template.tool_format if template else None
+        think_markers = template.reasoning_markers if template else None
         markers: list[str] = []
-
         thinking = Thinking.NO
-        if template and template.has_reasoning:
+        if think_markers:
             ending = start.prompt_token_ids[-_PROMPT_ENDING_TOKENS:]
-            thinking = Thinking.after(self.tokenizer.decode(ending, skip_special_tokens=False))
-            markers += [THINK_OPEN, THINK_CLOSE]
+            ending_text = self.tokenizer.decode(ending, skip_special_tokens=False)
+            thinking = Thinking.after(ending_text, think_markers)
+            markers += think_markers
+        if tool_format and tools.callable:
+            markers += [CALL_OPEN, CALL_CLOSE]
+        marker_texts = {token_id: text for text, token_id in self._ids_of(markers).items()}
+        self._stop_at_special_tokens(start.stopping, marker_texts)
+
+        compiler = self.grammars.compiler
+        marker_ids = self._ids_of([*markers, PYTHON_TAG])
+        stop_ids = set(start.stopping.stop_token_ids) - set(self.info.eos_token_ids)
+        reply_format = ReplyFormat(
+            tool_format,
+            thinking,
+            think_markers or THINK,
+            {text: id_ for text, id_ in marker_ids.items() if compiler.is_special(id_)},
+            sorted(filter(compiler.is_special, stop_ids)),
+        )
+        try:
+            grammar = grammar_for(request.structure, tools, reply_format, compiler.can_compile)
+        except GrammarError as error:
+            field = "structure" if request.HasField("structure") else "chat.tools"
+            raise InvalidFieldError(field, str(error)) from None
 
         calls = None
         if tool_format and tools.callable:
@@ -143,17 +177,25 @@ class RequestProcessor:
             sampling = start.sampling
             id_seed = repr((sampling.seed, sampling.choice, list(start.prompt_token_ids))).encode()
             names = {function["name"] for function in tools.callable}
-            calls = CallParser(tool_format, names, id_seed)
-            markers += [CALL_OPEN, CALL_CLOSE]
+            calls = CallParser(tool_format, names, id_seed, is_restricted=bool(grammar))
+        # To a regex or a choice, a leading space is a character that must be delivered.
+        keeps_space = request.structure.WhichOneof("form") in ("regex", "choices")
+        drops_space = bool(template) and self.prompts.drops_first_space and not keeps_space
+        return grammar, ReplyParsers(
+            thinking, calls, marker_texts, compiler.bytes_of, reply_format.think, drops_space
+        )
 
-        compiler = self.grammars.compiler
-        marker_texts = {}
-        special_marker_ids = {}
-        for marker in markers:
-            token_id = self.tokenizer.token_to_id(marker)
-            if token_id is not None:
-                marker_texts[token_id] = marker
-                if compiler.is_special(token_id):
-                    special_marker_ids[marker] = token_id
-        grammar = grammar_for(request.structure, tools, tool_format, thinking, special_marker_ids)
-        return grammar, ReplyParsers(thinking, calls, marker_texts, compiler.bytes_of)
+    def _ids_of(self, texts: Iterable[str]) -> dict[str, int]:
+        """Returns the ids of those texts that are single tokens."""
+        ids = {text: self.tokenizer.token_to_id(text) for text in texts}
+        return {text: token_id for text, token_id in ids.items() if token_id is not None}
+
+    def _stop_at_special_tokens(self, stopping: StoppingOptions, markers: Container[int]) -> None:
+        """Makes a stop id of each special token in a stop string, which no text could ever match."""
+        if not stopping.stop_strings:
+            return
+        stop_text = "\0".join(stopping.stop_strings)
+        for token_id, spelling in self.special_tokens.items():
+            can_be_chosen = token_id < self.info.vocabulary_size
+            if spelling in stop_text and can_be_chosen and token_id not in markers:
+                stopping.stop_token_ids.append(token_id)

@@ -9,17 +9,22 @@ from tokenizers import Tokenizer
 
 from draftwire.errors import InvalidFieldError, Reason
 from draftwire.v1.generation_pb2 import Chat, GenerateRequest
-from draftwire_draft.text.chat.controls import ControlTokens, ids_of
-from draftwire_draft.text.chat.reasoning import THINK_CLOSE, THINK_OPEN
+from draftwire_draft.text.chat.controls import ControlTokens
+from draftwire_draft.text.chat.reasoning import KNOWN_MARKERS
 from draftwire_draft.text.chat.template import ChatSettings, ChatTemplate
-from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, Tools
-from draftwire_serving.options import check_count
+from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, MAX_TOOLS, Tools
+from draftwire_draft.text.json_input import Shape
+from draftwire_draft.text.tokenizing import prompt_ids
+from draftwire_serving.options import check_count, check_prompt_size
 
 MAX_MESSAGES = 4096
+# Each call's result is a message, so a chat has no use for more.
+MAX_CALLS = MAX_MESSAGES
+# This bounds the JSON of a chat's tools, calls and variables, which a template prints value by value.
+MAX_CHAT_VALUES = 100_000
 # These markers delimit no turn, and templates look for them in a message's text.
 _WITHIN_A_TURN = {
-    THINK_OPEN,
-    THINK_CLOSE,
+    *(marker for pair in KNOWN_MARKERS for marker in pair),
     CALL_OPEN,
     CALL_CLOSE,
     "<tool_response>",
@@ -44,6 +49,37 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
+def _check_limits(chat: Chat, context_length: int) -> None:
+    """Raises `InvalidFieldError` if a chat is too large to render."""
+    check_count("chat.messages", len(chat.messages), MAX_MESSAGES)
+    check_count("chat.tools", len(chat.tools), MAX_TOOLS)
+    check_prompt_size("chat.messages", chat.ByteSize(), context_length)
+    call_count = sum(len(message.tool_calls) for message in chat.messages)
+    if call_count > MAX_CALLS:
+        problem = f"they have {call_count} tool calls; the limit is {MAX_CALLS}"
+        raise InvalidFieldError("chat.messages", problem)
+    arguments = [call.arguments for message in chat.messages for call in message.tool_calls]
+    values = 0
+    for field, texts in (
+        ("chat.tools", chat.tools),
+        ("chat.template_kwargs", [chat.template_kwargs]),
+        ("chat.messages", arguments),
+    ):
+        values += sum(Shape.of(text.encode()).values for text in texts if text)
+        if values > MAX_CHAT_VALUES:
+            problem = f"the chat's JSON has too many values; the limit is {MAX_CHAT_VALUES}"
+            raise InvalidFieldError(field, problem)
+
+
+def _drops_first_space(tokenizer: Tokenizer) -> bool:
+    """Returns whether the tokenizer decodes a text without its first space, as SentencePiece does."""
+    first_word, both_words = (
+        tokenizer.encode(text, add_special_tokens=False).ids for text in ("a", "a a")
+    )
+    second_word = both_words[len(first_word) :]
+    return tokenizer.decode(both_words).endswith(" a") and tokenizer.decode(second_word) == "a"
+
+
 class PromptEncoder:
     """Tokenizes text and chats. A chat's messages can never write the tokens that delimit turns."""
 
@@ -54,8 +90,8 @@ class PromptEncoder:
         self._backend: Tokenizer = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        # A longer text cannot fit even in the longest tokens, so it is refused without tokenizing.
-        self._max_characters = context_length * max(map(len, tokenizer.get_vocab()))
+        self._context_length = context_length
+        self.drops_first_space = _drops_first_space(self._backend)
         self.template: ChatTemplate | None = None
         if settings.template or tokenizer.chat_template:
             self.template = ChatTemplate(tokenizer, settings)
@@ -83,28 +119,27 @@ class PromptEncoder:
 
     def encode(self, request: GenerateRequest) -> tuple[str, list[int]]:
         """Returns the name of the field that holds the prompt, and the prompt's ids."""
+        if request.HasField("chat"):
+            _check_limits(request.chat, self._context_length)
         if request.resume.prompt_token_ids:
             return "resume.prompt_token_ids", list(request.resume.prompt_token_ids)
         match request.WhichOneof("prompt"):
             case "tokens":
                 return "tokens.ids", list(request.tokens.ids)
             case "text":
-                return "text", self.encode_text("text", request.text, add_special_tokens=True)
+                return "text", prompt_ids(
+                    self._backend,
+                    "text",
+                    request.text,
+                    self._context_length,
+                    add_special_tokens=True,
+                )
             case "chat":
                 return "chat.messages", self._encode_chat(request.chat)
         raise InvalidFieldError("prompt", "set one of text, chat and tokens")
 
-    def encode_text(self, field: str, text: str, add_special_tokens: bool = False) -> list[int]:
-        self._check_length(field, len(text))
-        return ids_of(self._backend, text, add_special_tokens)
-
-    def _check_length(self, field: str, characters: int) -> None:
-        if characters > self._max_characters:
-            raise InvalidFieldError(
-                field,
-                f"{characters} characters cannot fit in the model's context",
-                Reason.CONTEXT_LENGTH_EXCEEDED,
-            )
+    def _tokenize_chat(self, tokenizer: Tokenizer, text: str) -> list[int]:
+        return prompt_ids(tokenizer, "chat.messages", text, self._context_length)
 
     def _encode_chat(self, chat: Chat) -> list[int]:
         if self.template is None:
@@ -115,29 +150,22 @@ class PromptEncoder:
             )
         if not chat.messages:
             raise InvalidFieldError("chat.messages", "there must be at least one")
-        check_count("chat.messages", len(chat.messages), MAX_MESSAGES)
-        # A character takes at most four bytes.
-        self._check_length("chat.messages", chat.ByteSize() // 4)
         tools = Tools.of(chat).specifications
         inputs = self.template.inputs(chat, tools)
+        rendered = self.template.render(inputs)
+        check_prompt_size("chat.messages", len(rendered), self._context_length)
+        self.template.check_complete(inputs, tools, rendered)
         texts: set[str] = set()
 
         def collect(text: str) -> str:
             texts.add(text)
             return text
 
-        try:
-            _map_strings(inputs, collect)
-        except RecursionError:
-            raise InvalidFieldError("chat", "its JSON is nested too deeply") from None
-        rendered = self.template.render(inputs)
-        self._check_length("chat.messages", len(rendered))
-        if not all(tool["function"]["name"] in rendered for tool in tools):
-            raise InvalidFieldError(
-                "chat.tools", "the template leaves them out of this conversation"
-            )
-        if not any(map(self._controls.appear_in, texts)):
-            return ids_of(self._backend, rendered)
-        # The caller's text spells a control token, which must stay ordinary text.
+        _map_strings(inputs, collect)
+        if not any(map(self._controls.are_spelled_in, texts)):
+            token_ids = self._tokenize_chat(self._backend, rendered)
+            if self._controls.are_all_spelled(token_ids, rendered):
+                return token_ids
+        # The caller's text would give a control token, and must stay ordinary text.
         hidden = _map_strings(inputs, self._controls.hide)
-        return self._controls.encode(self.template.render(hidden))
+        return self._controls.encode(self.template.render(hidden), self._tokenize_chat)

@@ -13,7 +13,7 @@ from draftwire.v1 import options_pb2
 from draftwire.v1.generation_pb2 import GenerateResponse, GenerationFinish
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, Verdict, VerifyStart
 from draftwire_draft.text.chat.calls import CallParser
-from draftwire_draft.text.chat.reasoning import ReasoningSplitter, Thinking
+from draftwire_draft.text.chat.reasoning import THINK, Markers, ReasoningSplitter, Thinking
 from draftwire_draft.text.detokenizer import Detokenizer
 from draftwire_draft.text.stop_strings import StopMatcher
 
@@ -33,6 +33,11 @@ class ReplyParsers:
     # The text of tokens such as `<think>`, which the detokenizer would skip if they are special.
     markers: Mapping[int, str] = field(default_factory=dict)
     bytes_of: Callable[[int], bytes] = lambda token_id: b""
+    think_markers: Markers = THINK
+    drops_first_space: bool = False
+
+    def new_splitter(self) -> ReasoningSplitter:
+        return ReasoningSplitter(self.thinking, self.think_markers, self.drops_first_space)
 
 
 class Transcript:
@@ -55,7 +60,7 @@ class Transcript:
     ) -> None:
         self._parsers = parsers or ReplyParsers()
         self._detokenizer = Detokenizer(tokenizer)
-        self._splitter = ReasoningSplitter(self._parsers.thinking)
+        self._splitter = self._parsers.new_splitter()
         self._matcher = StopMatcher(list(start.stopping.stop_strings))
         self._silent_ids = {*model.eos_token_ids, *start.stopping.stop_token_ids}
         self._min_tokens = start.stopping.min_tokens
@@ -189,5 +194,11 @@ class Transcript:
         response.text += self._flush(response)
         usage = self._usage
         usage.reason = options_pb2.FINISH_REASON_STOP if self.stopped else verdict.finish_reason
+        calls = self._parsers.calls
+        if calls and usage.reason == options_pb2.FINISH_REASON_STOP:
+            self._extract_calls(calls.calls_ending(self._splitter.unclosed_thought), response)
+            if calls.in_arguments:
+                # A caller must not be told to run half a call.
+                usage.tool_calls = 0
         usage.stop_string = self._matcher.matched or ""
         response.finish.CopyFrom(usage)

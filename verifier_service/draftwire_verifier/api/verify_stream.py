@@ -48,6 +48,7 @@ class VerifyStream:
             request.grammar = await grammars.compile(
                 "grammar", start.grammar, start.output_token_ids
             )
+            request.grammar.set_min_tokens(start.stopping.min_tokens, request.settings.stop_ids)
         started = pb.VerifyStarted(
             sampling=start.sampling,
             max_length=request.max_length,

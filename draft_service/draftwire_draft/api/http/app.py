@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import grpc
-from pydantic import ValidationError
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -17,17 +16,18 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from draftwire import GenerateRequest
-from draftwire.errors import RequestError
+from draftwire.errors import InvalidFieldError, RequestError
 from draftwire.tracing import REQUEST_ID
 from draftwire_draft.api.http import errors
 from draftwire_draft.api.http.exchange import Exchange
-from draftwire_draft.api.openai.errors import from_validation
+from draftwire_draft.api.openai.bodies import parse_body
+from draftwire_draft.api.openai.errors import as_sent
 from draftwire_draft.api.openai.replies import ReplyBuilder
 from draftwire_draft.api.openai.requests import chat_requests, completion_requests
 from draftwire_draft.api.openai.schema import ChatBody, CompletionBody
 from draftwire_draft.api.service import GenerationService
 from draftwire_serving.access import TOKEN_NEEDED, Access
-from draftwire_serving.telemetry.calls import Calls
+from draftwire_serving.telemetry.calls import Call, Calls
 
 
 @dataclass(frozen=True)
@@ -78,28 +78,34 @@ class CompletionEndpoint:
     api: Api
     route: str
     body_type: type[ChatBody] | type[CompletionBody]
-    to_requests: Callable[[Any], list[GenerateRequest]]
+    to_requests: Callable[[Any, int], list[GenerateRequest]]
 
-    def _parse(self, raw: bytes) -> tuple[ChatBody | CompletionBody, list[GenerateRequest]]:
-        try:
-            body = self.body_type.model_validate_json(raw)
-        except ValidationError as error:
-            raise from_validation(error) from None
-        return body, self.to_requests(body)
+    async def _read(self, exchange: Exchange) -> ChatBody | CompletionBody:
+        raw = await exchange.read_body()
+        context_length = max(info.context_length for info in self.api.service.models().values())
+        return await asyncio.to_thread(parse_body, self.body_type, raw, context_length)
+
+    async def _answer(
+        self, exchange: Exchange, call: Call, body: ChatBody | CompletionBody
+    ) -> None:
+        card = self.api.model_card(body.model)
+        requests = await asyncio.to_thread(self.to_requests, body, card["max_model_len"])
+        replies = ReplyBuilder(body, requests, card["id"], call.request_id)
+        await exchange.answer(self.api.service, call, body, requests, replies)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         api = self.api
         request = Request(scope, receive)
         exchange = Exchange(request, send)
         try:
-            with api.calls.http(self.route, request.headers) as call:
+            with api.calls.http(self.route, scope["scheme"], request.headers) as call:
                 exchange.headers[REQUEST_ID] = call.request_id
                 api.check_access(request)
-                raw_body = await exchange.read_body()
-                body, requests = await asyncio.to_thread(self._parse, raw_body)
-                model = api.model_card(body.model)["id"]
-                replies = ReplyBuilder(body, requests, model, call.request_id)
-                await exchange.answer(api.service, call, body, requests, replies)
+                body = await self._read(exchange)
+                try:
+                    await self._answer(exchange, call, body)
+                except InvalidFieldError as error:
+                    raise as_sent(error, body) from None
         except RequestError as error:
             await exchange.fail(error)
 

@@ -9,7 +9,6 @@ import grpc
 from starlette.responses import JSONResponse
 
 from draftwire.errors import InvalidFieldError, Reason, RequestError
-from draftwire_draft.api.openai.errors import parameter_name
 from draftwire_serving.statuses import http_status
 
 # OpenAI's `error.type` and `error.code`, by HTTP status.
@@ -26,14 +25,13 @@ def error_json(
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
-    """Returns the JSON for an error. An invalid field is named as the HTTP caller knows it."""
+    """Returns the JSON for an error."""
     status = http_status(error.code)
     code = _ERROR_CODES.get(status)
     if error.reason == Reason.CONTEXT_LENGTH_EXCEEDED:
         code = "context_length_exceeded"
     if isinstance(error, InvalidFieldError):
-        parameter = parameter_name(error.field)
-        return error_json(status, f"{parameter}: {error.problem}", parameter, code)
+        return error_json(status, f"{error.field}: {error.problem}", error.field, code)
     return error_json(status, str(error), code=code)
 
 

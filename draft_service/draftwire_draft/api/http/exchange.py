@@ -6,7 +6,6 @@ import asyncio
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import grpc
@@ -18,10 +17,11 @@ from draftwire import GenerateRequest, GenerateResponse
 from draftwire.errors import InvalidFieldError, RequestError
 from draftwire.transport import MAX_MESSAGE_BYTES
 from draftwire_draft.api.http import errors
+from draftwire_draft.api.http.choices import Choices
 from draftwire_draft.api.openai.replies import ReplyBuilder
 from draftwire_draft.api.openai.schema import GenerationBody
 from draftwire_draft.api.service import GenerationService
-from draftwire_serving.tasks import in_background, run_together
+from draftwire_serving.tasks import run_together
 from draftwire_serving.telemetry.calls import Call
 
 # A client that sends its body slowly must not hold a connection for ever.
@@ -46,7 +46,7 @@ class Exchange:
         self._streaming = False
         self.headers: dict[str, str] = {}
 
-    async def read_body(self) -> bytes:
+    async def read_body(self) -> bytearray:
         """Returns the body. Raises if it is too large or too slow, or if the client leaves."""
         body = bytearray()
         try:
@@ -59,7 +59,7 @@ class Exchange:
             raise InvalidFieldError("body", f"it must come within {BODY_SECONDS:g} s") from None
         except ClientDisconnect:
             raise _client_left() from None
-        return bytes(body)
+        return body
 
     async def answer(
         self,
@@ -72,6 +72,7 @@ class Exchange:
         """Generates all choices at once and sends the reply. A disconnect cancels them."""
         all_started = asyncio.Barrier(len(requests))
         opened = [asyncio.Event() for _ in requests]
+        choices = Choices(service, call, requests, body.n)
 
         async def write(index: int, response: GenerateResponse) -> None:
             chunk = replies.add(index, response)
@@ -84,15 +85,7 @@ class Exchange:
                 await self._send_event(chunk)
             opened[index].set()
 
-        async def generate_all() -> None:
-            jobs = (
-                service.generate(request, call, partial(write, index))
-                for index, request in enumerate(requests)
-            )
-            async with in_background(*jobs) as tasks:
-                await asyncio.gather(*tasks)
-
-        await run_together(generate_all(), self._until_disconnected())
+        await run_together(choices.generate(write), self._until_disconnected())
         if not body.stream:
             await self._respond(JSONResponse(replies.finish(), headers=self.headers))
             return

@@ -20,7 +20,16 @@ _FINGERPRINT_LENGTH = 16
 
 
 def _token_text(entry: TokenLogprob | TopLogprob) -> str:
-    return entry.text.decode(errors="replace")
+    """Returns a token's text. Part of a character is spelled as at OpenAI, so that no two collide."""
+    try:
+        return entry.text.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.text)
+
+
+def _characters_begun(token: bytes) -> int:
+    """Counts the bytes that do not continue a UTF-8 character."""
+    return sum(byte & 0xC0 != 0x80 for byte in token)
 
 
 def _logprob(entry: TokenLogprob | TopLogprob) -> float:
@@ -105,7 +114,8 @@ class ReplyBuilder:
         """Returns the whole reply, or a stream's last chunk, which has only the usage."""
         merged = [] if self._body.stream else self._merged
         choices = [self._choice(index, response) for index, response in enumerate(merged)]
-        return self._envelope | {"choices": choices, "usage": self._total_usage()}
+        totals = {"usage": self._total_usage(), "speculation": self._speculation()}
+        return self._envelope | {"choices": choices} | totals
 
     def _merge(self, index: int, response: GenerateResponse) -> None:
         merged = self._merged[index]
@@ -162,14 +172,24 @@ class ReplyBuilder:
         top_logprobs = []
         for entry in entries:
             offsets.append(self._text_offsets[index])
-            self._text_offsets[index] += len(_token_text(entry))
-            likeliest = {_token_text(top): _logprob(top) for top in entry.top}
+            self._text_offsets[index] += _characters_begun(entry.text)
+            # If two tokens have the same text, the likelier one is kept.
+            likeliest: Json = {}
+            for top in entry.top:
+                likeliest.setdefault(_token_text(top), _logprob(top))
             top_logprobs.append(likeliest | {_token_text(entry): _logprob(entry)})
         return {
             "tokens": list(map(_token_text, entries)),
             "token_logprobs": list(map(_logprob, entries)),
             "top_logprobs": top_logprobs,
             "text_offset": offsets,
+        }
+
+    def _speculation(self) -> Json:
+        """Counts the guesses. They are not in `usage`, whose every number some tools take for a cost."""
+        return {
+            "drafted_tokens": sum(usage.drafted_tokens for usage in self._usage),
+            "accepted_tokens": sum(usage.accepted_tokens for usage in self._usage),
         }
 
     def _total_usage(self) -> Json:
@@ -179,8 +199,9 @@ class ReplyBuilder:
         prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
         cached_tokens = sum(usage.cached_tokens for usage in prompts)
         output_tokens = sum(usage.output_tokens for usage in choices)
-        drafted_tokens = sum(usage.drafted_tokens for usage in choices)
-        accepted_tokens = sum(usage.accepted_tokens for usage in choices)
+        predicted = choices if self._body.prediction else []
+        drafted_tokens = sum(usage.drafted_tokens for usage in predicted)
+        accepted_tokens = sum(usage.accepted_tokens for usage in predicted)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": output_tokens,

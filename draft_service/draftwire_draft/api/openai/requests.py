@@ -10,6 +10,7 @@ from draftwire import GenerateRequest, Prompt, build_request
 from draftwire.errors import InvalidFieldError, InvalidOptionError
 from draftwire_draft.api.openai import schema
 from draftwire_draft.api.openai.schema import ChatBody, CompletionBody, GenerationBody, text_of
+from draftwire_serving.options import max_prompt_bytes
 
 # The body's fields that `build_request` takes under the same name and with the same meaning.
 _PASSED_THROUGH = {
@@ -24,11 +25,13 @@ _PASSED_THROUGH = {
     "presence_penalty",
     "repetition_penalty",
     "stop_token_ids",
-    "temperature",
-    "top_p",
 }
 # A random seed has as many bits as a JSON number holds exactly.
 _RANDOM_SEED_BITS = 53
+# To vLLM and llama.cpp, this seed means none.
+_NO_SEED = -1
+# Each choice has its own copy of its prompt and options. This bounds them together.
+MAX_CHOICES_BYTES = 8 << 20
 
 
 def _structured_output_options(body: GenerationBody) -> dict[str, Any]:
@@ -54,18 +57,33 @@ def _structured_output_options(body: GenerationBody) -> dict[str, Any]:
     ]
     given = [(name, value) for name, value in candidates if value is not None]
     if len(given) > 1:
-        raise InvalidFieldError("response_format", "only one kind of structured output may be set")
+        field = "structure" if response_format.type == "text" else "response_format"
+        raise InvalidFieldError(field, "only one kind of structured output may be set")
     best_effort = not named_schema.strict if named_schema else None
     return {**dict(given), "best_effort": best_effort}
 
 
 def _seed_for_prompt(body: GenerationBody) -> int:
     """Returns the body's seed, or a new one, so that equal unseeded prompts get different replies."""
-    return secrets.randbits(_RANDOM_SEED_BITS) if body.seed is None else body.seed % 2**64
+    if body.seed is None or body.seed == _NO_SEED:
+        return secrets.randbits(_RANDOM_SEED_BITS)
+    return body.seed % 2**64
+
+
+def _temperature_and_top_p(body: GenerationBody) -> dict[str, Any]:
+    """Returns those two options. A `top_p` of 0 keeps only the likeliest token, which is greedy."""
+    if body.top_p == 0:
+        # A temperature that is out of range stays, and is refused.
+        return {"temperature": min(body.temperature or 0, 0)}
+    return {"temperature": body.temperature, "top_p": body.top_p}
+
+
+def _choices(first: GenerateRequest, count: int) -> list[GenerateRequest]:
+    return [first, *(build_request(first, choice=choice) for choice in range(1, count))]
 
 
 def _requests(
-    body: GenerationBody, prompts: Sequence[Prompt], **route_options: Any
+    body: GenerationBody, prompts: Sequence[Prompt], context_length: int, **route_options: Any
 ) -> list[GenerateRequest]:
     """Returns `n` adjacent requests for each prompt. `route_options` override the shared fields."""
     if len(prompts) * body.n > schema.MAX_CHOICES:
@@ -73,25 +91,39 @@ def _requests(
     options: dict[str, Any] = {
         **body.model_dump(include=_PASSED_THROUGH),
         **_structured_output_options(body),
+        **_temperature_and_top_p(body),
         "top_k": 0 if body.top_k == -1 else body.top_k,
         "stop_strings": body.stop or None,
-        "prediction": body.prediction and text_of(body.prediction.content),
+        "prediction": body.prediction and body.prediction.opening(max_prompt_bytes(context_length)),
         **route_options,
     }
     if body.best_of not in (None, body.n):
         raise InvalidFieldError("best_of", "is supported only if it equals n")
-    seeds = [_seed_for_prompt(body) for _ in prompts]
-    try:
-        return [
-            build_request(prompt, seed=seed, choice=n, **options)
-            for prompt, seed in zip(prompts, seeds, strict=True)
-            for n in range(body.n)
-        ]
-    except InvalidOptionError as error:
-        raise InvalidFieldError(error.option, error.problem) from None
+    requests: list[GenerateRequest] = []
+    size = 0
+    for prompt in prompts:
+        try:
+            first = build_request(prompt, seed=_seed_for_prompt(body), choice=0, **options)
+        except InvalidOptionError as error:
+            raise InvalidFieldError(error.option, error.problem) from None
+        size += body.n * first.ByteSize()
+        if size > MAX_CHOICES_BYTES and len(prompts) * body.n > 1:
+            problem = f"the prompts and options of all choices may have {MAX_CHOICES_BYTES} bytes"
+            raise InvalidFieldError("n" if body.n > 1 else "prompt", problem)
+        requests += _choices(first, body.n)
+    return requests
 
 
-def chat_requests(body: ChatBody) -> list[GenerateRequest]:
+def _template_variables(body: ChatBody) -> dict[str, Any] | None:
+    if not body.documents:
+        return body.chat_template_kwargs
+    variables = body.chat_template_kwargs or {}
+    if "documents" in variables:
+        raise InvalidFieldError("documents", "they are in chat_template_kwargs too")
+    return {**variables, "documents": body.documents}
+
+
+def chat_requests(body: ChatBody, context_length: int) -> list[GenerateRequest]:
     """Returns the requests for a body of `/v1/chat/completions`."""
     if body.top_logprobs and not body.logprobs:
         raise InvalidFieldError("top_logprobs", "needs logprobs")
@@ -101,7 +133,7 @@ def chat_requests(body: ChatBody) -> list[GenerateRequest]:
     messages = [
         {
             **message.model_dump(include={"role", "name", "tool_calls", "tool_call_id"}),
-            "content": text_of(message.content),
+            "content": text_of(message.content) or message.refusal,
             "reasoning": message.reasoning or message.reasoning_content,
         }
         for message in body.messages
@@ -114,19 +146,20 @@ def chat_requests(body: ChatBody) -> list[GenerateRequest]:
     return _requests(
         body,
         [messages],
+        context_length,
         max_tokens=next(iter(limits), None),
         top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         tools=tools,
         tool_choice=choice if isinstance(choice, str) else choice.model_dump(),
         parallel_tool_calls=body.parallel_tool_calls,
-        chat_template_kwargs=body.chat_template_kwargs,
+        chat_template_kwargs=_template_variables(body),
     )
 
 
-def completion_requests(body: CompletionBody) -> list[GenerateRequest]:
+def completion_requests(body: CompletionBody, context_length: int) -> list[GenerateRequest]:
     """Returns the requests for a body of `/v1/completions`, whose prompt may be a batch."""
     is_batch = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
     prompts = cast("Sequence[Prompt]", body.prompt if is_batch else [body.prompt])
     if body.echo and (body.logprobs is not None or not isinstance(prompts[0], str)):
         raise InvalidFieldError("echo", "is supported only for text, and without logprobs")
-    return _requests(body, prompts, top_logprobs=body.logprobs)
+    return _requests(body, prompts, context_length, top_logprobs=body.logprobs)

@@ -2,13 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+import functools
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    model_validator,
+)
+
+from draftwire_serving.options import MAX_BIASED_IDS, check_count
 
 MAX_CHOICES = 128
 
+# No field has a longer name. An error quotes no more of an unknown one.
+_MAX_NAME_LENGTH = 128
+
 JsonObject = dict[str, Any]
+T = TypeVar("T")
+# By default, pydantic makes an error for every bad item, and a body can have millions.
+Items = Annotated[list[T], Field(fail_fast=True)]
+
+
+@functools.cache
+def _names_of(model: type[BaseModel]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
 
 
 class StrictModel(BaseModel):
@@ -18,10 +39,15 @@ class StrictModel(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
+    def _relevant_fields(cls, given: Any) -> Any:
+        """Drops nulls, and all unknown fields but the first, which is enough for an error."""
         if not isinstance(given, dict):
             return given
-        return {name: value for name, value in given.items() if value is not None}
+        known = _names_of(cls)
+        present = (name for name, value in given.items() if value is not None)
+        unknown = next((name for name in present if name not in known), None)
+        fields = {name: given[name] for name in known if given.get(name) is not None}
+        return fields if unknown is None else {unknown[:_MAX_NAME_LENGTH]: True, **fields}
 
 
 class LenientModel(StrictModel):
@@ -42,7 +68,7 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-Content = Annotated[list[TextPart], BeforeValidator(_as_parts)]
+Content = Annotated[Items[TextPart], BeforeValidator(_as_parts)]
 
 
 def text_of(content: list[TextPart]) -> str:
@@ -64,10 +90,11 @@ class Message(LenientModel):
     role: str
     content: Content = []
     name: str = ""
-    tool_calls: list[ToolCall] = []
+    tool_calls: Items[ToolCall] = []
     tool_call_id: str = ""
     reasoning: str = ""
     reasoning_content: str = ""
+    refusal: str = ""
     # These are declared so that they are refused rather than ignored.
     audio: None = None
     function_call: None = None
@@ -91,18 +118,34 @@ class StructuredOutputs(StrictModel):
     schema_: str | JsonObject | None = Field(default=None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Items[str] | None = None
 
 
 class Prediction(StrictModel):
     type: Literal["content"] = "content"
     content: Content
 
+    def opening(self, length: int) -> str:
+        """Returns about the first `length` characters, without joining the rest."""
+        texts = []
+        for part in self.content:
+            if length <= 0:
+                break
+            texts.append(part.text[:length])
+            length -= len(part.text)
+        return "\n".join(texts)
+
 
 class StreamOptions(StrictModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: bool = False
+
+
+def _few_biases(biases: Any) -> Any:
+    if isinstance(biases, dict):
+        check_count("logit_bias", len(biases), MAX_BIASED_IDS)
+    return biases
 
 
 class GenerationBody(StrictModel):
@@ -113,13 +156,13 @@ class GenerationBody(StrictModel):
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: str | list[str] = []
+    stop: str | Items[str] = []
     max_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: Annotated[dict[int, float], BeforeValidator(_few_biases)] | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     prediction: Prediction | None = None
     # Extensions, under vLLM's names.
@@ -128,17 +171,17 @@ class GenerationBody(StrictModel):
     repetition_penalty: float | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
-    stop_token_ids: list[int] | None = None
+    stop_token_ids: Items[int] | None = None
     cache_salt: str | None = None
     max_draft_tokens: int | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: str | JsonObject | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Items[str] | None = None
     # vLLM's switches, accepted only with the value that changes nothing.
     best_of: int | None = None
     priority: Literal[0] = 0
-    bad_words: list[str] = Field([], max_length=0)
+    bad_words: Items[str] = Field([], max_length=0)
     spaces_between_special_tokens: Literal[True] = True
     return_token_ids: Literal[False] = False
     return_tokens_as_token_ids: Literal[False] = False
@@ -171,16 +214,17 @@ class NamedTool(StrictModel):
 class ChatBody(GenerationBody):
     """The body of `/v1/chat/completions`."""
 
-    messages: list[Message]
+    messages: Items[Message]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
-    tools: list[JsonObject] = []
+    tools: Items[JsonObject] = []
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: JsonObject | None = None
+    documents: Items[JsonObject] = []
     # Accepted only with the value that changes nothing.
-    modalities: list[Literal["text"]] = []
+    modalities: Items[Literal["text"]] = []
     add_generation_prompt: Literal[True] = True
     continue_final_message: Literal[False] = False
     add_special_tokens: Literal[False] = False
@@ -191,7 +235,7 @@ class ChatBody(GenerationBody):
 class CompletionBody(GenerationBody):
     """The body of `/v1/completions`."""
 
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     max_tokens: int | None = 16
     logprobs: int | None = None
     echo: bool = False

@@ -5,10 +5,20 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Set
+from typing import NamedTuple
 
+from draftwire.errors import InvalidFieldError
 from draftwire.v1.generation_pb2 import ToolCall
-from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, ToolFormat
+from draftwire_draft.text.chat.reasoning import MAX_HELD_SPACE, without_trailing
+from draftwire_draft.text.chat.tools import (
+    CALL_CLOSE,
+    CALL_OPEN,
+    MAX_TOOLS,
+    ToolFormat,
+    untagged_call_pattern,
+)
+from draftwire_draft.text.json_input import parse_object
 from draftwire_draft.text.stop_strings import partial_match
 
 # A call up to and including the brace that opens its arguments.
@@ -16,6 +26,10 @@ _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameter
 # The call's object is at depth 1, and its arguments are at depth 2.
 _CALL_DEPTH = 1
 _ARGUMENTS_DEPTH = 2
+# This bounds the opening tag and the whitespace on either side of it.
+_MAX_HELD = 4 * MAX_HELD_SPACE
+# Without tags, an object with any other key describes a tool, and does not call it.
+_CALL_KEYS = {"type", "name", "arguments", "parameters"}
 
 
 class _JsonDepth:
@@ -48,6 +62,25 @@ class _JsonDepth:
         return self._depth
 
 
+class _Call(NamedTuple):
+    name: str
+    arguments: str
+    keys: Set[str]
+
+
+def _parse_call(text: str) -> _Call | None:
+    """Returns the call in a JSON object, or None if the text is not an object with a name."""
+    try:
+        fields = parse_object("call", text)
+    except InvalidFieldError:
+        return None
+    name = fields.get("name")
+    arguments = fields.get("arguments") or fields.get("parameters") or {}
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return _Call(name, arguments, fields.keys()) if name and isinstance(name, str) else None
+
+
 class CallParser:
     """Separates a reply's tool calls from its text.
 
@@ -63,12 +96,21 @@ class CallParser:
 
     A format without tags has no first and last state. A call that gives its name first streams its
     arguments, and any other comes whole at its end. What turns out not to be a call becomes text.
+
+    `is_restricted` means that a grammar binds the reply.
     """
 
-    def __init__(self, tool_format: ToolFormat, names: Collection[str], id_seed: bytes) -> None:
+    def __init__(
+        self,
+        tool_format: ToolFormat,
+        names: Collection[str],
+        id_seed: bytes,
+        is_restricted: bool = False,
+    ) -> None:
         self._is_tagged = tool_format == ToolFormat.HERMES
         self._names = names
-        self._id_seed = id_seed
+        self._id_digest = hashlib.sha256(id_seed)
+        self._is_restricted = is_restricted
         self.count = 0
         self._state: Callable[[str], None] = (
             self._in_text if self._is_tagged else self._before_object
@@ -77,6 +119,7 @@ class CallParser:
         self._held = ""
         self._object: list[str] = []
         self._depth = _JsonDepth()
+        self._may_stream = True
         # What the current `push` will return.
         self._text: list[str] = []
         self._deltas: list[ToolCall] = []
@@ -87,6 +130,33 @@ class CallParser:
         if self._state in (self._before_object, self._in_head):
             return self._is_tagged
         return self._state in (self._in_arguments, self._in_tail)
+
+    @property
+    def in_arguments(self) -> bool:
+        """Whether the last call's arguments have begun and not ended."""
+        return self._state == self._in_arguments
+
+    def calls_ending(self, thought: str) -> str:
+        """Returns the whole calls of known tools with which a thought ends, for `push` to read.
+
+        A model sometimes makes its calls and ends its turn, and forgets to close its reasoning.
+        """
+        found: list[str] = []
+        # A grammar has checked only the last call.
+        most_calls = 1 if self._is_restricted else MAX_TOOLS
+        end = len(thought)
+        start = end
+        # The tag can also be inside an argument, so each one is tried, from the last.
+        for _ in range(MAX_TOOLS if self._is_tagged else 0):
+            start = thought.rfind(CALL_OPEN, 0, start)
+            if start < 0 or len(found) == most_calls:
+                break
+            inside = thought[start + len(CALL_OPEN) : end].strip().removesuffix(CALL_CLOSE)
+            call = _parse_call(inside)
+            if call and call.name in self._names:
+                found.insert(0, f"{CALL_OPEN}{inside}{CALL_CLOSE}")
+                end = start
+        return "".join(found)
 
     def push(self, text: str) -> tuple[str, list[ToolCall]]:
         """Returns the new text that is not part of a call, and the new pieces of calls."""
@@ -121,17 +191,19 @@ class CallParser:
         if self._held.endswith(CALL_OPEN):
             self._state = self._before_object
             return
-        safe = self._held[: partial_match(self._held, CALL_OPEN)].rstrip()
+        safe = without_trailing(self._held[: partial_match(self._held, CALL_OPEN)])
         self._text.append(safe)
         self._held = self._held[len(safe) :]
 
     def _before_object(self, character: str) -> None:
-        if character.isspace() or (character == ";" and self.count):
+        is_separator = character.isspace() or (character == ";" and self.count)
+        if is_separator and len(self._held) < _MAX_HELD:
             self._held += character
             return
         if character == "{":
             self._state = self._in_head
             self._depth = _JsonDepth()
+            self._may_stream = True
         else:
             self._release_as_text()
         self._state(character)
@@ -141,25 +213,27 @@ class CallParser:
         depth = self._depth.push(character)
         if depth == 0:
             self._parse_whole_call("".join(self._object))
-        elif depth == _ARGUMENTS_DEPTH and character == "{":
+        elif depth == _ARGUMENTS_DEPTH and character == "{" and self._may_stream:
+            self._may_stream = False
             head = _HEAD.fullmatch("".join(self._object))
             if head and self._begin_call(head[1], "{"):
                 self._state = self._in_arguments
 
     def _parse_whole_call(self, text: str) -> None:
-        try:
-            call = json.loads(text)
-            name = call.get("name")
-            arguments = call.get("arguments") or call.get("parameters") or {}
-            if not isinstance(arguments, str):
-                arguments = json.dumps(arguments, ensure_ascii=False)
-            is_call = isinstance(name, str) and self._begin_call(name, arguments)
-        except (RecursionError, ValueError):
-            is_call = False
-        if is_call:
+        call = _parse_call(text)
+        is_call = call and (self._is_tagged or self._is_untagged_call(call, text))
+        if call and is_call and self._begin_call(call.name, call.arguments):
             self._end_call()
         else:
             self._release_as_text()
+
+    def _is_untagged_call(self, call: _Call, text: str) -> bool:
+        return (
+            call.name in self._names
+            and call.keys <= _CALL_KEYS
+            and call.arguments.startswith("{")
+            and bool(re.match(untagged_call_pattern([call.name]), text))
+        )
 
     def _begin_call(self, name: str, arguments: str) -> bool:
         """Emits a call's first piece, or returns False if this is not a call.
@@ -168,7 +242,9 @@ class CallParser:
         """
         if not (self._is_tagged or name in self._names):
             return False
-        digest = hashlib.sha256(self._id_seed + str(self.count).encode()).hexdigest()
+        hasher = self._id_digest.copy()
+        hasher.update(str(self.count).encode())
+        digest = hasher.hexdigest()
         self._deltas.append(
             ToolCall(index=self.count, id=f"call_{digest[:24]}", name=name, arguments=arguments)
         )

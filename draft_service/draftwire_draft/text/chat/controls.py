@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import os
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from tokenizers import AddedToken, Tokenizer
 
 
-def _alternatives(texts: Sequence[str]) -> re.Pattern[str]:
-    """Returns a pattern for any of `texts`. With none, it matches nothing."""
-    longest_first = sorted(texts, key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+def _any_of(texts: Collection[str]) -> str:
+    """Returns a pattern for the longest of `texts` that matches.
 
-
-def ids_of(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
-    """Tokenizes `text`.
-
-    Unlike `encode`, the batch call releases the GIL, so a long prompt stalls no other stream.
+    It is a trie, since a flat list would try each of thousands of tokens at every "<" of a prompt.
     """
-    return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+    branches = []
+    for _, group in itertools.groupby(sorted(filter(None, texts)), lambda text: text[0]):
+        members = list(group)
+        prefix = os.path.commonprefix(members)  # noqa: RUF071  these are not paths
+        branches.append(re.escape(prefix) + _any_of([text[len(prefix) :] for text in members]))
+    if "" in texts:
+        branches.append("")
+    return f"(?:{'|'.join(branches)})" if branches else "(?!)"
 
 
 class ControlTokens:
@@ -32,10 +35,9 @@ class ControlTokens:
     """
 
     def __init__(self, tokenizer: Tokenizer, control_ids: set[int]) -> None:
-        self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self._ids = {added[token_id].content: token_id for token_id in control_ids}
-        self._spellings = _alternatives(list(self._ids))
+        self._spellings = re.compile(_any_of(self._ids))
         self._secret = secrets.token_hex(12)
 
         description = json.loads(tokenizer.to_str())
@@ -65,12 +67,17 @@ class ControlTokens:
     def _alias(self, token_id: int) -> str:
         return f"<{self._secret}:{token_id}>"
 
-    def appear_in(self, text: str) -> bool:
-        """Returns whether the ordinary tokenizer would find a control token in `text`."""
-        if self._spellings.search(text):
-            return True
-        # Normalisation can turn another spelling into a control token.
-        return not self._forbidden.isdisjoint(ids_of(self._tokenizer, text))
+    def are_spelled_in(self, text: str) -> bool:
+        return bool(self._spellings.search(text))
+
+    def are_all_spelled(self, token_ids: Sequence[int], text: str) -> bool:
+        """Returns whether the control tokens among the ids of `text` are those that it spells.
+
+        Normalisation can turn another spelling into a control token.
+        """
+        spelled = (self._ids[spelling] for spelling in self._spellings.findall(text))
+        is_control = self._forbidden.__contains__
+        return list(filter(is_control, token_ids)) == list(filter(is_control, spelled))
 
     def hide(self, text: str) -> str:
         """Breaks up the spellings of control tokens in a message, until `encode` restores them.
@@ -84,12 +91,12 @@ class ControlTokens:
             )
         return text
 
-    def encode(self, rendered: str) -> list[int]:
+    def encode(self, rendered: str, tokenize: Callable[[Tokenizer, str], list[int]]) -> list[int]:
         """Tokenizes a chat that was rendered from messages that went through `hide`."""
         aliased = self._spellings.sub(lambda match: self._alias(self._ids[match[0]]), rendered)
         text = re.sub(f"{self._secret}_([0-9]+)_", lambda match: chr(int(match[1])), aliased)
         ids = []
-        for token_id in ids_of(self._copy, text):
+        for token_id in tokenize(self._copy, text):
             # A Unigram model has a control token as an ordinary piece too.
             if token_id in self._forbidden:
                 ids += self._spell_out(token_id)

@@ -3,11 +3,28 @@
 from __future__ import annotations
 
 import enum
+from typing import NamedTuple
 
 from draftwire_draft.text.stop_strings import partial_match
 
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
+# Whitespace that may turn out to precede a marker is held back, up to this many characters.
+MAX_HELD_SPACE = 64
+
+
+class Markers(NamedTuple):
+    """The texts with which a model opens and closes its reasoning."""
+
+    open: str
+    close: str
+
+
+THINK = Markers("<think>", "</think>")
+KNOWN_MARKERS = (THINK, Markers("[THINK]", "[/THINK]"), Markers("<seed:think>", "</seed:think>"))
+
+
+def without_trailing(text: str, characters: str | None = None) -> str:
+    """Returns `text.rstrip(characters)`, but strips no more than may be held back."""
+    return text[: max(len(text.rstrip(characters)), len(text) - MAX_HELD_SPACE)]
 
 
 class Thinking(enum.Enum):
@@ -18,45 +35,63 @@ class Thinking(enum.Enum):
     NO = enum.auto()
 
     @classmethod
-    def after(cls, prompt_ending: str) -> Thinking:
+    def after(cls, prompt_ending: str, markers: Markers) -> Thinking:
         """Returns the state after a prompt, whose template may have opened or closed the reasoning."""
         ending = prompt_ending.rstrip()
-        if ending.endswith(THINK_OPEN):
+        if ending.endswith(markers.open):
             return cls.YES
-        return cls.NO if ending.endswith(THINK_CLOSE) else cls.MAYBE
+        return cls.NO if ending.endswith(markers.close) else cls.MAYBE
 
 
 class ReasoningSplitter:
-    """Sorts streamed text into reasoning and answer. Newlines around the markers go to neither."""
+    """Sorts streamed text into reasoning and answer. Newlines around the markers go to neither.
 
-    def __init__(self, state: Thinking) -> None:
+    With `drops_first_space`, nor does the space that SentencePiece puts before a text's first word.
+    """
+
+    def __init__(
+        self, state: Thinking, markers: Markers = THINK, drops_first_space: bool = False
+    ) -> None:
         self.state = state
+        self._markers = markers
+        self._drops_space = drops_first_space
+        self._thought: list[str] = []
         # Text that may be the start of a marker, or the newlines before one.
         self._held = ""
         self._after_marker = state == Thinking.YES
 
+    @property
+    def unclosed_thought(self) -> str:
+        """All the reasoning so far, if the model has not closed it."""
+        return "".join(self._thought)
+
     def push(self, text: str) -> tuple[str, str]:
         """Returns the new reasoning, and the new text of the answer."""
+        if self._drops_space and text:
+            self._drops_space = False
+            text = text.removeprefix(" ")
+        opening, closing = self._markers
         text = self._held + text
         self._held = ""
         reasoning = ""
         if self.state == Thinking.MAYBE:
-            start = text.lstrip("\n")
-            if start.startswith(THINK_OPEN):
+            start = text[:MAX_HELD_SPACE].lstrip("\n") + text[MAX_HELD_SPACE:]
+            if start.startswith(opening):
                 self._pass_marker(Thinking.YES)
-                text = start.removeprefix(THINK_OPEN)
-            elif THINK_OPEN.startswith(start):
+                text = start.removeprefix(opening)
+            elif opening.startswith(start):
                 self._held = text
                 return "", ""
             else:
                 self.state = Thinking.NO
         if self.state == Thinking.YES:
-            thought, marker, text = self._skip_newlines(text).partition(THINK_CLOSE)
+            thought, marker, text = self._skip_newlines(text).partition(closing)
             if not marker:
-                reasoning = thought[: partial_match(thought, THINK_CLOSE)].rstrip("\n")
+                reasoning = without_trailing(thought[: partial_match(thought, closing)], "\n")
                 self._held = thought[len(reasoning) :]
+                self._thought.append(reasoning)
                 return reasoning, ""
-            reasoning = thought.rstrip("\n")
+            reasoning = without_trailing(thought, "\n")
             self._pass_marker(Thinking.NO)
         return reasoning, self._skip_newlines(text)
 
@@ -64,11 +99,15 @@ class ReasoningSplitter:
         """Returns what was held back, as reasoning or as answer."""
         held = self._held
         self._held = ""
-        return (held, "") if self.state == Thinking.YES else ("", held)
+        if self.state != Thinking.YES:
+            return "", held
+        self._thought.append(held)
+        return held, ""
 
     def _pass_marker(self, state: Thinking) -> None:
         self.state = state
         self._after_marker = True
+        self._thought = []
 
     def _skip_newlines(self, text: str) -> str:
         """Drops the newlines that directly follow a marker."""

@@ -1,48 +1,41 @@
-"""Renders a conversation with the target's chat template, including one that has no place for tools."""
+"""Renders a conversation with the target's chat template, so that none of it is left out."""
 
 from __future__ import annotations
 
 import inspect
-import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from draftwire.errors import InvalidFieldError
 from draftwire.v1 import generation_pb2 as pb
-from draftwire_draft.text.chat.reasoning import THINK_CLOSE, THINK_OPEN
-from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, ToolFormat, parse_object
-
-Turn = dict[str, Any]
+from draftwire_draft.text.chat import turns as rewrite
+from draftwire_draft.text.chat.abilities import (
+    SAMPLE_TOOL,
+    SAMPLE_TOOLS,
+    Abilities,
+    Turn,
+    sample_calls,
+    sample_chat,
+)
+from draftwire_draft.text.chat.reasoning import KNOWN_MARKERS, Markers
+from draftwire_draft.text.chat.tools import CALL_OPEN, ToolFormat
+from draftwire_draft.text.json_input import parse_object
 
 _ROLE = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_USER: Turn = {"role": "user", "content": "a"}
-_SAMPLE_FUNCTION = {
-    "name": "sample_tool",
-    "description": "b",
-    "parameters": {"type": "object", "properties": {}},
-}
-_SAMPLE_TOOLS = [{"type": "function", "function": _SAMPLE_FUNCTION}]
-_SAMPLE_CALL = {
-    "id": "123456789",
-    "type": "function",
-    "function": {"name": "sample_tool", "arguments": {"k": 1}},
-}
+_TAG = re.compile(f"sample:{_ROLE.pattern}:")
 # How each format writes the sample call.
 _SAMPLE_CALL_PATTERNS = {
-    ToolFormat.HERMES: re.compile(CALL_OPEN + r'\s*\{\s*"name": "sample_tool",\s*"arguments"'),
-    ToolFormat.LLAMA3: re.compile(r'\{"name": "sample_tool", "parameters": \{"k"'),
+    ToolFormat.HERMES: re.compile(rf'{CALL_OPEN}\s*\{{\s*"name": "{SAMPLE_TOOL}",\s*"arguments"'),
+    ToolFormat.LLAMA3: re.compile(rf'\{{"name": "{SAMPLE_TOOL}", "parameters": \{{"'),
 }
-# This describes the tools to a model whose template has no place for them.
-_TOOL_INSTRUCTIONS = f"""You can call these functions, each described in JSON:
-%s
-To call one, reply only with its name and arguments, like this:
-{CALL_OPEN}
-{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
-{CALL_CLOSE}
-Once you have its result, or if no function is needed, answer in plain words."""
+# How a template that never prints a call, as SmolLM3's, tells the model to write one.
+_HERMES_LESSON = re.compile(CALL_OPEN + r'\s*\{\s*"name":[^{}]*"arguments":')
+# Among a checkpoint's named templates, this one takes documents.
+_RETRIEVAL_TEMPLATE = "rag"
 
 
 @dataclass(frozen=True)
@@ -78,54 +71,12 @@ def _turn(index: int, message: pb.ChatMessage) -> Turn:
     return turn
 
 
-def _as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _without_tool_turns(turns: Sequence[Turn]) -> list[Turn]:
-    """Rewrites calls and their results as ordinary text, in the Hermes format."""
-    plain: list[Turn] = []
-    for previous, turn in zip([_USER, *turns], turns, strict=False):
-        calls = (
-            f"{CALL_OPEN}\n{_as_json(call['function'])}\n{CALL_CLOSE}"
-            for call in turn.get("tool_calls", ())
-        )
-        content = "\n".join(filter(None, (turn["content"], *calls)))
-        if turn["role"] != "tool":
-            plain.append({**turn, "content": content})
-            plain[-1].pop("tool_calls", None)
-            continue
-        result = f"<tool_response>\n{content}\n</tool_response>"
-        # Adjacent results share a turn, since some templates insist that roles alternate.
-        if previous["role"] == "tool":
-            plain[-1]["content"] += f"\n{result}"
-        else:
-            plain.append({"role": "user", "content": result})
-    return plain
-
-
-def _describe_tools(turns: list[Turn], tools: Sequence[Any], has_system_role: bool) -> None:
-    """Adds a description of the tools to a system message, or else to the first turn."""
-    description = _TOOL_INSTRUCTIONS % "\n".join(map(_as_json, tools))
-    system_turns = [turn for turn in turns if turn["role"] == "system"]
-    if system_turns:
-        # Some templates keep only the last system message.
-        system_turns[-1]["content"] += f"\n\n{description}"
-    elif has_system_role:
-        turns.insert(0, {"role": "system", "content": description})
-    else:
-        turns[0]["content"] = f"{description}\n\n{turns[0]['content']}"
-
-
-def _with_one_call_per_turn(turns: Sequence[Turn]) -> list[Turn]:
-    """Repeats a turn for each of its calls, for a template that takes only one, as Llama 3's does."""
-    split: list[Turn] = []
-    for turn in turns:
-        if calls := turn.get("tool_calls"):
-            split += [{**turn, "tool_calls": [call]} for call in calls]
-        else:
-            split.append(turn)
-    return split
+def _reasoning_markers(tokenizer: Any, source: str) -> Markers | None:
+    """Returns the markers that the template mentions, or else those that are special tokens."""
+    added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
+    special = {token.content for token in added if token.special}
+    mentioned = [pair for pair in KNOWN_MARKERS if pair.open in source or pair.close in source]
+    return next(iter(mentioned or filter(special.issuperset, KNOWN_MARKERS)), None)
 
 
 class ChatTemplate:
@@ -144,24 +95,19 @@ class ChatTemplate:
             "messages",
             "conversations",
             "self",
-        }
+        } - {"documents"}
         self._defaults = self._parse_variables("--chat-template-kwargs", settings.variables)
 
         source = str(settings.template or tokenizer.chat_template)
-        self.has_reasoning = THINK_OPEN in source or THINK_CLOSE in source
-        self._has_developer_role = "developer" in source
-        system_turn = {"role": "system", "content": "sample_rule"}
-        self._has_system_role = "sample_rule" in self.sample([system_turn, _USER])
-        self._takes_tools = "sample_tool" in self.sample([_USER], _SAMPLE_TOOLS)
-        one_call = self._sample_calls(1)
-        self._takes_one_call = bool(one_call) and not self._sample_calls(2)
-        self.tool_format = self._choose_tool_format(settings.tool_format, one_call)
+        self.reasoning_markers = _reasoning_markers(tokenizer, source)
+        self._developer_role = "developer" if "developer" in source else "system"
+        self._takes_tools = SAMPLE_TOOL in self.sample(sample_chat("user"), SAMPLE_TOOLS)
+        self._without_tools = Abilities.probe(self.sample, self._developer_role)
+        sample_with_tools = partial(self.sample, tools=SAMPLE_TOOLS)
+        self._with_tools = Abilities.probe(sample_with_tools, self._developer_role)
+        self.tool_format = self._choose_tool_format(settings.tool_format)
 
-    def _sample_calls(self, count: int) -> str:
-        turn = {"role": "assistant", "content": "", "tool_calls": [_SAMPLE_CALL] * count}
-        return self.sample([_USER, turn], _SAMPLE_TOOLS)
-
-    def _choose_tool_format(self, requested: str, rendered_call: str) -> ToolFormat | None:
+    def _choose_tool_format(self, requested: str) -> ToolFormat | None:
         if not self._takes_tools:
             if requested not in ("auto", ToolFormat.HERMES):
                 raise InvalidFieldError(
@@ -170,9 +116,12 @@ class ChatTemplate:
             return ToolFormat.HERMES
         if requested != "auto":
             return ToolFormat(requested)
+        rendered = self.sample(sample_calls(1), SAMPLE_TOOLS)
         for tool_format, pattern in _SAMPLE_CALL_PATTERNS.items():
-            if pattern.search(rendered_call):
+            if pattern.search(rendered):
                 return tool_format
+        if not self._with_tools.calls and _HERMES_LESSON.search(rendered):
+            return ToolFormat.HERMES
         return None
 
     def _parse_variables(self, field: str, text: str | None) -> dict[str, Any]:
@@ -190,31 +139,72 @@ class ChatTemplate:
 
     def inputs(self, chat: pb.Chat, tools: Sequence[Any]) -> dict[str, Any]:
         """Returns the arguments for `render`: the caller's chat, adapted to what the template takes."""
-        turns = [_turn(index, message) for index, message in enumerate(chat.messages)]
-        for turn in turns:
-            if turn["role"] == "developer" and not self._has_developer_role:
-                turn["role"] = "system"
         if tools and self.tool_format is None:
             raise InvalidFieldError(
                 "chat.tools",
                 "the template's tool calls are in neither the Hermes nor the Llama 3 format",
             )
-        if not self._takes_tools:
-            turns = _without_tool_turns(turns)
-            if tools:
-                _describe_tools(turns, tools, self._has_system_role)
+        turns = [_turn(index, message) for index, message in enumerate(chat.messages)]
+        for turn in turns:
+            if turn["role"] == "developer":
+                turn["role"] = self._developer_role
+        if tools and not self._takes_tools:
+            turns = rewrite.with_tools_described(turns, tools)
             tools = []
-        elif self._takes_one_call:
-            turns = _with_one_call_per_turn(turns)
+        abilities = self._with_tools if tools else self._without_tools
+        turns = self._with_calls_adapted(turns, abilities)
+        # A template that shows only the last turn does so on purpose.
+        if abilities.earlier_turns:
+            turns = rewrite.with_roles_adapted(turns, abilities)
         variables = self._parse_variables("chat.template_kwargs", chat.template_kwargs)
         return {**self._defaults, **variables, "conversation": turns, "tools": tools or None}
 
+    def _with_calls_adapted(self, turns: list[Turn], abilities: Abilities) -> list[Turn]:
+        drops_text = self.tool_format == ToolFormat.HERMES and not abilities.text_beside_calls
+        if drops_text or not (self._takes_tools and abilities.calls):
+            turns = rewrite.with_calls_as_text(turns, self.tool_format)
+        elif not abilities.several_calls:
+            turns = rewrite.with_one_call_per_turn(turns)
+        if not (self._takes_tools and abilities.results):
+            turns = rewrite.with_results_as_text(turns)
+        return turns
+
+    def check_complete(
+        self, inputs: Mapping[str, Any], tools: Sequence[Any], rendered: str
+    ) -> None:
+        """Raises `InvalidFieldError` if the template has left out what no rewriting can put in."""
+        if not all(tool["function"]["name"] in rendered for tool in tools):
+            raise InvalidFieldError(
+                "chat.tools", "the template leaves them out of this conversation"
+            )
+        if inputs.get("documents") and rendered == self.render({**inputs, "documents": None}):
+            raise InvalidFieldError("chat.template_kwargs.documents", "the template takes none")
+
+        # The text of each turn that was not probed is replaced by a tag, which must come out.
+        abilities = self._with_tools if inputs["tools"] else self._without_tools
+        probed = {"user", "assistant", "tool"}
+        if abilities.system_turn or not abilities.earlier_turns:
+            probed |= {"system", self._developer_role}
+        turns = inputs["conversation"]
+        tags = {role: f"sample:{role}:" for role in {turn["role"] for turn in turns} - probed}
+        if tags:
+            tagged = [{**turn, "content": tags.get(turn["role"], "a")} for turn in turns]
+            shown = set(_TAG.findall(self.render({**inputs, "conversation": tagged})))
+            if missing := sorted(role for role, tag in tags.items() if tag not in shown):
+                problem = f"the template has no place for the role {missing[0]}"
+                raise InvalidFieldError("chat.messages", problem)
+
     def render(self, inputs: Mapping[str, Any], add_generation_prompt: bool = True) -> str:
         """Returns the prompt's text. Raises `InvalidFieldError` if the template refuses the chat."""
+        template = self._override
+        named = self._tokenizer.chat_template
+        has_retrieval = isinstance(named, dict) and _RETRIEVAL_TEMPLATE in named
+        if not template and has_retrieval and inputs.get("documents"):
+            template = _RETRIEVAL_TEMPLATE
         try:
             rendered: str = self._tokenizer.apply_chat_template(
                 **inputs,
-                chat_template=self._override,
+                chat_template=template,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
             )

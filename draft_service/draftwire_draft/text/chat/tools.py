@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import enum
-import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from draftwire.errors import InvalidFieldError
 from draftwire.v1 import generation_pb2 as pb
+from draftwire_draft.text.json_input import parse_object
 from draftwire_serving.options import check_count
 
 CALL_OPEN = "<tool_call>"
 CALL_CLOSE = "</tool_call>"
+# Llama 3 may write this special token before a call.
+PYTHON_TAG = "<|python_tag|>"
 # This is OpenAI's limit too.
 MAX_TOOLS = 128
 _NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
@@ -28,17 +31,19 @@ class ToolFormat(enum.StrEnum):
     LLAMA3 = "llama3"
 
 
-def parse_object(field: str, text: str) -> dict[str, Any]:
-    """Parses a field that holds a JSON object."""
-    try:
-        value = json.loads(text)
-        # `loads` lets NaN and lone surrogates through, and writing the value out finds them.
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-    except (RecursionError, ValueError) as error:
-        raise InvalidFieldError(field, f"is not JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise InvalidFieldError(field, "must be a JSON object")
-    return value
+def untagged_call_pattern(names: Iterable[str]) -> str:
+    """Returns a pattern for how a call without tags begins. Other JSON is an answer.
+
+    The parser and the grammar share it, so it is in the syntax that Python and Rust have in common.
+    """
+    any_name = "|".join(name.replace(".", r"\.") for name in names)
+    name = rf'"name"\s*:\s*"({any_name})"'
+    beginnings = (
+        name + r'\s*,\s*"(parameters|arguments|type)"',
+        r'"type"\s*:\s*"function"',
+        r'"(parameters|arguments)"\s*:(?s:.*)' + name,
+    )
+    return r"\{\s*(" + "|".join(beginnings) + ")"
 
 
 @dataclass(frozen=True)

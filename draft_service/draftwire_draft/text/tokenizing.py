@@ -1,0 +1,61 @@
+"""Tokenizes a caller's text in bounded memory. A tokenizer needs up to 200 bytes for each of a text's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tokenizers import Tokenizer
+
+from draftwire_serving import options
+
+# A text of up to this many bytes is simply tokenized. A longer one is first counted, piece by piece.
+_SHORT_TEXT_BYTES = 128 << 10
+_PIECE_CHARACTERS = _SHORT_TEXT_BYTES // 4
+# A cut between pieces can split a long token into several, but never into this many.
+_TOKENS_ADDED_BY_A_CUT = 64
+
+
+def _ids_of(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+    # Unlike `encode`, the batch call releases the GIL, so a long prompt stalls no other stream.
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+
+def _ids_of_pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        yield _ids_of(tokenizer, text[start : start + _PIECE_CHARACTERS])
+
+
+def prompt_ids(
+    tokenizer: Tokenizer,
+    field: str,
+    text: str,
+    context_length: int,
+    add_special_tokens: bool = False,
+) -> list[int]:
+    """Tokenizes a prompt. One that is far past the context is refused before most of it is read."""
+    # The first check spares the copy that the second makes.
+    options.check_prompt_size(field, len(text), context_length)
+    size = len(text.encode())
+    options.check_prompt_size(field, size, context_length)
+    if size > _SHORT_TEXT_BYTES:
+        fewest_tokens = 0
+        for ids in _ids_of_pieces(tokenizer, text):
+            fewest_tokens += len(ids) - _TOKENS_ADDED_BY_A_CUT
+            if fewest_tokens > context_length:
+                problem = f"the prompt has more than {fewest_tokens} tokens"
+                raise options.context_exceeded(field, problem, context_length)
+    return _ids_of(tokenizer, text, add_special_tokens)
+
+
+def prediction_ids(tokenizer: Tokenizer, text: str, context_length: int) -> list[int]:
+    """Tokenizes as much of a prediction as the context could hold. A bad cut costs only a guess."""
+    token_ids: list[int] = []
+    size = 0
+    max_size = options.max_prompt_bytes(context_length)
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        if len(token_ids) >= context_length or size >= max_size:
+            break
+        piece = text[start : start + _PIECE_CHARACTERS]
+        size += len(piece.encode())
+        token_ids += _ids_of(tokenizer, piece)
+    return token_ids[:context_length]
