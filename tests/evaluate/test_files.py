@@ -274,6 +274,7 @@ def test_fields_beside_a_list_of_prompts_apply_to_each(tmp_path):
     "gap",
     [
         {"prompt": " "},
+        {"id": 2},
         {"instruction": "", "input": None},
         {"conversations": []},
         {"conversations": [{"from": "gpt", "value": "a"}]},

@@ -54,7 +54,7 @@ class PromptsError(Exception):
 
 
 class EmptyRecordError(PromptsError):
-    """A record has a place for its prompt, but nothing in it. Published data sets have such gaps."""
+    """A record's prompt is empty or absent. Published data sets have such gaps."""
 
 
 @dataclass(frozen=True)
@@ -265,7 +265,7 @@ def sample_from(record: Record) -> Sample:
     # A blank field counts only if no other holds the prompt.
     name = name or next((name for name in PROMPT_NAMES if name in given), None)
     if name is None:
-        raise PromptsError(line, 'it has no "prompt", "messages", "turns" or "conversations"')
+        raise EmptyRecordError(line, 'it has no "prompt", "messages", "turns" or "conversations"')
     messages = _take_messages(record, name, fields)
     _take_system(line, fields, messages)
     body = {"messages": messages}

@@ -20,6 +20,8 @@ from opentelemetry.trace import Span
 _BACKLOG_BYTES = 4 << 20
 # How long a flush waits. A reader that takes longer is not waited for again until it has caught up.
 _FLUSH_SECONDS = 0.25
+# How long the process's exit waits for the last lines.
+_CLOSE_SECONDS = 2.0
 
 _IDS: ContextVar[Mapping[str, str]] = ContextVar("ids", default=MappingProxyType({}))
 
@@ -118,6 +120,11 @@ class NonBlockingHandler(logging.Handler):
             if not self._is_stuck:
                 is_written = self._changed.wait_for(lambda: not self._backlog, _FLUSH_SECONDS)
                 self._is_stuck = not is_written
+
+    def close(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._backlog, _CLOSE_SECONDS)
+        super().close()
 
     def _encode(self, record: logging.LogRecord) -> bytes:
         return f"{self.format(record)}\n".encode(errors="backslashreplace")
