@@ -39,6 +39,8 @@ _REPLY_FORM = (
 )
 # Nobody expects these fields of a logged request to be replayed.
 _NOT_WORTH_A_NOTE = ("model", "stream", "user")
+# No model is known yet. The service that gets the request will check it against the real context.
+_ANY_CONTEXT = 1 << 30
 _ROLES = {
     **{role: role for role in ("system", "developer", "tool")},
     **dict.fromkeys(("user", "human"), "user"),
@@ -234,7 +236,7 @@ def _take_system(line: int, fields: dict[str, Any], messages: list[dict[str, Any
 def _request(line: int, body: dict[str, Any]) -> GenerateRequest:
     """Returns the request that the HTTP API would make of `body`."""
     try:
-        (request,) = chat_requests(ChatBody.model_validate(body))
+        (request,) = chat_requests(ChatBody.model_validate(body), _ANY_CONTEXT)
         Tools.of(request.chat)
     except ValidationError as error:
         raise PromptsError(line, str(from_validation(error))) from None
