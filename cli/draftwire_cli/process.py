@@ -58,7 +58,8 @@ def exempt_loopback_from_proxies() -> None:
 def _raise_open_file_limit() -> None:
     """Raises the soft limit on open files to the hard one. The usual 1,024 is below --max-streams."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(OSError, ValueError):  # macOS refuses its own hard limit, which is infinite.
+    # macOS refuses its own hard limit, which is infinite.
+    with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 

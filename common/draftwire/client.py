@@ -181,7 +181,8 @@ class AsyncClient:
         self,
         prompt: Prompt,
         *,
-        timeout: float | None = None,  # noqa: ASYNC109  a gRPC deadline, which the server sees
+        # This is a gRPC deadline, which the server sees, and so not asyncio's timeout.
+        timeout: float | None = None,  # noqa: ASYNC109
         request_id: str | None = None,
         **options: Unpack[Options],
     ) -> AsyncGenerator[pb.GenerateResponse, None]:

@@ -124,5 +124,6 @@ async def send(call: Any, message: Message) -> None:
 
 async def half_close(call: Any) -> None:
     """Tells the server that no more messages will come. Does nothing if the call has ended."""
-    with suppress(grpc.aio.InternalError):  # the stream has ended, as in `send`
+    # As in `send`, this error means that the stream has ended.
+    with suppress(grpc.aio.InternalError):
         await call.done_writing()

@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 from draftwire import Client
 from draftwire_cli.evaluate import measure
+from draftwire_cli.evaluate.records import Record
 from draftwire_cli.evaluate.samples import sample_from
 from draftwire_cli.evaluate.sides import of_deployment
 from draftwire_cli.evaluate.trial import Trial
@@ -112,7 +113,7 @@ async def test_a_planted_difference_is_located_with_its_margin(
     monkeypatch.setattr(measure, "generate", bent)
     with Client(pair.draft.address) as client:
         trial = Trial(
-            of_deployment(client, ""), [sample_from(7, "Hello")], temperature, 8, raw=False
+            of_deployment(client, ""), [sample_from(Record(7, "Hello"))], temperature, 8, raw=False
         )
         await asyncio.to_thread(trial.run, [], lambda step: None)
     ((found,),) = trial.divergences.values()
@@ -124,7 +125,9 @@ async def test_a_planted_difference_is_located_with_its_margin(
 async def test_a_target_with_no_chat_template_continues_each_prompt_as_text(zoo):
     async with serve(zoo.model(template=None)) as services:
         with Client(services.draft.address) as client:
-            trial = Trial(of_deployment(client, ""), [sample_from(1, "Hello")], 0, 4, raw=False)
+            trial = Trial(
+                of_deployment(client, ""), [sample_from(Record(1, "Hello"))], 0, 4, raw=False
+            )
             await asyncio.to_thread(trial.run, [], lambda step: None)
     assert trial.raw
     assert len(trial.alone) == 1

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftwire_cli.evaluate.files import BUILT_IN, read_samples
+from draftwire_cli.evaluate.records import PromptsError
 from draftwire_cli.evaluate.run import _samples
-from draftwire_cli.evaluate.samples import PromptsError
 
 ROWS = [
     ("chat", 'Hello, "world"; héllo\t水'),

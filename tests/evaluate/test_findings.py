@@ -10,6 +10,7 @@ from draftwire.v1.generation_pb2 import GenerationFinish
 from draftwire_cli.evaluate import report
 from draftwire_cli.evaluate.findings import conclude
 from draftwire_cli.evaluate.measure import Timing, speed_up, token_seconds
+from draftwire_cli.evaluate.records import Record
 from draftwire_cli.evaluate.samples import sample_from
 from draftwire_cli.evaluate.sides import Sides
 from draftwire_cli.evaluate.trial import Divergence, Trial
@@ -34,7 +35,7 @@ def trial_of(text="a", dtype="float32", **speeds):
             name: timing(speed, text)
             for name, speed in zip(sides.clients, (1, *prompt_speeds), strict=True)
         }
-        trial.alone.append((sample_from(1, {"prompt": text, "category": text}), timings))
+        trial.alone.append((sample_from(Record(1, {"prompt": text, "category": text})), timings))
     return trial
 
 

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from draftwire_cli.evaluate.files import read_samples
-from draftwire_cli.evaluate.samples import PromptsError
+from draftwire_cli.evaluate.records import PromptsError
 from tests.evaluate.test_files import ENCODINGS, FORMS
 from tests.fuzz.cases import generators
 

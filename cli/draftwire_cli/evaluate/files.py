@@ -11,19 +11,18 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from draftwire_cli.evaluate.samples import (
+from draftwire_cli.evaluate.records import (
     COLUMN_NAMES,
     PROMPT_NAMES,
     TEXT_NAMES,
     EmptyRecordError,
     PromptsError,
     Record,
-    Sample,
     choose_name,
     fields_of,
     name_of,
-    sample_from,
 )
+from draftwire_cli.evaluate.samples import Sample, sample_from
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 # The first bytes of zip (xlsx), OLE (xls), Parquet and gzip files.

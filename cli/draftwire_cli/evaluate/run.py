@@ -21,7 +21,8 @@ from draftwire_cli.evaluate import report, sides, tables
 from draftwire_cli.evaluate.baseline import Baseline, BaselineError, Server
 from draftwire_cli.evaluate.files import BUILT_IN, read_samples
 from draftwire_cli.evaluate.findings import Findings, conclude
-from draftwire_cli.evaluate.samples import EmptyRecordError, PromptsError, Sample
+from draftwire_cli.evaluate.records import EmptyRecordError, PromptsError
+from draftwire_cli.evaluate.samples import Sample
 from draftwire_cli.evaluate.trial import Trial
 from draftwire_cli.generate import failure
 from draftwire_cli.service_logs import LogEntry

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,23 +9,27 @@ from pydantic import ValidationError
 
 from draftwire import GenerateRequest
 from draftwire.errors import InvalidFieldError
+from draftwire_cli.evaluate.records import (
+    CATEGORY_NAMES,
+    CHAT_NAMES,
+    COLUMN_NAMES,
+    MATERIAL_NAMES,
+    PROMPT_NAMES,
+    SYSTEM_NAMES,
+    EmptyRecordError,
+    PromptsError,
+    Record,
+    ambiguous,
+    choose_name,
+    is_blank,
+    label_of,
+    name_of,
+)
 from draftwire_draft.api.openai.errors import from_validation
 from draftwire_draft.api.openai.requests import chat_requests
 from draftwire_draft.api.openai.schema import ChatBody
 from draftwire_draft.text.chat.tools import Tools
 
-# The names of a prompt's text, in tiers. A name in one tier takes precedence over later tiers.
-_TEXT_TIERS = (("prompt",), ("instruction",), ("question", "query", "input", "text"), ("problem",))
-TEXT_NAMES = tuple(name for tier in _TEXT_TIERS for name in tier)
-_CHAT_NAMES = ("messages", "conversations", "conversation", "turns")
-PROMPT_NAMES = (*_CHAT_NAMES, *TEXT_NAMES)
-# The material that an instruction or a question is about, in the order in which it is appended.
-_MATERIAL_NAMES = ("input", "context", "text", "question", "query")
-# "instructions" is the name in OpenAI's Responses API.
-_SYSTEM_NAMES = ("system", "system_prompt", "instructions")
-_CATEGORY_NAMES = ("category", "task", "topic")
-# The fields that a table can fill, since they hold plain text.
-COLUMN_NAMES = {*TEXT_NAMES, *_MATERIAL_NAMES, *_SYSTEM_NAMES, *_CATEGORY_NAMES}
 # Of a logged request, these shape the reply. Sampling and length come from the command's flags.
 _CHAT_ONLY = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
 _REPLY_FORM = (
@@ -46,31 +49,6 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "ai", "model", "gpt", "chatgpt", "bard", "bing"), "assistant"),
 }
-
-
-class PromptsError(Exception):
-    """A prompts file cannot be read, or is ambiguous."""
-
-    def __init__(self, line: int | None, cause: str) -> None:
-        super().__init__(cause if line is None else f"line {line}: {cause}")
-
-
-class EmptyRecordError(PromptsError):
-    """A record's prompt is empty or absent. Published data sets have such gaps."""
-
-
-@dataclass(frozen=True)
-class Record:
-    """One entry of a prompts file: a JSON value, a table's row, or a line of text."""
-
-    line: int
-    value: Any
-    # The fields that the file states once, for all its records.
-    shared: dict[str, Any] = field(default_factory=dict)
-    # What messages call one of its parts: a "field" or a "cell".
-    part: str = "field"
-    # The names of the row's filled cells that `value` leaves out.
-    other_columns: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -95,60 +73,6 @@ class Sample:
         return {"prompt": self.text} | reply_form
 
 
-def _label(value: Any) -> str:
-    """Returns a name or a category as text for a report, which cannot hold a lone surrogate."""
-    return str(value).strip().encode(errors="replace").decode()
-
-
-def name_of(key: str) -> str:
-    """Returns a field's or a column's name in the form in which names are compared."""
-    return _label(key).casefold()
-
-
-def choose_name(line: int, names: Collection[str], what: str) -> str | None:
-    """Returns which of `names` holds the prompt, if any. Raises if two could."""
-    for tier in (_CHAT_NAMES, *_TEXT_TIERS):
-        found = [name for name in names if name in tier]
-        if len(found) > 1:
-            raise _ambiguous(line, what, *found[:2])
-        if found:
-            return found[0]
-    return None
-
-
-def _ambiguous(line: int, what: str, first: str, second: str) -> PromptsError:
-    return PromptsError(line, f'the {what} "{first}" and "{second}" could each be the prompt')
-
-
-def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
-
-
-def fields_of(line: int, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Returns a record's values by their comparable names. Raises if one would hide another."""
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        name = name_of(key)
-        holds_text = name in (*_CHAT_NAMES, *COLUMN_NAMES) and not _is_blank(value)
-        if _is_blank(fields.get(name)):
-            fields[name] = value
-        elif holds_text and value != fields[name]:
-            raise PromptsError(line, f'it has two different values for "{name}"')
-    return fields
-
-
-def _unwrapped(line: int, record: Any) -> dict[str, Any]:
-    """Returns a record's fields. Logs and files for the Batch API wrap the request in another."""
-    if not isinstance(record, dict):
-        return {"messages" if isinstance(record, list) else "prompt": record}
-    fields = fields_of(line, record.items())
-    for wrapper in ("request", "body", "extra_body"):
-        if isinstance(fields.get(wrapper), dict):
-            inner = fields.pop(wrapper)
-            fields = fields_of(line, [*inner.items(), *fields.items()])
-    return fields
-
-
 def _turn(line: int, record: dict[str, Any]) -> dict[str, Any]:
     """Returns a turn in OpenAI's form, from that form or from ShareGPT's."""
     fields = {name_of(key): value for key, value in record.items()}
@@ -163,10 +87,8 @@ def _turn(line: int, record: dict[str, Any]) -> dict[str, Any]:
     return {"role": role, "content": next(filter(None, contents), None), **fields}
 
 
-def _conversation(line: int, name: str, value: Any) -> list[dict[str, Any]]:
+def _conversation(line: int, name: str, value: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Returns the turns that the field `name` holds, without the last reply."""
-    if not (isinstance(value, list) and all(isinstance(turn, dict) for turn in value)):
-        raise PromptsError(line, f'"{name}" must be a list of turns')
     turns = [_turn(line, turn) for turn in value]
     # A log has the reply too, and that is what we generate.
     while turns and turns[-1]["role"] == "assistant":
@@ -179,7 +101,7 @@ def _conversation(line: int, name: str, value: Any) -> list[dict[str, Any]]:
 
 
 def _user_turn(record: Record, name: str, text: Any) -> dict[str, Any]:
-    if _is_blank(text):
+    if is_blank(text):
         raise EmptyRecordError(record.line, f'its "{name}" {record.part} is empty')
     if not isinstance(text, str):
         raise PromptsError(record.line, f'"{name}" must be text')
@@ -190,31 +112,41 @@ def _take_material(fields: dict[str, Any], instruction: str) -> list[str]:
     """Removes and returns the texts that go with an instruction, such as Alpaca's "input"."""
     return [
         fields.pop(name)
-        for name in _MATERIAL_NAMES
+        for name in MATERIAL_NAMES
         # Alpaca's "text" is the whole record again, with its answer.
         if isinstance(fields.get(name), str)
         and not (name == "text" and instruction in fields[name])
     ]
 
 
+def _is_turns(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(turn, dict) for turn in value)
+
+
+def _questions_of(turns: Any) -> list[Any]:
+    """Returns the texts of a benchmark's "turns", which are all the user's, or none if it has roles."""
+    if not isinstance(turns, list):
+        return [turns]
+    if not _is_turns(turns):
+        return turns
+    if all(turn.keys() == {"content"} for turn in turns):
+        return [turn["content"] for turn in turns]
+    return []
+
+
 def _take_messages(record: Record, name: str, fields: dict[str, Any]) -> list[dict[str, Any]]:
-    """Removes from `fields` the prompt that `name` leads, and returns it as a conversation."""
-    line = record.line
+    """Removes the field `name` and any that go with it, and returns them as a conversation."""
     value = fields.pop(name, None)
-    if name in _CHAT_NAMES and value == [] and "prompt" in fields:
-        raise _ambiguous(line, "fields", "prompt", name)
-    if name == "turns" and isinstance(value, list) and value:
-        first = value[0]
-        # A benchmark lists only the user's turns. The later ones would need the model's replies.
-        if not isinstance(first, dict) or first.keys() == {"content"}:
-            if len(value) > 1:
-                fields["turns after the first"] = value[1:]
-            return [
-                _user_turn(record, name, first["content"] if isinstance(first, dict) else first)
-            ]
-    is_list_of_turns = isinstance(value, list) and all(isinstance(turn, dict) for turn in value)
-    if is_list_of_turns or (name in _CHAT_NAMES and name != "turns" and value is not None):
-        return _conversation(line, name, value)
+    if name in CHAT_NAMES and value == [] and "prompt" in fields:
+        raise ambiguous(record.line, "fields", "prompt", name)
+    if name == "turns" and (questions := _questions_of(value)):
+        # The later questions would need the model's replies, so they are left for the note.
+        fields["turns after the first"] = questions[1:]
+        return [_user_turn(record, name, questions[0])]
+    if _is_turns(value):
+        return _conversation(record.line, name, value)
+    if name in CHAT_NAMES and value is not None:
+        raise PromptsError(record.line, f'"{name}" must be a list of turns')
     if name != "prompt" and isinstance(value, str | None):
         parts = [value, *_take_material(fields, value or "")]
         value = "\n\n".join(filter(None, parts))
@@ -223,7 +155,7 @@ def _take_messages(record: Record, name: str, fields: dict[str, Any]) -> list[di
 
 def _take_system(line: int, fields: dict[str, Any], messages: list[dict[str, Any]]) -> None:
     """Moves a system prompt from `fields` to the start of `messages`."""
-    for name in _SYSTEM_NAMES:
+    for name in SYSTEM_NAMES:
         if not (content := fields.pop(name, None)):
             continue
         turn = {"role": "system", "content": content}
@@ -257,11 +189,11 @@ def _worth_a_note(name: str, value: Any, request: GenerateRequest) -> bool:
 def sample_from(record: Record) -> Sample:
     """Returns a record's prompt. Raises `PromptsError` if it has none, or an invalid one."""
     line = record.line
-    given = _unwrapped(line, record.value)
+    given = record.fields()
     fields = {
         name: value
         for name, value in [*record.shared.items(), *given.items()]
-        if not _is_blank(value)
+        if not is_blank(value)
     }
     name = choose_name(line, fields, "fields")
     # A blank field counts only if no other holds the prompt.
@@ -273,6 +205,6 @@ def sample_from(record: Record) -> Sample:
     body = {"messages": messages}
     body |= {key: fields.pop(key) for key in (*_CHAT_ONLY, *_REPLY_FORM) if key in fields}
     request = _request(line, body)
-    category = next((_label(fields.pop(key)) for key in _CATEGORY_NAMES if key in fields), "")
+    category = next((label_of(fields.pop(key)) for key in CATEGORY_NAMES if key in fields), "")
     unused = [name for name, value in fields.items() if _worth_a_note(name, value, request)]
     return Sample(body, category, line, request, frozenset([*unused, *record.other_columns]))

@@ -15,7 +15,8 @@ from draftwire.errors import InvalidFieldError, Reason, RequestError
 from draftwire_cli.evaluate import measure
 from draftwire_cli.evaluate.baseline import BaselineError
 from draftwire_cli.evaluate.measure import Timing
-from draftwire_cli.evaluate.samples import Record, Sample, sample_from
+from draftwire_cli.evaluate.records import Record
+from draftwire_cli.evaluate.samples import Sample, sample_from
 from draftwire_cli.evaluate.sides import BASELINE, PLAIN, Sides
 
 # Two batches let the order of the sides rotate once, and keep a run short.

@@ -89,11 +89,12 @@ def restore_in_float32(module: Any, rounded: Iterable[StoredTensor]) -> bool:
     Returns False if that cannot be done, because transformers merged one of them into another.
     """
     transforms = get_model_conversion_mapping(module)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    renamings = [step for step in transforms if isinstance(step, WeightRenaming)]
+    converters = [step for step in transforms if isinstance(step, WeightConverter)]
     loaded = module.state_dict(keep_vars=True)
     for tensor in rounded:
-        name, conversion = tensor.key, None
+        name = tensor.key
+        conversion = None
         if name not in loaded:
             name, conversion = rename_source_key(
                 name, renamings, converters, module.base_model_prefix, loaded
