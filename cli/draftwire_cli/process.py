@@ -121,6 +121,8 @@ async def _serve(service: AbstractAsyncContextManager[Any]) -> None:
     async with service as running:
         # A full garbage collection over torch's and transformers' objects would stall a pass.
         gc.freeze()
+        # Until a full collection has recounted, the frozen objects would put off the next one.
+        gc.collect()
         ended, _ = await asyncio.wait(running.vital, return_when=asyncio.FIRST_COMPLETED)
         for work in ended:
             work.result()

@@ -20,7 +20,7 @@ from draftwire_engine.errors import StartupError
 from draftwire_serving.access import Access, TokenCheck
 from draftwire_serving.config import ServiceConfig
 from draftwire_serving.limiter import StreamLimiter
-from draftwire_serving.tasks import in_background
+from draftwire_serving.tasks import drop_tracebacks, in_background
 
 logger = logging.getLogger(__name__)
 
@@ -154,6 +154,9 @@ def reports_errors(handler: Handler[T]) -> Handler[T]:
         try:
             return await handler(service, request, context)
         except RequestError as error:
+            drop_tracebacks(error)
+            # gRPC keeps this frame in a cycle of its own.
+            del request
             await context.abort(error.code, str(error), error.trailers())
             raise
 

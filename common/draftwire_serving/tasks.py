@@ -44,3 +44,14 @@ async def run_together(
             done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
+
+
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Frees the frames that a handled error and its causes passed through.
+
+    A frame that awaited a failed task refers to the task, the task to its error, and the error to the
+    frame. That cycle would keep the whole request in memory until the next full collection.
+    """
+    while error:
+        error.__traceback__ = None
+        error = error.__context__

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -121,12 +122,19 @@ class RequestProcessor:
         options.check_start(start, self.info, prompt_field, "resume.output_token_ids")
         start.grammar, parsers = self._grammar_and_parsers(request, start)
         options.check_can_end(start)
+        self._check_resumed_text(start.output_token_ids)
         transcript = Transcript(
             self.tokenizer, self.info, start, request.resume.text_bytes, parsers
         )
         # The transcript matches stop strings, since the verifier sees no text.
         start.stopping.ClearField("stop_strings")
         return ProcessedRequest(start, transcript, self._encode_prediction(request.prediction))
+
+    def _check_resumed_text(self, token_ids: Iterable[int]) -> None:
+        """Bounds the text that the transcript must read again, since a token can have 100 bytes."""
+        bytes_of = self.grammars.compiler.bytes_of
+        size = sum(len(bytes_of(id_)) * count for id_, count in Counter(token_ids).items())
+        options.check_prompt_size("resume.output_token_ids", size, self.info.context_length)
 
     def _encode_prediction(self, text: str) -> list[int]:
         token_ids = prediction_ids(self.tokenizer, text, self.info.context_length)

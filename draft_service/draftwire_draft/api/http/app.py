@@ -27,6 +27,7 @@ from draftwire_draft.api.openai.requests import chat_requests, completion_reques
 from draftwire_draft.api.openai.schema import ChatBody, CompletionBody
 from draftwire_draft.api.service import GenerationService
 from draftwire_serving.access import TOKEN_NEEDED, Access
+from draftwire_serving.tasks import drop_tracebacks
 from draftwire_serving.telemetry.calls import Call, Calls
 
 
@@ -107,6 +108,7 @@ class CompletionEndpoint:
                 except InvalidFieldError as error:
                     raise as_sent(error, body) from None
         except RequestError as error:
+            drop_tracebacks(error)
             await exchange.fail(error)
 
 

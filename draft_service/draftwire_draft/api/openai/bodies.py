@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -18,31 +19,38 @@ Body = TypeVar("Body", bound=GenerationBody)
 _CHAT_FIELDS = ("messages", "tools", "documents", "chat_template_kwargs")
 
 
-def _text_length(value: Any) -> int:
-    """Returns how many characters the strings and keys of a JSON value have."""
+def _size(value: Any, limit: int) -> int:
+    """Returns at least how many bytes a JSON value's text and numbers take. It stops past `limit`."""
     if isinstance(value, str):
         return len(value)
     if isinstance(value, dict):
-        return sum(map(len, value)) + _text_length(list(value.values()))
-    if isinstance(value, list):
-        return sum(_text_length(member) for member in value if not isinstance(member, int))
-    return 0
+        value = itertools.chain(value, value.values())
+    elif not isinstance(value, list):
+        return len(repr(value))
+    size = 0
+    for member in value:
+        size += _size(member, limit) + 1
+        if size > limit:
+            break
+    return size
 
 
 def _check_sizes(fields: dict[str, Any], context_length: int) -> None:
     for name, value in fields.items():
         options.check_size("body", len(name))
-        if name == "messages" and isinstance(value, list):
-            options.check_count(name, len(value), MAX_MESSAGES)
         if name == "prompt":
-            is_batch = isinstance(value, list) and value and not isinstance(value[0], int)
-            longest = max(map(_text_length, value)) if is_batch else _text_length(value)
-            options.check_prompt_size(name, longest, context_length)
+            # The JSON's limit on values has bounded a prompt of token ids.
+            for prompt in value if isinstance(value, list) else [value]:
+                if isinstance(prompt, str):
+                    options.check_prompt_size(name, len(prompt), context_length)
         elif name in _CHAT_FIELDS:
-            options.check_prompt_size(name, _text_length(value), context_length)
+            if name == "messages" and isinstance(value, list):
+                options.check_count(name, len(value), MAX_MESSAGES)
+            size = _size(value, options.max_prompt_bytes(context_length))
+            options.check_prompt_size(name, size, context_length)
         elif name != "prediction":
             # A prediction is cut to the context, and never refused.
-            options.check_size(name, _text_length(value))
+            options.check_size(name, _size(value, options.MAX_FIELD_BYTES))
 
 
 def parse_body(body_type: type[Body], raw: bytes | bytearray, context_length: int) -> Body:

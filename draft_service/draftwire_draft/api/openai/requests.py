@@ -86,15 +86,18 @@ def _requests(
     body: GenerationBody, prompts: Sequence[Prompt], context_length: int, **route_options: Any
 ) -> list[GenerateRequest]:
     """Returns `n` adjacent requests for each prompt. `route_options` override the shared fields."""
-    if len(prompts) * body.n > schema.MAX_CHOICES:
+    choice_count = len(prompts) * body.n
+    if choice_count > schema.MAX_CHOICES:
         raise InvalidFieldError("n", f"times the prompts, it may be at most {schema.MAX_CHOICES}")
+    # Each choice tokenizes and indexes the prediction for itself, so they share its limit.
+    prediction_length = max_prompt_bytes(context_length) // choice_count
     options: dict[str, Any] = {
         **body.model_dump(include=_PASSED_THROUGH),
         **_structured_output_options(body),
         **_temperature_and_top_p(body),
         "top_k": 0 if body.top_k == -1 else body.top_k,
         "stop_strings": body.stop or None,
-        "prediction": body.prediction and body.prediction.opening(max_prompt_bytes(context_length)),
+        "prediction": body.prediction and body.prediction.opening(prediction_length),
         **route_options,
     }
     if body.best_of not in (None, body.n):
@@ -107,7 +110,7 @@ def _requests(
         except InvalidOptionError as error:
             raise InvalidFieldError(error.option, error.problem) from None
         size += body.n * first.ByteSize()
-        if size > MAX_CHOICES_BYTES and len(prompts) * body.n > 1:
+        if size > MAX_CHOICES_BYTES and choice_count > 1:
             problem = f"the prompts and options of all choices may have {MAX_CHOICES_BYTES} bytes"
             raise InvalidFieldError("n" if body.n > 1 else "prompt", problem)
         requests += _choices(first, body.n)

@@ -136,6 +136,12 @@ class CallParser:
         """Whether the last call's arguments have begun and not ended."""
         return self._state == self._in_arguments
 
+    def cannot_open_call(self, text: str) -> bool:
+        """Returns whether the reply is outside any call, and will be throughout `text`."""
+        if self._state == self._in_text:
+            return "<" not in text and "<" not in self._held
+        return self._state == self._in_final_text
+
     def calls_ending(self, thought: str) -> str:
         """Returns the whole calls of known tools with which a thought ends, for `push` to read.
 
@@ -162,8 +168,11 @@ class CallParser:
         """Returns the new text that is not part of a call, and the new pieces of calls."""
         self._text = []
         self._deltas = []
-        for character in text:
-            self._state(character)
+        if self._state == self._in_text and self.cannot_open_call(text):
+            self._in_text(text)
+        else:
+            for character in text:
+                self._state(character)
         return "".join(self._text), self._deltas
 
     def flush(self) -> str:
@@ -186,8 +195,9 @@ class CallParser:
         """Passes text through. Without tags, no call can follow text."""
         self._text.append(character)
 
-    def _in_text(self, character: str) -> None:
-        self._held += character
+    def _in_text(self, text: str) -> None:
+        """Takes one character, or any text that cannot open a call."""
+        self._held += text
         if self._held.endswith(CALL_OPEN):
             self._state = self._before_object
             return
