@@ -126,7 +126,7 @@ Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 @_typing.final
 class Structure(_message.Message):
     """A reply that is not cut short by a length or a stop has this form. Its grammar may take 256 KiB,
-    and 5 s to compile.
+    and 0.7 s of processor time to compile.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -210,7 +210,9 @@ class Chat(_message.Message):
     parallel_tool_calls: _builtins.bool
     """If false, the reply has at most one call. Default true."""
     template_kwargs: _builtins.str
-    """A JSON object of variables for the template, such as {"enable_thinking": false}."""
+    """A JSON object of variables for the template, such as {"enable_thinking": false}.
+    A retrieval template's documents go here too, as "documents".
+    """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
         """The turns so far, the oldest first: 1 to 4,096."""
@@ -410,7 +412,7 @@ class GenerateResponse(_message.Message):
     accepted_text_bytes: _builtins.int
     """How many UTF-8 bytes of text, from the front, those guesses released."""
     reasoning: _builtins.str
-    """New reasoning, if a chat's template has <think>. It is not part of text."""
+    """New reasoning, if a chat's model has markers for it, such as <think>. It is not part of text."""
     drafted_tokens: _builtins.int
     """How many guesses the pass verified."""
     @_builtins.property

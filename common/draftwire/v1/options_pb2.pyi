@@ -187,13 +187,16 @@ class StoppingOptions(_message.Message):
     max_tokens: _builtins.int
     """At least 1; resumed tokens count. Unset, or past the end of the context: the rest of it."""
     min_tokens: _builtins.int
-    """For this many output tokens, EOS and stop ids are masked and stop strings ignored. Default 0."""
+    """For this many output tokens, EOS and stop ids are masked and stop strings ignored. Default 0.
+    A grammar that allows nothing more still ends the reply.
+    """
     ignore_eos: _builtins.bool
     """The model's EOS ids do not end generation. Default false."""
     @_builtins.property
     def stop_strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The text ends before the first of these, and the ids after the token that completes it.
         At most 64, each of 1 to 1,024 characters. Only GenerationService takes them.
+        A special token in one of them acts as a stop id.
         """
 
     @_builtins.property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,10 @@ from draftwire.v1.options_pb2 import StoppingOptions
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart
 from draftwire_draft.drafting.vocabulary import DraftVocabulary
 from draftwire_draft.text.chat.calls import CallParser
-from draftwire_draft.text.chat.reasoning import THINK, Thinking
+from draftwire_draft.text.chat.reasoning import THINK, Markers, Thinking
 from draftwire_draft.text.chat.structure import ReplyFormat, grammar_for
 from draftwire_draft.text.chat.template import ChatSettings
-from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, PYTHON_TAG, Tools
+from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, PYTHON_TAG, ToolFormat, Tools
 from draftwire_draft.text.prompts import PromptEncoder
 from draftwire_draft.text.tokenizing import prediction_ids
 from draftwire_draft.text.transcript import ReplyParsers, Transcript
@@ -46,6 +46,18 @@ def load_tokenizer(files: Mapping[str, bytes]) -> Any:
         except Exception as error:
             # The tokenizers library raises a plain Exception.
             raise StartupError(f"the verifier's tokenizer does not load: {error}") from error
+
+
+def _call_parser(
+    tool_format: ToolFormat | None, tools: Tools, start: VerifyStart, is_restricted: bool
+) -> CallParser | None:
+    if not (tool_format and tools.callable):
+        return None
+    # The calls' ids depend on the request alone, so that they are the same after a resume.
+    sampling = start.sampling
+    id_seed = repr((sampling.seed, sampling.choice, list(start.prompt_token_ids))).encode()
+    names = {function["name"] for function in tools.callable}
+    return CallParser(tool_format, names, id_seed, is_restricted)
 
 
 @dataclass(frozen=True)
@@ -120,9 +132,9 @@ class RequestProcessor:
             cache_salt=request.cache_salt,
         )
         options.check_start(start, self.info, prompt_field, "resume.output_token_ids")
+        self._check_resumed_text(start.output_token_ids)
         start.grammar, parsers = self._grammar_and_parsers(request, start)
         options.check_can_end(start)
-        self._check_resumed_text(start.output_token_ids)
         transcript = Transcript(
             self.tokenizer, self.info, start, request.resume.text_bytes, parsers
         )
@@ -151,15 +163,8 @@ class RequestProcessor:
         tools = Tools.of(request.chat)
         tool_format = template.tool_format if template else None
         think_markers = template.reasoning_markers if template else None
-        markers: list[str] = []
-        thinking = Thinking.NO
-        if think_markers:
-            ending = start.prompt_token_ids[-_PROMPT_ENDING_TOKENS:]
-            ending_text = self.tokenizer.decode(ending, skip_special_tokens=False)
-            thinking = Thinking.after(ending_text, think_markers)
-            markers += think_markers
-        if tool_format and tools.callable:
-            markers += [CALL_OPEN, CALL_CLOSE]
+        thinking = self._thinking_after(start.prompt_token_ids, think_markers)
+        markers = [*(think_markers or ()), *((CALL_OPEN, CALL_CLOSE) if tools.callable else ())]
         marker_texts = {token_id: text for text, token_id in self._ids_of(markers).items()}
         self._stop_at_special_tokens(start.stopping, marker_texts)
 
@@ -173,25 +178,30 @@ class RequestProcessor:
             {text: id_ for text, id_ in marker_ids.items() if compiler.is_special(id_)},
             sorted(filter(compiler.is_special, stop_ids)),
         )
+        grammar = self._write_grammar(request, tools, reply_format)
+        # To a regex or a choice, a leading space is a character that must be delivered.
+        keeps_space = request.structure.WhichOneof("form") in ("regex", "choices")
+        return grammar, ReplyParsers(
+            thinking,
+            _call_parser(tool_format, tools, start, is_restricted=bool(grammar)),
+            marker_texts,
+            compiler.bytes_of,
+            reply_format.think,
+            drops_first_space=bool(template) and self.prompts.drops_first_space and not keeps_space,
+        )
+
+    def _thinking_after(self, prompt: Sequence[int], markers: Markers | None) -> Thinking:
+        if markers is None:
+            return Thinking.NO
+        ending = self.tokenizer.decode(prompt[-_PROMPT_ENDING_TOKENS:], skip_special_tokens=False)
+        return Thinking.after(ending, markers)
+
+    def _write_grammar(self, request: GenerateRequest, tools: Tools, form: ReplyFormat) -> str:
         try:
-            grammar = grammar_for(request.structure, tools, reply_format, compiler.can_compile)
+            return grammar_for(request.structure, tools, form, self.grammars.compiler.can_compile)
         except GrammarError as error:
             field = "structure" if request.HasField("structure") else "chat.tools"
             raise InvalidFieldError(field, str(error)) from None
-
-        calls = None
-        if tool_format and tools.callable:
-            # The calls' ids depend on the request alone, so that they are the same after a resume.
-            sampling = start.sampling
-            id_seed = repr((sampling.seed, sampling.choice, list(start.prompt_token_ids))).encode()
-            names = {function["name"] for function in tools.callable}
-            calls = CallParser(tool_format, names, id_seed, is_restricted=bool(grammar))
-        # To a regex or a choice, a leading space is a character that must be delivered.
-        keeps_space = request.structure.WhichOneof("form") in ("regex", "choices")
-        drops_space = bool(template) and self.prompts.drops_first_space and not keeps_space
-        return grammar, ReplyParsers(
-            thinking, calls, marker_texts, compiler.bytes_of, reply_format.think, drops_space
-        )
 
     def _ids_of(self, texts: Iterable[str]) -> dict[str, int]:
         """Returns the ids of those texts that are single tokens."""

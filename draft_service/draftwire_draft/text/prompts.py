@@ -14,7 +14,7 @@ from draftwire_draft.text.chat.reasoning import KNOWN_MARKERS
 from draftwire_draft.text.chat.template import ChatSettings, ChatTemplate
 from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, MAX_TOOLS, Tools
 from draftwire_draft.text.json_input import Shape
-from draftwire_draft.text.tokenizing import prompt_ids
+from draftwire_draft.text.tokenizing import disable_word_cache, prompt_ids
 from draftwire_serving.options import check_count, check_prompt_size
 
 MAX_MESSAGES = 4096
@@ -90,6 +90,7 @@ class PromptEncoder:
         self._backend: Tokenizer = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
+        disable_word_cache(self._backend)
         self._context_length = context_length
         self.drops_first_space = _drops_first_space(self._backend)
         self.template: ChatTemplate | None = None

@@ -15,6 +15,15 @@ _PIECE_CHARACTERS = _SHORT_TEXT_BYTES // 4
 _TOKENS_ADDED_BY_A_CUT = 64
 
 
+def disable_word_cache(tokenizer: Tokenizer) -> None:
+    """Stops a tokenizer from remembering words, which saves little time.
+
+    Each thread would keep a cache of its own, and they fill over many thousands of requests, to 4 MB each.
+    """
+    if resize_cache := getattr(tokenizer.model, "_resize_cache", None):
+        resize_cache(0)
+
+
 def _ids_of(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
     # Unlike `encode`, the batch call releases the GIL, so a long prompt stalls no other stream.
     return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)

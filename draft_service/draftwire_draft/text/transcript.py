@@ -62,6 +62,7 @@ class Transcript:
         self._detokenizer = Detokenizer(tokenizer)
         self._splitter = self._parsers.new_splitter()
         self._matcher = StopMatcher(list(start.stopping.stop_strings))
+        self._has_stop_strings = bool(start.stopping.stop_strings)
         self._silent_ids = {*model.eos_token_ids, *start.stopping.stop_token_ids}
         self._min_tokens = start.stopping.min_tokens
         self._usage = GenerationFinish(prompt_tokens=len(start.prompt_token_ids))
@@ -127,6 +128,8 @@ class Transcript:
         calls = self._parsers.calls
         if not calls:
             return self._matcher.push(text, may_stop)
+        if not self._has_stop_strings:
+            return self._extract_calls(text, response)
         # A call may begin inside a token, so the characters go through one at a time.
         shown = ""
         for character in text:

@@ -136,12 +136,6 @@ class CallParser:
         """Whether the last call's arguments have begun and not ended."""
         return self._state == self._in_arguments
 
-    def cannot_open_call(self, text: str) -> bool:
-        """Returns whether the reply is outside any call, and will be throughout `text`."""
-        if self._state == self._in_text:
-            return "<" not in text and "<" not in self._held
-        return self._state == self._in_final_text
-
     def calls_ending(self, thought: str) -> str:
         """Returns the whole calls of known tools with which a thought ends, for `push` to read.
 
@@ -168,7 +162,8 @@ class CallParser:
         """Returns the new text that is not part of a call, and the new pieces of calls."""
         self._text = []
         self._deltas = []
-        if self._state == self._in_text and self.cannot_open_call(text):
+        # Most text cannot be part of a tag, and need not be read character by character.
+        if self._state == self._in_text and "<" not in self._held + text:
             self._in_text(text)
         else:
             for character in text:

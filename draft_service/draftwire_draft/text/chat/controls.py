@@ -11,6 +11,8 @@ from collections.abc import Callable, Collection, Sequence
 
 from tokenizers import AddedToken, Tokenizer
 
+from draftwire_draft.text.tokenizing import disable_word_cache
+
 
 def _any_of(texts: Collection[str]) -> str:
     """Returns a pattern for the longest of `texts` that matches.
@@ -44,6 +46,7 @@ class ControlTokens:
         for token in description["added_tokens"]:
             token["special"] |= token["id"] in control_ids
         self._copy = Tokenizer.from_str(json.dumps(description))
+        disable_word_cache(self._copy)
         # Despite its name, this makes it encode the spelling of a special token as plain text.
         self._copy.encode_special_tokens = True
         aliases = [
