@@ -132,7 +132,7 @@ Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 @_typing.final
 class Structure(_message.Message):
     """A reply that is not cut short by a length or a stop has this form. Its grammar may take 256 KiB,
-    and 5 s to compile.
+    and 0.7 s of processor time to compile.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -216,7 +216,9 @@ class Chat(_message.Message):
     parallel_tool_calls: _builtins.bool
     """If false, the reply has at most one call. Default true."""
     template_kwargs: _builtins.str
-    """A JSON object of variables for the template, such as {"enable_thinking": false}."""
+    """A JSON object of variables for the template, such as {"enable_thinking": false}.
+    A retrieval template's documents go here too, as "documents".
+    """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
         """The turns so far, the oldest first: 1 to 4,096."""
@@ -419,7 +421,7 @@ class GenerateResponse(_message.Message):
     accepted_text_bytes: _builtins.int
     """How many UTF-8 bytes of text, from the front, the first pass's guesses released."""
     reasoning: _builtins.str
-    """New reasoning, if a chat's template has <think>. It is not part of text."""
+    """New reasoning, if a chat's model has markers for it, such as <think>. It is not part of text."""
     drafted_tokens: _builtins.int
     """How many guesses the passes verified."""
     passes: _builtins.int
@@ -558,7 +560,7 @@ class GenerationFinish(_message.Message):
     reasoning_tokens: _builtins.int
     """How many of output_tokens were reasoning, its markers included."""
     tool_calls: _builtins.int
-    """How many tool calls the reply has."""
+    """How many tool calls the reply has. It is 0 if a stop came inside the last one's arguments."""
     @_builtins.property
     def verify_time(self) -> _duration_pb2.Duration:
         """After the first token, the time in the target's passes."""

@@ -9,6 +9,7 @@ import grpc
 from draftwire.errors import RequestError
 from draftwire.v1.generation_pb2 import GenerateRequest, GenerateResponse
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse
+from draftwire_draft.api.grpc_request import parse_request
 from draftwire_draft.generation.context import ServiceContext
 from draftwire_draft.generation.generation import Generation, Write
 from draftwire_draft.generation.metrics import DraftMetrics
@@ -73,10 +74,11 @@ class GenerationService:
         return self.context
 
     @reports_errors
-    async def Generate(self, request: GenerateRequest, context: Any) -> None:
+    async def Generate(self, request: bytes, context: Any) -> None:
         """Handles the RPC. It is a coroutine, since grpc.aio never closes a cancelled generator."""
         with self._calls.rpc(f"{GENERATION_SERVICE}/Generate", context) as call:
-            await self.generate(request, call, lambda response: context.write(to_message(response)))
+            parsed = await parse_request(request)
+            await self.generate(parsed, call, lambda response: context.write(to_message(response)))
 
     async def generate(self, request: GenerateRequest, call: Call, write: Write) -> None:
         """Runs one generation to its end, and passes each response to `write`."""

@@ -47,6 +47,7 @@ def admit(
         max_draft_tokens=options.node_limit(start.speculation),
         max_wait=min(to_seconds(start.max_wait), to_seconds(info.max_wait)),
         cache_salt=start.cache_salt,
+        grammar_min_tokens=start.stopping.min_tokens if start.grammar else 0,
     )
 
 

@@ -29,6 +29,7 @@ class NewRequest:
     max_wait: float = 0.0  # seconds to wait for a window before decoding without one
     cache_salt: str = ""
     separate_hardware: bool = False  # its drafter can compute while the target does
+    grammar_min_tokens: int = 0  # with a grammar, its masks apply min_tokens
 
 
 class FinishReason(enum.IntEnum):

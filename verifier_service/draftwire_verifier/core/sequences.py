@@ -71,6 +71,7 @@ class Sequences:
         )
         self.seq_of[request.request_id] = seq
         if grammar:
+            grammar.set_min_tokens(request.grammar_min_tokens, request.sampling_params.stop_ids)
             self.grammars[seq] = grammar
         self.status[seq] = Status.QUEUED
         self.request_ids[seq] = request.request_id
