@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from opentelemetry.metrics import Meter
 
-from draftwire.v1.generation_pb2_grpc import add_GenerationServiceServicer_to_server
+from draftwire_draft.api import grpc_request
 from draftwire_draft.api.http import server as openai_server
 from draftwire_draft.api.http.app import Api
 from draftwire_draft.api.service import GenerationService
@@ -162,7 +162,7 @@ async def running(
         worker = stack.enter_context(Worker("draft"))
         service = GenerationService(limiter, host.calls, metrics)
         address = await host.listen(
-            GENERATION_SERVICE, service, add_GenerationServiceServicer_to_server, config.reuse_port
+            GENERATION_SERVICE, service, grpc_request.add_to_server, config.reuse_port
         )
         http_address = await _serve_http(config, service, host, stack)
 

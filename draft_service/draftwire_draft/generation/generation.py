@@ -21,6 +21,7 @@ from draftwire_draft.generation.context import ServiceContext
 from draftwire_draft.generation.interruptions import Cause, Interruption
 from draftwire_draft.generation.record import GenerationRecord
 from draftwire_draft.text.records import Response
+from draftwire_serving.options import stop_ids
 from draftwire_serving.telemetry.calls import Call
 from draftwire_speculation.proposer import ProposalContext
 
@@ -199,6 +200,7 @@ class Generation:
         if start.grammar:
             field = "structure" if request.HasField("structure") else "chat.tools"
             grammar = await target.grammars.compile(field, start.grammar)
+            grammar.set_min_tokens(start.stopping.min_tokens, stop_ids(start.stopping, target.info))
         self._record.prepared(began, target.info, start)
         context = ProposalContext(
             target.info.vocabulary_size, start.cache_salt, grammar, processed.prediction

@@ -19,6 +19,10 @@ _INPUT = {"type": "input"}
 _OUTPUT = {"type": "output"}
 
 
+def finish_name(finish: GenerationFinish) -> str:
+    return "stop" if finish.reason == FINISH_REASON_STOP else "length"
+
+
 class GenerationRecord:
     """Records a generation's events. `drafted` and `verified` need be called only if `is_traced`."""
 
@@ -94,10 +98,9 @@ class GenerationRecord:
         if self._first_token_at is not None and self._later_tokens:
             seconds = time.monotonic() - self._first_token_at
             self._metrics.per_token.record(seconds / self._later_tokens, self._labels)
-        reason = "stop" if finish.reason == FINISH_REASON_STOP else "length"
         self._call.span.set_attributes(
             {
-                "gen_ai.response.finish_reasons": [reason],
+                "gen_ai.response.finish_reasons": [finish_name(finish)],
                 "gen_ai.usage.output_tokens": finish.output_tokens,
                 "gen_ai.usage.cache_read.input_tokens": finish.cached_tokens,
                 "draftwire.target_passes": finish.target_passes,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,20 @@ from transformers import PreTrainedTokenizerFast
 
 from draftwire.errors import InvalidFieldError
 from draftwire.v1.generation_pb2 import GenerateRequest
+from draftwire.v1.options_pb2 import StoppingOptions
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart
 from draftwire_draft.drafting.vocabulary import DraftVocabulary
 from draftwire_draft.text.chat.calls import CallParser
-from draftwire_draft.text.chat.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
-from draftwire_draft.text.chat.structure import grammar_for
+from draftwire_draft.text.chat.reasoning import THINK, Markers, Thinking
+from draftwire_draft.text.chat.structure import ReplyFormat, grammar_for
 from draftwire_draft.text.chat.template import ChatSettings
-from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, Tools
+from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, PYTHON_TAG, ToolFormat, Tools
 from draftwire_draft.text.detokenizer import TokenTexts
 from draftwire_draft.text.prompts import PromptEncoder
+from draftwire_draft.text.tokenizing import prediction_ids
 from draftwire_draft.text.transcript import ReplyParsers, Transcript
 from draftwire_engine.errors import StartupError
-from draftwire_engine.grammar import GrammarCompiler
+from draftwire_engine.grammar import GrammarCompiler, GrammarError
 from draftwire_serving import options
 from draftwire_serving.grammars import GrammarPool
 
@@ -44,6 +47,18 @@ def load_tokenizer(files: Mapping[str, bytes]) -> Any:
         except Exception as error:
             # The tokenizers library raises a plain Exception.
             raise StartupError(f"the verifier's tokenizer does not load: {error}") from error
+
+
+def _call_parser(
+    tool_format: ToolFormat | None, tools: Tools, start: VerifyStart, is_restricted: bool
+) -> CallParser | None:
+    if not (tool_format and tools.callable):
+        return None
+    # The calls' ids depend on the request alone, so that they are the same after a resume.
+    sampling = start.sampling
+    id_seed = repr((sampling.seed, sampling.choice, list(start.prompt_token_ids))).encode()
+    names = {function["name"] for function in tools.callable}
+    return CallParser(tool_format, names, id_seed, is_restricted)
 
 
 @dataclass(frozen=True)
@@ -66,6 +81,8 @@ class RequestProcessor:
     # Why the draft model cannot guess for this target, or None if it can.
     mismatch: str | None
     token_texts: TokenTexts
+    # The spellings of the tokens that have no text in a reply, by id.
+    special_tokens: Mapping[int, str]
 
     @classmethod
     def build(
@@ -85,6 +102,7 @@ class RequestProcessor:
             # The sample's messages are sound, so a refusal of them is the template's fault.
             flag = "--chat-template" if error.field == "chat.messages" else error.field
             raise StartupError(f"{flag}: {error.problem}") from error
+        added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
         return cls(
             info,
             tokenizer.backend_tokenizer,
@@ -96,11 +114,15 @@ class RequestProcessor:
             ),
             draft.mismatch_with(tokenizer.get_vocab()) if draft else None,
             TokenTexts(tokenizer.backend_tokenizer),
+            {token_id: token.content for token_id, token in added.items() if token.special},
         )
 
     def prepare(self, request: GenerateRequest) -> ProcessedRequest:
         """Checks and tokenizes a request. Raises `InvalidFieldError` if it cannot be served."""
         sampling = options.resolve_sampling(request.sampling, self.info)
+        options.check_stopping(request.stopping, self.info.vocabulary_size)
+        options.check_size("structure", request.structure.ByteSize())
+        options.check_salt(request.cache_salt)
         prompt_field, prompt = self.prompts.encode(request)
         options.check_token_ids(prompt_field, prompt, self.info.vocabulary_size)
         start = VerifyStart(
@@ -112,8 +134,10 @@ class RequestProcessor:
             speculation=request.speculation,
             cache_salt=request.cache_salt,
         )
-        start.grammar, parsers = self._grammar_and_parsers(request, start)
         options.check_start(start, self.info, prompt_field, "resume.output_token_ids")
+        self._check_resumed_text(start.output_token_ids)
+        start.grammar, parsers = self._grammar_and_parsers(request, start)
+        options.check_can_end(start)
         transcript = Transcript(
             self.token_texts, self.info, start, request.resume.text_bytes, parsers
         )
@@ -121,42 +145,78 @@ class RequestProcessor:
         start.stopping.ClearField("stop_strings")
         return ProcessedRequest(start, transcript, self._encode_prediction(request.prediction))
 
+    def _check_resumed_text(self, token_ids: Iterable[int]) -> None:
+        """Bounds the text that the transcript must read again, since a token can have 100 bytes."""
+        bytes_of = self.grammars.compiler.bytes_of
+        size = sum(len(bytes_of(id_)) * count for id_, count in Counter(token_ids).items())
+        options.check_prompt_size("resume.output_token_ids", size, self.info.context_length)
+
     def _encode_prediction(self, text: str) -> list[int]:
-        token_ids = self.prompts.encode_text("prediction", text) if text else []
+        token_ids = prediction_ids(self.tokenizer, text, self.info.context_length)
         return [token_id for token_id in token_ids if token_id < self.info.vocabulary_size]
 
     def _grammar_and_parsers(
         self, request: GenerateRequest, start: VerifyStart
     ) -> tuple[str, ReplyParsers]:
-        """Returns the grammar that the reply must follow, and the parsers that read the reply."""
+        """Returns the grammar that the reply must follow, and the parsers that read the reply.
+
+        It adds the ids of the special tokens that the stop strings name to `start`'s stop ids.
+        """
         template = self.prompts.template if request.HasField("chat") else None
         tools = Tools.of(request.chat)
         tool_format = template.tool_format if template else None
-        markers: list[str] = []
-
-        thinking = Thinking.NO
-        if template and template.has_reasoning:
-            ending = start.prompt_token_ids[-_PROMPT_ENDING_TOKENS:]
-            thinking = Thinking.after(self.tokenizer.decode(ending, skip_special_tokens=False))
-            markers += [THINK_OPEN, THINK_CLOSE]
-
-        calls = None
-        if tool_format and tools.callable:
-            # The calls' ids depend on the request alone, so that they are the same after a resume.
-            sampling = start.sampling
-            id_seed = repr((sampling.seed, sampling.choice, list(start.prompt_token_ids))).encode()
-            names = {function["name"] for function in tools.callable}
-            calls = CallParser(tool_format, names, id_seed)
-            markers += [CALL_OPEN, CALL_CLOSE]
+        think_markers = template.reasoning_markers if template else None
+        thinking = self._thinking_after(start.prompt_token_ids, think_markers)
+        markers = [*(think_markers or ()), *((CALL_OPEN, CALL_CLOSE) if tools.callable else ())]
+        marker_texts = {token_id: text for text, token_id in self._ids_of(markers).items()}
+        self._stop_at_special_tokens(start.stopping, marker_texts)
 
         compiler = self.grammars.compiler
-        marker_texts = {}
-        special_marker_ids = {}
-        for marker in markers:
-            token_id = self.tokenizer.token_to_id(marker)
-            if token_id is not None:
-                marker_texts[token_id] = marker
-                if compiler.is_special(token_id):
-                    special_marker_ids[marker] = token_id
-        grammar = grammar_for(request.structure, tools, tool_format, thinking, special_marker_ids)
-        return grammar, ReplyParsers(thinking, calls, marker_texts, compiler.bytes_of)
+        marker_ids = self._ids_of([*markers, PYTHON_TAG])
+        stop_ids = set(start.stopping.stop_token_ids) - set(self.info.eos_token_ids)
+        reply_format = ReplyFormat(
+            tool_format,
+            thinking,
+            think_markers or THINK,
+            {text: id_ for text, id_ in marker_ids.items() if compiler.is_special(id_)},
+            sorted(filter(compiler.is_special, stop_ids)),
+        )
+        grammar = self._write_grammar(request, tools, reply_format)
+        # To a regex or a choice, a leading space is a character that must be delivered.
+        keeps_space = request.structure.WhichOneof("form") in ("regex", "choices")
+        return grammar, ReplyParsers(
+            thinking,
+            _call_parser(tool_format, tools, start, is_restricted=bool(grammar)),
+            marker_texts,
+            compiler.bytes_of,
+            reply_format.think,
+            drops_first_space=bool(template) and self.prompts.drops_first_space and not keeps_space,
+        )
+
+    def _thinking_after(self, prompt: Sequence[int], markers: Markers | None) -> Thinking:
+        if markers is None:
+            return Thinking.NO
+        ending = self.tokenizer.decode(prompt[-_PROMPT_ENDING_TOKENS:], skip_special_tokens=False)
+        return Thinking.after(ending, markers)
+
+    def _write_grammar(self, request: GenerateRequest, tools: Tools, form: ReplyFormat) -> str:
+        try:
+            return grammar_for(request.structure, tools, form, self.grammars.compiler.can_compile)
+        except GrammarError as error:
+            field = "structure" if request.HasField("structure") else "chat.tools"
+            raise InvalidFieldError(field, str(error)) from None
+
+    def _ids_of(self, texts: Iterable[str]) -> dict[str, int]:
+        """Returns the ids of those texts that are single tokens."""
+        ids = {text: self.tokenizer.token_to_id(text) for text in texts}
+        return {text: token_id for text, token_id in ids.items() if token_id is not None}
+
+    def _stop_at_special_tokens(self, stopping: StoppingOptions, markers: Container[int]) -> None:
+        """Makes a stop id of each special token in a stop string, which no text could ever match."""
+        if not stopping.stop_strings:
+            return
+        stop_text = "\0".join(stopping.stop_strings)
+        for token_id, spelling in self.special_tokens.items():
+            can_be_chosen = token_id < self.info.vocabulary_size
+            if spelling in stop_text and can_be_chosen and token_id not in markers:
+                stopping.stop_token_ids.append(token_id)

@@ -12,7 +12,7 @@ from draftwire.v1.generation_pb2 import GenerationFinish
 from draftwire.v1.options_pb2 import FINISH_REASON_STOP, FinishReason
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart
 from draftwire_draft.text.chat.calls import CallParser
-from draftwire_draft.text.chat.reasoning import ReasoningSplitter, Thinking
+from draftwire_draft.text.chat.reasoning import THINK, Markers, ReasoningSplitter, Thinking
 from draftwire_draft.text.detokenizer import Detokenizer, TokenTexts
 from draftwire_draft.text.records import Commit, Logprob, Response, Scores
 from draftwire_draft.text.stop_strings import StopMatcher
@@ -27,6 +27,15 @@ class ReplyParsers:
     # The text of tokens such as `<think>`, which the detokenizer would skip if they are special.
     markers: Mapping[int, str] = field(default_factory=dict)
     bytes_of: Callable[[int], bytes] = lambda token_id: b""
+    think_markers: Markers = THINK
+    drops_first_space: bool = False
+
+    def new_splitter(self) -> ReasoningSplitter:
+        return ReasoningSplitter(self.thinking, self.think_markers, self.drops_first_space)
+
+    @property
+    def passes_text_through(self) -> bool:
+        return not (self.calls or self.drops_first_space) and self.thinking == Thinking.NO
 
 
 @dataclass(slots=True)
@@ -69,13 +78,11 @@ class Transcript:
         self.undelivered_tokens = 0
         self._parsers = parsers or ReplyParsers()
         self._detokenizer = Detokenizer(token_texts)
-        self._splitter = ReasoningSplitter(self._parsers.thinking)
+        self._splitter = self._parsers.new_splitter()
         self._matcher = StopMatcher(list(start.stopping.stop_strings))
         self._has_stop_strings = bool(start.stopping.stop_strings)
         # Most replies need no stage after the detokenizer.
-        self._is_plain_text = not (
-            self._has_stop_strings or self._parsers.calls or self._parsers.thinking != Thinking.NO
-        )
+        self._is_plain_text = self._parsers.passes_text_through and not self._has_stop_strings
         self._silent_ids = {*model.eos_token_ids, *start.stopping.stop_token_ids}
         self._min_tokens = start.stopping.min_tokens
         self._usage = _Usage(len(start.prompt_token_ids))
@@ -192,6 +199,8 @@ class Transcript:
         calls = self._parsers.calls
         if not calls:
             return self._matcher.push(text, may_stop) if self._has_stop_strings else text
+        if not self._has_stop_strings:
+            return self._extract_calls(text)
         # A call may begin inside a token, so the characters go through one at a time.
         shown = ""
         for character in text:
@@ -251,20 +260,30 @@ class Transcript:
 
     def _finish(self) -> GenerationFinish:
         usage = self._usage
-        calls = self._parsers.calls
+        reason = FINISH_REASON_STOP if self.stopped else FinishReason.ValueType(self._finish_reason)
         return GenerationFinish(
-            reason=FINISH_REASON_STOP
-            if self.stopped
-            else FinishReason.ValueType(self._finish_reason),
+            reason=reason,
             stop_string=self._matcher.matched or "",
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.cached_tokens,
             output_tokens=len(self.output_ids),
             reasoning_tokens=usage.reasoning_tokens,
-            tool_calls=calls.count if calls else 0,
+            tool_calls=self._close_calls(reason),
             target_passes=usage.target_passes,
             drafted_tokens=usage.drafted_tokens,
             accepted_tokens=usage.accepted_tokens,
             verify_time=to_duration(usage.verify_seconds),
             wait_time=to_duration(usage.wait_seconds),
         )
+
+    def _close_calls(self, reason: FinishReason.ValueType) -> int:
+        """Takes the calls that end an unclosed thought, and returns how many calls the caller can run."""
+        calls = self._parsers.calls
+        if calls is None:
+            return 0
+        if reason == FINISH_REASON_STOP:
+            self._extract_calls(calls.calls_ending(self._splitter.unclosed_thought))
+            if calls.in_arguments:
+                # A caller must not be told to run half a call.
+                return 0
+        return calls.count
