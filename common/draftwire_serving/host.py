@@ -12,7 +12,7 @@ from draftwire_serving.access import Access
 from draftwire_serving.config import ServiceConfig
 from draftwire_serving.limiter import StreamLimiter
 from draftwire_serving.listener import Listener
-from draftwire_serving.telemetry import Telemetry, export
+from draftwire_serving.telemetry import Telemetry, export, logs
 from draftwire_serving.telemetry.calls import Calls
 
 T = TypeVar("T")
@@ -47,6 +47,7 @@ class ServiceHost:
         self.telemetry = telemetry or stack.enter_context(
             export.exporting(f"draftwire-{name}", config.metrics_listen)
         )
+        logs.export_dropped_lines(self.telemetry.meter)
         self.calls = Calls(self.telemetry)
         self.access = Access(config, self.telemetry.meter)
         # Background work that the service cannot do without. Only an error ends it early.

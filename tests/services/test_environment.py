@@ -14,6 +14,7 @@ import threading
 from contextlib import ExitStack, contextmanager
 
 import grpc
+import httpx2
 import pytest
 from click.testing import CliRunner
 
@@ -25,8 +26,11 @@ from draftwire_cli.main import main
 from draftwire_cli.pair import free_address
 from draftwire_draft.api.http import server as http_server
 from draftwire_serving.listener import GENERATION_SERVICE, health_of
+from draftwire_serving.telemetry import export
 from draftwire_serving.telemetry.logs import NonBlockingHandler
+from draftwire_verifier import server as verifier_server
 from tests.support.programs import wait_for
+from tests.support.services import serve, verifier_config
 from tests.support.tiny import PROMPT
 
 HEALTH = b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n"
@@ -243,3 +247,35 @@ async def test_the_ipv6_wildcard_serves_every_family(cluster, monkeypatch, has_i
         assert await asyncio.to_thread(status_line, host, http_port) == b"HTTP/1.1 200"
         with transport.channel(str(Address(host, Address.parse(draft.address).port))) as channel:
             assert await asyncio.to_thread(health_of, channel, GENERATION_SERVICE)
+
+
+async def test_the_advertised_length_is_what_the_cache_can_hold(target):
+    async with (
+        serve(target, cache_size=6 * 8192, http="127.0.0.1:0") as services,
+        httpx2.AsyncClient(base_url=f"http://{services.draft.http_address}/v1") as http,
+    ):
+        (card,) = (await http.get("/models")).json()["data"]
+        assert card["max_model_len"] == 96
+        body = {"prompt": PROMPT, "max_tokens": 96 - len(PROMPT), "ignore_eos": True}
+        assert (await http.post("/completions", json=body)).json()["usage"]["total_tokens"] == 96
+
+
+@pytest.mark.parametrize("has_ipv6", [True, False])
+async def test_metrics_count_dropped_lines_and_close_silent_connections(
+    target, monkeypatch, has_ipv6
+):
+    has_ipv6 &= socket.has_dualstack_ipv6()
+    monkeypatch.setattr(socket, "has_dualstack_ipv6", lambda: has_ipv6)
+    monkeypatch.setattr(export._ScrapeHandler, "timeout", 0.5)
+    closed = NonBlockingHandler(None)
+    monkeypatch.setattr(logging.getLogger(), "handlers", [closed])
+    log(closed, "lost")
+    wait_for(lambda: closed.dropped)
+    port = Address.parse(free_address()).port
+    config = verifier_config(target, metrics_listen=f"[::]:{port}")
+    async with verifier_server.running(config), httpx2.AsyncClient() as http:
+        for host in ("127.0.0.1", "[::1]") if has_ipv6 else ("127.0.0.1",):
+            metrics = (await http.get(f"http://{host}:{port}/metrics")).text
+            assert re.search(r"^draftwire_logs_dropped_total\S* [1-9]", metrics, re.MULTILINE)
+        with socket.create_connection(("127.0.0.1", port), timeout=10) as silent:
+            assert await asyncio.to_thread(silent.recv, 1) == b""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 import os
+import socket
 import threading
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import metadata
 from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler
 
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
@@ -18,6 +20,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from draftwire.address import Address
+from draftwire.transport import HANDSHAKE_SECONDS
 from draftwire_engine.errors import StartupError
 from draftwire_serving.telemetry import Telemetry
 
@@ -76,6 +79,19 @@ def _flush(shutdown: Callable[[], None]) -> None:
     thread.join(_FLUSH_SECONDS)
 
 
+class _ScrapeHandler(WSGIRequestHandler):
+    """Answers one scrape without logging it, and closes a connection that stays silent."""
+
+    timeout = HANDSHAKE_SECONDS
+
+    def handle(self) -> None:
+        with suppress(ConnectionError, TimeoutError):
+            super().handle()
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
+
 @contextmanager
 def _prometheus(address: str) -> Iterator[MetricReader]:
     """Serves Prometheus metrics at `address`, and yields the reader that feeds them."""
@@ -87,7 +103,12 @@ def _prometheus(address: str) -> Iterator[MetricReader]:
     reader = PrometheusMetricReader(scope_info_enabled=False, registry=registry)
     try:
         parsed = Address.parse(address)
-        server, _ = start_http_server(parsed.port, parsed.host, registry)
+        # As with gRPC, [::] means every family that the machine has.
+        only_ipv4 = parsed.host == "::" and not socket.has_dualstack_ipv6()
+        server, _ = start_http_server(
+            parsed.port, "0.0.0.0" if only_ipv4 else parsed.host, registry
+        )
+        server.RequestHandlerClass = _ScrapeHandler
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot serve metrics on {address}: {error}") from error
     try:

@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from types import MappingProxyType
 
+from opentelemetry.metrics import Meter, Observation
 from opentelemetry.trace import Span
 
 # How many bytes of lines may wait for a slow reader: about 20 s at a thousand requests a second.
@@ -172,3 +173,13 @@ def dropped_lines() -> int:
     """Returns how many log lines this process has dropped."""
     handlers = logging.getLogger().handlers
     return sum(handler.dropped for handler in handlers if isinstance(handler, NonBlockingHandler))
+
+
+def export_dropped_lines(meter: Meter) -> None:
+    """Reports `dropped_lines` as a metric, since the log itself may never be able to."""
+    meter.create_observable_counter(
+        "draftwire.logs.dropped",
+        [lambda _: [Observation(dropped_lines())]],
+        "{line}",
+        "Log lines that standard error did not take.",
+    )

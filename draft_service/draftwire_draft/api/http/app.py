@@ -52,7 +52,8 @@ class Api:
             "object": "model",
             "created": info.ready_since.seconds,
             "owned_by": "draftwire",
-            "max_model_len": info.context_length,
+            # A request must fit in the cache as well as in the context.
+            "max_model_len": min(info.context_length, info.cache_tokens),
         }
 
     async def models(self, request: Request) -> Response:
