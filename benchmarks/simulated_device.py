@@ -66,7 +66,7 @@ class SimulatedDevice:
             time.sleep(max(0.0, done - time.perf_counter()))
             return output
 
-        return PendingPass(result, is_running=True)
+        return PendingPass(result, is_done=lambda: time.perf_counter() >= done)
 
 
 def install(pass_seconds: float, row_seconds: float, is_draft: bool) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import platform
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -70,6 +71,12 @@ def describe(device: torch.device) -> str:
     gpu = torch.cuda.get_device_properties(device)
     size = f"{gpu.multi_processor_count} compute units, {gpu.total_memory / 2**30:.0f} GiB"
     return f"{gpu.name}, {architecture(device)}, {size}"
+
+
+def completion_check(device: torch.device) -> Callable[[], bool]:
+    """Returns a function that says, without waiting, whether a GPU has done all that is queued now."""
+    event = torch.cuda.current_stream(device).record_event()
+    return lambda: bool(event.query())
 
 
 def synchronize(device: torch.device) -> None:

@@ -38,8 +38,8 @@ class PendingPass:
     """A pass that has been launched. Call `result` once."""
 
     result: Callable[[], ForwardOutput]
-    # A device is computing it now. Otherwise it runs on the host, when its result is read.
-    is_running: bool = False
+    # Asks the device whether it has finished. None if the host runs the pass, when `result` is called.
+    is_done: Callable[[], bool] | None = None
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Runner:
         if self.model.device.type == "cpu":
             return PendingPass(partial(self._execute_on_all_ranks, batch))
         output = self._execute_on_all_ranks(batch)
-        return PendingPass(lambda: output, is_running=True)
+        return PendingPass(lambda: output, devices.completion_check(self.model.device))
 
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
         """Launches a pass and returns its logits, for callers with nothing to do meanwhile."""

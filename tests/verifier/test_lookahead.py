@@ -39,7 +39,7 @@ class EagerDevice:
             self._is_uncommitted = True
             return output
 
-        return PendingPass(result, is_running=True)
+        return PendingPass(result, is_done=lambda: True)
 
 
 def test_a_plain_batch_is_launched_ahead_and_gives_the_same_tokens(target, oracle):

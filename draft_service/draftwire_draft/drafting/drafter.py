@@ -144,7 +144,7 @@ class Drafter:
         except Exception:
             self._fail([request.request_id])
             return
-        self.policy.round_trip.add_seconds(request.round_trip)
+        self.policy.observe_round_trip(request.round_trip)
         # The others that are starting have had no verdict to tell them of the new load.
         starting = streams.with_status(Status.STARTING)
         starting = starting[streams.verifiers[starting] == request.verifier]
@@ -161,7 +161,7 @@ class Drafter:
 
     def _apply_verdicts(self, verdicts: Verdicts, outlook: Outlook, received: float) -> None:
         if (round_trip := self._sender.round_trip(verdicts, received)) is not None:
-            self.policy.round_trip.add_seconds(round_trip)
+            self.policy.observe_round_trip(round_trip)
         for row in verdicts.finish_reasons.nonzero()[0]:
             self._remove(verdicts.request_ids[row])
         seq_of = self.streams.seq_of
@@ -175,7 +175,9 @@ class Drafter:
             self.streams.status[seqs] = int(Status.VERIFYING)
             self.streams.set_prices(seqs, outlook)
             self.policy.decide(seqs, outlook)
-            self._rounds.follow_verdicts(seqs, verdicts.needs_window[rows], received)
+            self._rounds.follow_verdicts(
+                seqs, verdicts.needs_window[rows], verdicts.pass_seconds, received
+            )
         except Exception:
             self._fail([verdicts.request_ids[row] for row in rows])
 

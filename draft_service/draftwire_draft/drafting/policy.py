@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+from collections import deque
 
 import numpy as np
 
@@ -26,6 +27,11 @@ _PROBE_ROUNDS = 3
 # A lookup that promises nothing is still waited for if that takes under this share of a pass.
 _FREE_WAIT_SHARE = 0.04
 _SLACK_SECONDS = 0.02
+# A verifier is far if even the quickest of so many round trips takes this long, and this share of a
+# pass. Anything less may be the two hosts' own work.
+_RECENT_ROUND_TRIPS = 32
+_LONG_TRIP_SECONDS = 0.01
+_LONG_TRIP_SHARE = 0.25
 # A step has a row for each token that the last pass committed, and then one for each node it expands.
 _ROWS_A_STREAM = 2
 
@@ -62,6 +68,7 @@ class Policy:
         self.round_trip = Average(0.0, guess_weight=0, memory=8)
         # A fresh window's surplus, less the tokens lost by waiting for it. See `shaping.ahead_windows`.
         self.worth_of_waiting = Average(0.0, guess_weight=0, memory=20)
+        self._recent_round_trips: deque[float] = deque(maxlen=_RECENT_ROUND_TRIPS)
         self._streams = streams
         self._model = model
         self._row_seconds = model.row_seconds if model else 0.0
@@ -81,6 +88,15 @@ class Policy:
             return
         extra = max(0.0, seconds - self._lone_step.value) / (num_streams - 1)
         self._each_further_stream.add_seconds(extra, typical=self._lone_step.value / num_streams)
+
+    def observe_round_trip(self, seconds: float) -> None:
+        self.round_trip.add_seconds(seconds)
+        self._recent_round_trips.append(seconds)
+
+    def is_far(self, seqs: Ints) -> bool:
+        """Returns whether the network to these requests' verifier is slow beside its passes."""
+        one_pass = float(self._streams.pass_seconds[seqs[0], 0])
+        return min(self._recent_round_trips) >= max(_LONG_TRIP_SECONDS, _LONG_TRIP_SHARE * one_pass)
 
     def decide(self, seqs: Ints, outlook: Outlook) -> None:
         """Sets `wants_guesses`, `uses_model` and `model_waits` for requests of one verifier."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,12 +21,27 @@ from draftwire_speculation.proposers.draft_model import DraftModelProposer
 _STEPS_TOGETHER = 8
 # The most steps that any one window gets.
 _MAX_STEPS = 32
-# A round trip that takes more than this share of a pass is a long one.
-_LONG_TRIP_SHARE = 0.25
 # On shared cores, a pass is waited for until it has taken this many times what it should.
 _PASS_SLACK = 1.5
 # With more streams, drafting ahead takes more from the front end's core than it gives back.
 _MAX_STREAMS_AHEAD = 8
+# A delay behind another group's pass is not free, since the draft's device could serve that group next.
+_HIDDEN_COST_SHARE = 0.5
+
+
+class _Delay(NamedTuple):
+    """What it costs to send a round's windows later, in tokens a second.
+
+    While the verifier is busy with another group, it costs little. After that it holds up everyone.
+    """
+
+    hidden_until: float
+    hidden_rate: float
+    rate: float
+
+    def tokens_lost(self, now: float, seconds: float) -> float:
+        hidden_seconds = min(max(self.hidden_until - now, 0.0), seconds)
+        return hidden_seconds * self.hidden_rate + (seconds - hidden_seconds) * self.rate
 
 
 class Rounds:
@@ -49,7 +65,9 @@ class Rounds:
         self._draft_ahead = draft_ahead
         self._clock = clock
 
-    def follow_verdicts(self, seqs: Ints, needs_window: Bools, received: float) -> None:
+    def follow_verdicts(
+        self, seqs: Ints, needs_window: Bools, pass_seconds: float, received: float
+    ) -> None:
         """Gives requests their status after a verdict."""
         streams = self._streams
         # One that no longer wants guesses gets a last, empty window, which ends its waits.
@@ -57,6 +75,7 @@ class Rounds:
         streams.status[seqs[needs_window]] = int(Status.NEEDS_WINDOW)
         streams.status[seqs[~takes_part]] = int(Status.UNASSISTED)
         streams.model_steps[seqs] = 0
+        streams.turn_ends[seqs] = received + pass_seconds - self._policy.round_trip.value
         streams.pass_ends[seqs] = 0
         streams.ahead_until[seqs] = 0
 
@@ -82,7 +101,7 @@ class Rounds:
         """
         streams = self._streams
         waits_for_model = streams.shares_hardware[due] & streams.uses_model[due]
-        if not (waits_for_model.any() and streams.max_waits[due].any()) or self._is_far(due):
+        if not (waits_for_model.any() and streams.max_waits[due].any()) or self._policy.is_far(due):
             return 0.0
         verifying = streams.with_status(Status.VERIFYING)
         in_flight = verifying[
@@ -112,13 +131,14 @@ class Rounds:
         max_depths = np.minimum(trees.max_depths[seqs], model.max_depths(seqs))
         # The first step is always taken, since it is what measures acceptance.
         must_measure = ~self._proposers.is_copying(seqs)
+        delay = self._cost_of_delay(seqs)
         for steps_taken in itertools.count():
             started = self._clock()
             acceptance = self._policy.acceptance.value
             nodes, gains = shaping.next_growth(
                 trees.nodes, trees.sizes, costs, seqs, max_depths, must_measure, acceptance
             )
-            if not self._is_worth_a_step(seqs, gains, steps_taken):
+            if not self._is_worth_a_step(seqs, gains, steps_taken, delay):
                 break
             growing = seqs[gains > 0]
             if len(finished := self._step(model, growing, nodes, started)):
@@ -127,7 +147,16 @@ class Rounds:
                 must_measure[is_finished] = False
         return seqs[(gains > 0) & self._streams.is_fixed(seqs)]
 
-    def _is_worth_a_step(self, seqs: Ints, gains: Floats, steps_taken: int) -> bool:
+    def _cost_of_delay(self, seqs: Ints) -> _Delay:
+        streams = self._streams
+        ours = float(streams.tokens_per_second[seqs].sum())
+        is_awaited = streams.uses_model & (streams.max_waits > 0)
+        everyones = float(streams.tokens_per_second[is_awaited].sum())
+        if everyones <= ours or streams.shares_hardware[seqs[0]]:
+            return _Delay(0.0, ours, ours)
+        return _Delay(float(streams.turn_ends[seqs].min()), _HIDDEN_COST_SHARE * ours, everyones)
+
+    def _is_worth_a_step(self, seqs: Ints, gains: Floats, steps_taken: int, delay: _Delay) -> bool:
         """Returns whether a fixed window is short, or the others gain more than all lose by waiting."""
         streams = self._streams
         fixed_sizes = streams.fixed_sizes[seqs]
@@ -139,7 +168,7 @@ class Rounds:
                 return True
             gains = np.where(fixed_sizes > 0, 0, gains)
         seconds = self._policy.step_seconds(max(1, int(np.count_nonzero(gains))))
-        return bool(sum(gains.tolist()) > seconds * sum(streams.tokens_per_second[seqs].tolist()))
+        return bool(sum(gains.tolist()) > delay.tokens_lost(self._clock(), seconds))
 
     def _step(self, model: DraftModelProposer, seqs: Ints, nodes: Ints, started: float) -> Ints:
         """Expands `nodes` with the model. Returns those of their `seqs` that can take no more steps."""
@@ -182,9 +211,7 @@ class Rounds:
         round_trip = self._policy.round_trip.value
         if self._draft_ahead == "on":
             streams.ahead_until[seqs] = np.inf
-        elif self._draft_ahead == "auto" and (
-            len(streams.seq_of) <= _MAX_STREAMS_AHEAD or self._is_far(seqs)
-        ):
+        elif self._draft_ahead == "auto" and self._may_draft_ahead(seqs):
             # It is free on the draft's own hardware, and on shared cores until the pass begins.
             streams.ahead_until[seqs] = np.where(
                 streams.shares_hardware[seqs],
@@ -192,9 +219,12 @@ class Rounds:
                 streams.pass_ends[seqs] + round_trip,
             )
 
-    def _is_far(self, seqs: Ints) -> bool:
-        one_pass = self._streams.pass_seconds[seqs[0], 0]
-        return bool(self._policy.round_trip.value >= _LONG_TRIP_SHARE * one_pass)
+    def _may_draft_ahead(self, seqs: Ints) -> bool:
+        """A step ahead must not hold up a group that is taking turns with these requests."""
+        streams = self._streams
+        if len(streams.seq_of) > _MAX_STREAMS_AHEAD:
+            return False
+        return len(seqs) >= np.count_nonzero(streams.uses_model) or self._policy.is_far(seqs)
 
     def behind(self) -> Ints:
         """Returns the requests whose tokens the model must prefill, those with the fewest first."""
@@ -264,7 +294,7 @@ class Rounds:
 
         # A window saves a wait only if all that share the pass have one, or if the trip is long.
         if len(seqs) and (
-            len(streams.seq_of) == 1 or self._draft_ahead == "on" or self._is_far(seqs)
+            len(streams.seq_of) == 1 or self._draft_ahead == "on" or self._policy.is_far(seqs)
         ):
             is_last_chance = now + self._policy.step_seconds(len(seqs)) > streams.pass_ends[seqs]
             self._send_ahead(seqs[is_last_chance | ~has_grown])

@@ -61,6 +61,7 @@ class Streams:
         # Its current window.
         self.max_waits = np.zeros(capacity)  # as the verifier last heard it
         self.model_steps = np.zeros(capacity, np.int64)  # spent on it so far
+        self.turn_ends = np.zeros(capacity)  # when to send it, to follow another group's pass
         self.pass_ends = np.zeros(capacity)  # when a later window would miss the next pass
         self.ahead_until = np.zeros(capacity)  # until when it may be drafted ahead
 

@@ -122,19 +122,17 @@ class Engine:
             if plan is None:
                 return self._seconds_to_first_timeout(now)
             launched = self._launch(plan, self.scheduler.batch_for(plan), planned_at=now)
-        self._finish(launched, may_look_ahead=launched.pending.is_running)
+        self._finish(launched, launched.pending.is_done)
         return 0.0
 
-    def _finish(self, launched: _LaunchedPass, may_look_ahead: bool) -> None:
-        """Accepts and commits a pass's tokens. The host does all that it can while the device runs."""
+    def _finish(self, launched: _LaunchedPass, is_done: Callable[[], bool] | None) -> None:
+        """Accepts and commits a pass's tokens. With `is_done`, it prepares the next pass meanwhile."""
         self._launched_ahead = None
         self.flush()
         plan = launched.plan
         try:
             sampling = self._describe_sampling(plan)
-            next_pass = (
-                self._lookahead.plan_after(plan, launched.started) if may_look_ahead else None
-            )
+            next_pass = self._lookahead.plan_after(plan, is_done) if is_done else None
             logits = launched.pending.result().logits[:, : self._vocab_size]
             acceptance = self.runner.backend.accept_batch(logits, sampling) if sampling else None
         except Exception:
@@ -240,7 +238,7 @@ class Engine:
                 self.watchdog.begin_step()
                 alone = plan.only(index)
                 launched = self._launch(alone, self.scheduler.batch_for(alone), self._clock())
-                self._finish(launched, may_look_ahead=False)
+                self._finish(launched, is_done=None)
             return
         (seq,) = plan.seqs.tolist()
         request_id = int(self.sequences.request_ids[seq])

@@ -19,10 +19,10 @@ from draftwire_verifier.core.inbox import Inbox
 from draftwire_verifier.core.pacing import Pacer
 from draftwire_verifier.core.scheduler import Plan, Scheduler
 
-# Planning begins this long before the pass should end, or this share of it if that is longer. It
-# begins as late as that so that it sees the newest windows and requests.
-_LEAD_SECONDS = 1.2e-3
-_LEAD_SHARE = 0.1
+# While it waits for the other group's windows, it looks this often whether the pass has ended.
+_POLL_SECONDS = 4e-4
+# About how long the device idles between two passes, if the second is not prepared ahead.
+_GAP_SECONDS = 1e-3
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class NextPass:
 
 
 class Lookahead:
+    """Plans a pass in `plan_after`, and finishes it in `complete` once the last one's tokens are in."""
+
     def __init__(
         self, scheduler: Scheduler, pacer: Pacer, inbox: Inbox, clock: Callable[[], float]
     ) -> None:
@@ -43,23 +45,24 @@ class Lookahead:
         self._inbox = inbox
         self._clock = clock
 
-    def plan_after(self, running: Plan, started: float) -> NextPass | None:
-        """Returns shortly before the `running` pass ends, with the next one if it can be known."""
-        if not running.is_decoding_only or not self._scheduler.is_steady:
+    def plan_after(self, running: Plan, is_done: Callable[[], bool]) -> NextPass | None:
+        """Returns the pass that follows `running`, if that can be known before `is_done()`."""
+        if not (running.is_decoding_only and self._scheduler.is_steady and self._take_windows()):
             return None
-        seconds = float(self._scheduler.cost_model.pass_seconds(running.num_rows))
-        if not self._take_windows_until(
-            started + seconds - max(_LEAD_SECONDS, _LEAD_SHARE * seconds)
-        ):
+        if len(running.seqs) == len(self._scheduler.running):
+            return self._repeat(running) if self._can_repeat(running) else None
+        if not self._pacer.is_speculating(self._scheduler.running).all():
             return None
-        if self._can_repeat(running):
-            return self._repeat(running)
-        group = self._pacer.next_turn(running.seqs, self._clock())
+        while not len(group := self._pacer.next_turn(running.seqs, self._clock())):
+            if not (self._wait_for_command(is_done) and self._take_windows()):
+                return None
         plan = self._scheduler.schedule_ahead(group) if len(group) else None
         return NextPass(plan, self._scheduler.batch_for(plan)) if plan else None
 
     def complete(self, next_pass: NextPass, acceptance: Acceptance) -> Batch | None:
-        """Returns the next pass's batch, or None if the last pass has ended one of its requests."""
+        """Returns the next pass's batch, or None if the requests have changed since it was planned."""
+        if self._inbox.changes_requests:
+            return None
         if not next_pass.awaits_tokens:
             return next_pass.batch
         token_ids = acceptance.token_ids[:, 0]
@@ -69,18 +72,22 @@ class Lookahead:
         next_pass.batch.token_ids[:] = token_ids
         return next_pass.batch
 
-    def _take_windows_until(self, deadline: float) -> bool:
-        """Applies windows as they come. Returns False as soon as any other command does."""
-        while self._inbox.apply(windows_only=True):
-            if (seconds := deadline - self._clock()) <= 0:
+    def _take_windows(self) -> bool:
+        """Applies the windows that have come. Returns False if a request is to be added or removed."""
+        self._inbox.apply(windows_only=True)
+        return not self._inbox.changes_requests
+
+    def _wait_for_command(self, is_done: Callable[[], bool]) -> bool:
+        """Returns True when there is a command, or False if the pass ends first."""
+        while not is_done():
+            if self._inbox.wait(_POLL_SECONDS):
                 return True
-            self._inbox.wait(seconds)
         return False
 
     def _can_repeat(self, running: Plan) -> bool:
         sequences = self._sequences
         seqs = running.seqs
-        if len(seqs) < len(self._scheduler.running) or len(running.guesses.token_ids):
+        if len(running.guesses.token_ids):
             return False
         has_room = sequences.inputs.lengths[seqs] + 1 < sequences.max_lengths[seqs]
         if not has_room.all() or self._pacer.is_speculating(seqs).any():
@@ -90,7 +97,7 @@ class Lookahead:
         if not len(windows):
             return True
         cost_model = self._scheduler.cost_model
-        tokens_saved = _LEAD_SECONDS * len(seqs) * cost_model.tokens_per_second(len(seqs))
+        tokens_saved = _GAP_SECONDS * len(seqs) * cost_model.tokens_per_second(len(seqs))
         return bool(windows.p_path()[windows.depths > 0].sum() < tokens_saved)
 
     def _repeat(self, running: Plan) -> NextPass | None:

@@ -26,6 +26,8 @@ from draftwire_verifier.core.sequences import Status
 _FAST_RESPONSE_SHARE = 0.15
 # A window is given up on after this many times what the last one took.
 _RESPONSE_SLACK = 1.5
+# A smaller group does not get a turn of its own. Three groups would last, and each would wait for two.
+_SMALLEST_GROUP_SHARE = 0.4
 
 
 class Pace(NamedTuple):
@@ -59,10 +61,8 @@ class Pacer:
         return Pace(ready, self._wait_to_share_a_pass(awaited, now, split_seconds))
 
     def next_turn(self, in_pass: Ints, now: float) -> Ints:
-        """Returns the group that should follow the running pass, or none if they do not take turns."""
+        """Returns the group that should follow the running pass, if any. All must be speculating."""
         running = self._scheduler.running
-        if len(in_pass) == len(running) or not self.is_speculating(running).all():
-            return NO_INTS
         ready = np.setdiff1d(self._scheduler.ready(now), in_pass, assume_unique=True)
         if len(ready) and self._should_take_turns(
             ready, len(running), self._split_seconds(ready, len(running))
@@ -92,6 +92,8 @@ class Pacer:
 
     def _should_take_turns(self, ready: Ints, num_speculating: int, split_seconds: float) -> bool:
         if num_speculating < 2 or not self._sequences.has_separate_drafter[ready].all():
+            return False
+        if len(ready) < _SMALLEST_GROUP_SHARE * num_speculating:
             return False
         # A draft step has a fixed part and a part for each request, so D grows more slowly than the
         # group. The square root lies between the two.
