@@ -19,6 +19,12 @@ from draftwire_accept.ragged import Floats
 PRICED_GUESSES = 32
 """An outlook prices windows of up to this many guesses, which bounds an automatic window."""
 
+FEW_STREAMS = 8
+"""Up to so many streams, the drafter fills a pass by drafting ahead. With more, two groups take turns.
+
+Drafting ahead shortens a round only if it has covered the outcome of every stream in the pass.
+"""
+
 
 @dataclass(frozen=True)
 class Outlook:

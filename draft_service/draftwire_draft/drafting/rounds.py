@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from draftwire_draft.drafting.policy import Policy
 from draftwire_draft.drafting.proposers import Proposers
 from draftwire_draft.drafting.sender import WindowSender
 from draftwire_draft.drafting.streams import Status, Streams
-from draftwire_speculation.pricing import PRICED_GUESSES
+from draftwire_speculation.pricing import FEW_STREAMS, PRICED_GUESSES
 from draftwire_speculation.proposers.draft_model import DraftModelProposer
 
 # A fixed window holds up the others of its round for this many steps. It then goes on by itself.
@@ -23,25 +22,9 @@ _STEPS_TOGETHER = 8
 _MAX_STEPS = 32
 # On shared cores, a pass is waited for until it has taken this many times what it should.
 _PASS_SLACK = 1.5
-# With more streams, drafting ahead takes more from the front end's core than it gives back.
-_MAX_STREAMS_AHEAD = 8
-# A delay behind another group's pass is not free, since the draft's device could serve that group next.
-_HIDDEN_COST_SHARE = 0.5
-
-
-class _Delay(NamedTuple):
-    """What it costs to send a round's windows later, in tokens a second.
-
-    While the verifier is busy with another group, it costs little. After that it holds up everyone.
-    """
-
-    hidden_until: float
-    hidden_rate: float
-    rate: float
-
-    def tokens_lost(self, now: float, seconds: float) -> float:
-        hidden_seconds = min(max(self.hidden_until - now, 0.0), seconds)
-        return hidden_seconds * self.hidden_rate + (seconds - hidden_seconds) * self.rate
+# A step behind another group's pass delays nothing, so this share of its time is not counted. The rest
+# is, or rounds would grow to fill the pass, and the groups would never merge again.
+_HIDDEN_DISCOUNT = 0.75
 
 
 class Rounds:
@@ -75,7 +58,9 @@ class Rounds:
         streams.status[seqs[needs_window]] = int(Status.NEEDS_WINDOW)
         streams.status[seqs[~takes_part]] = int(Status.UNASSISTED)
         streams.model_steps[seqs] = 0
-        streams.turn_ends[seqs] = received + pass_seconds - self._policy.round_trip.value
+        takes_turns = np.count_nonzero(streams.uses_model) > len(seqs)
+        turn_ends = received + pass_seconds - self._policy.round_trip.value
+        streams.turn_ends[seqs] = turn_ends * (takes_turns and not streams.shares_hardware[seqs[0]])
         streams.pass_ends[seqs] = 0
         streams.ahead_until[seqs] = 0
 
@@ -131,14 +116,13 @@ class Rounds:
         max_depths = np.minimum(trees.max_depths[seqs], model.max_depths(seqs))
         # The first step is always taken, since it is what measures acceptance.
         must_measure = ~self._proposers.is_copying(seqs)
-        delay = self._cost_of_delay(seqs)
         for steps_taken in itertools.count():
             started = self._clock()
             acceptance = self._policy.acceptance.value
             nodes, gains = shaping.next_growth(
                 trees.nodes, trees.sizes, costs, seqs, max_depths, must_measure, acceptance
             )
-            if not self._is_worth_a_step(seqs, gains, steps_taken, delay):
+            if not self._is_worth_a_step(seqs, gains, steps_taken):
                 break
             growing = seqs[gains > 0]
             if len(finished := self._step(model, growing, nodes, started)):
@@ -147,16 +131,7 @@ class Rounds:
                 must_measure[is_finished] = False
         return seqs[(gains > 0) & self._streams.is_fixed(seqs)]
 
-    def _cost_of_delay(self, seqs: Ints) -> _Delay:
-        streams = self._streams
-        ours = float(streams.tokens_per_second[seqs].sum())
-        is_awaited = streams.uses_model & (streams.max_waits > 0)
-        everyones = float(streams.tokens_per_second[is_awaited].sum())
-        if everyones <= ours or streams.shares_hardware[seqs[0]]:
-            return _Delay(0.0, ours, ours)
-        return _Delay(float(streams.turn_ends[seqs].min()), _HIDDEN_COST_SHARE * ours, everyones)
-
-    def _is_worth_a_step(self, seqs: Ints, gains: Floats, steps_taken: int, delay: _Delay) -> bool:
+    def _is_worth_a_step(self, seqs: Ints, gains: Floats, steps_taken: int) -> bool:
         """Returns whether a fixed window is short, or the others gain more than all lose by waiting."""
         streams = self._streams
         fixed_sizes = streams.fixed_sizes[seqs]
@@ -168,7 +143,9 @@ class Rounds:
                 return True
             gains = np.where(fixed_sizes > 0, 0, gains)
         seconds = self._policy.step_seconds(max(1, int(np.count_nonzero(gains))))
-        return bool(sum(gains.tolist()) > delay.tokens_lost(self._clock(), seconds))
+        hidden_seconds = min(max(streams.turn_ends[seqs[0]] - self._clock(), 0.0), seconds)
+        delay = seconds - _HIDDEN_DISCOUNT * hidden_seconds
+        return bool(sum(gains.tolist()) > delay * sum(streams.tokens_per_second[seqs].tolist()))
 
     def _step(self, model: DraftModelProposer, seqs: Ints, nodes: Ints, started: float) -> Ints:
         """Expands `nodes` with the model. Returns those of their `seqs` that can take no more steps."""
@@ -222,7 +199,7 @@ class Rounds:
     def _may_draft_ahead(self, seqs: Ints) -> bool:
         """A step ahead must not hold up a group that is taking turns with these requests."""
         streams = self._streams
-        if len(streams.seq_of) > _MAX_STREAMS_AHEAD:
+        if len(streams.seq_of) > FEW_STREAMS:
             return False
         return len(seqs) >= np.count_nonzero(streams.uses_model) or self._policy.is_far(seqs)
 

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from draftwire_accept.ragged import NO_INTS, Bools, Ints
+from draftwire_speculation.pricing import FEW_STREAMS
 from draftwire_verifier.core.scheduler import Scheduler
 from draftwire_verifier.core.sequences import Status
 
@@ -28,6 +29,8 @@ _FAST_RESPONSE_SHARE = 0.15
 _RESPONSE_SLACK = 1.5
 # A smaller group does not get a turn of its own. Three groups would last, and each would wait for two.
 _SMALLEST_GROUP_SHARE = 0.4
+# A few streams wait this much longer to share a pass, since only then can they be drafted ahead.
+_PATIENCE_OF_A_FEW = 2.0
 
 
 class Pace(NamedTuple):
@@ -58,6 +61,8 @@ class Pacer:
         split_seconds = self._split_seconds(ready, len(speculating))
         if self._should_take_turns(ready, len(speculating), split_seconds):
             return Pace(self._longest_waiting(ready, math.ceil(len(speculating) / 2)))
+        if len(speculating) <= FEW_STREAMS:
+            split_seconds *= _PATIENCE_OF_A_FEW
         return Pace(ready, self._wait_to_share_a_pass(awaited, now, split_seconds))
 
     def next_turn(self, in_pass: Ints, now: float) -> Ints:
@@ -91,7 +96,7 @@ class Pacer:
         return max(0.0, self.last_pass_ended + share * one_pass - now)
 
     def _should_take_turns(self, ready: Ints, num_speculating: int, split_seconds: float) -> bool:
-        if num_speculating < 2 or not self._sequences.has_separate_drafter[ready].all():
+        if num_speculating <= FEW_STREAMS or not self._sequences.has_separate_drafter[ready].all():
             return False
         if len(ready) < _SMALLEST_GROUP_SHARE * num_speculating:
             return False
