@@ -11,7 +11,7 @@ from click.core import ParameterSource
 
 from draftwire_cli import process
 from draftwire_cli.evaluate.files import read_samples
-from draftwire_cli.evaluate.samples import PromptsError
+from draftwire_cli.evaluate.records import PromptsError
 from draftwire_cli.flags import DEFAULT_DRAFT, DEFAULT_TARGET
 
 process.prepare("warning")

@@ -32,6 +32,10 @@ class ForwardOutput:
 
     logits: torch.Tensor  # [logits_indices, vocab_size]
 
+    def logits_for(self, vocab_size: int) -> torch.Tensor:
+        """Returns the logits without any padding in the model's head."""
+        return self.logits if self.logits.shape[1] == vocab_size else self.logits[:, :vocab_size]
+
 
 @dataclass(frozen=True)
 class PendingPass:

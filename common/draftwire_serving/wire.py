@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
@@ -200,7 +201,7 @@ def verdict_as_batch(verdict: pb.Verdict, generation_id: int) -> pb.VerdictBatch
     """Returns a `Verify` call's verdict as a batch of one."""
     token_ids = committed_ids(verdict)
     timings = verdict.timings
-    logprobs = [entry for token in verdict.logprobs for entry in (token, *token.top)]
+    logprobs: list[Any] = [entry for token in verdict.logprobs for entry in (token, *token.top)]
     return pb.VerdictBatch(
         ids=[generation_id],
         positions=[verdict.position],

@@ -13,15 +13,15 @@ NODE = np.dtype(
     [
         ("token_id", np.int64),
         # Links are indices into the array of all nodes, or -1. A parent comes before its children.
-        ("parent", np.int32),
-        ("first_child", np.int32),
-        ("next_sibling", np.int32),
+        ("parent", np.int64),
+        ("first_child", np.int64),
+        ("next_sibling", np.int64),
         # 0 for a root, which is the last committed token.
-        ("depth", np.int32),
+        ("depth", np.int64),
         # The length of the earlier text that suggests the token, or 0 if none does.
-        ("match_length", np.int32),
+        ("match_length", np.int64),
         # Its slot in the draft model's cache, counted from the end of the committed tokens, or -1.
-        ("cache_offset", np.int32),
+        ("cache_offset", np.int64),
         # The evidence for the token, and the odds that the calibration gives that evidence.
         ("features", np.float32, (NUM_FEATURES,)),
         ("odds", np.float64),

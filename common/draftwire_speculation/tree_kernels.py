@@ -129,7 +129,7 @@ def _num_likelier_siblings(nodes: Nodes, index: int) -> int:
     count = 0
     sibling = nodes[nodes[index]["parent"]]["first_child"]
     while sibling >= 0:
-        is_likelier = (nodes[sibling]["odds"], index) > (nodes[index]["odds"], np.int64(sibling))
+        is_likelier = (nodes[sibling]["odds"], index) > (nodes[index]["odds"], sibling)
         count += is_likelier and not nodes[sibling]["forbidden"]
         sibling = nodes[sibling]["next_sibling"]
     return count
@@ -140,13 +140,13 @@ def _rescore(nodes: Nodes, sizes: Ints, seq: int, max_branches: int) -> None:
     root = seq * (len(nodes) // len(sizes))
     for parent in range(root, root + sizes[seq]):
         total = _total_odds(nodes, parent)
-        child = np.int64(nodes[parent]["first_child"])
+        child = nodes[parent]["first_child"]
         while child >= 0:
             node = nodes[child]
             is_extra = max_branches > 0 and _num_likelier_siblings(nodes, child) >= max_branches
             node["p_given_parent"] = 0.0 if node["forbidden"] or is_extra else node["odds"] / total
             node["p_path"] = nodes[parent]["p_path"] * node["p_given_parent"]
-            child = np.int64(node["next_sibling"])
+            child = node["next_sibling"]
 
 
 @kernel

@@ -40,6 +40,7 @@ from draftwire_serving.tasks import from_any_thread, in_background
 from draftwire_serving.telemetry import Telemetry
 from draftwire_serving.telemetry.instruments import gauge, gauges
 from draftwire_serving.worker import Worker
+from draftwire_speculation.jit import compile_kernels
 
 logger = logging.getLogger(__name__)
 
@@ -167,6 +168,9 @@ async def running(
         http_address = await _serve_http(config, service, host, stack)
 
         draft = await worker.run(lambda: load_draft(config))
+        if draft or config.lookup:
+            # The first start on a machine compiles them, which is done while the verifier loads.
+            await worker.run(compile_kernels)
         logger.info("Waiting for a verifier at %s", config.verifier_address)
         states = partial(_verifier_states, fleet)
         gauges(meter, "draftwire.verifiers", "The verifiers' addresses.", "state", states)

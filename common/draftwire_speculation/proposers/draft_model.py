@@ -105,17 +105,20 @@ class DraftModelProposer:
             self._propose_without(trees, nodes, seqs, seqs[~has_room])
             return
         packed = PackedTrees(step.sizes, step.token_ids, step.parents, step.depths)
-        batch = self.tables.batch(seqs, self.tables.num_uncomputed(seqs), packed, step.num_cached)
+        trunk_rows = self.tables.num_uncomputed(seqs)
+        batch = self.tables.batch(seqs, trunk_rows, packed, step.num_cached)
         pending = self._launch(batch.with_logits_for(step.ranked_owners, step.ranked_offsets))
 
         # The targets' vocabularies differ only during a rollout.
         vocab_size = min(self._vocab_sizes[seqs].min(), self.runner.model.vocab_size)
         sampling = self._inputs.describe(seqs, packed, vocab_size, self._masks(trees, step))
+        has_new_tokens = trunk_rows.any()
         rows = sampling.first_rows[step.ranked_owners] + 1 + step.ranked_offsets
 
-        logits = pending.result().logits[:, :vocab_size]
+        logits = pending.result().logits_for(vocab_size)
         token_ids, logprobs = self.runner.backend.rank_batch(logits, sampling, rows, MAX_BRANCHES)
-        self.tables.commit(seqs, lengths)
+        if has_new_tokens:
+            self.tables.commit(seqs, lengths)
         trees.add_candidates(step.ranked, token_ids, logprobs)
 
     def _propose_without(self, trees: GuessTrees, nodes: Ints, seqs: Ints, left_out: Ints) -> None:
@@ -201,9 +204,9 @@ def _lay_out(
         np.array(sizes),
         np.array(num_cached),
         np.array([nodes[guess]["token_id"] for guess in guesses]),
-        np.array([np.int64(nodes[nodes[guess]["parent"]]["cache_offset"]) for guess in guesses]),
-        np.array([np.int64(nodes[guess]["depth"] - 1) for guess in guesses]),
+        np.array([nodes[nodes[guess]["parent"]]["cache_offset"] for guess in guesses]),
+        np.array([nodes[guess]["depth"] - 1 for guess in guesses]),
         np.array(ranked),
         np.array(ranked_owners),
-        np.array([np.int64(nodes[node]["cache_offset"]) for node in ranked]),
+        np.array([nodes[node]["cache_offset"] for node in ranked]),
     )

@@ -26,6 +26,9 @@ from draftwire_speculation.windows import Verdicts
 
 logger = logging.getLogger(__name__)
 
+# With new windows, the thread sleeps this long, so that the event loop gets the GIL and sends them.
+_HANDOVER_SECONDS = 2e-4
+
 
 class Drafter:
     """Guesses for all requests of a draft service, in batches.
@@ -92,9 +95,10 @@ class Drafter:
                 self._read_inbox(idle_seconds)
 
     def step(self) -> float | None:
-        """Does the most urgent job and returns 0, or returns how long to wait; None is no limit."""
+        """Does the most urgent job, and returns how long to wait for a message; None is no limit."""
         self._read_inbox()
         rounds = self._rounds
+        newest_window_id = self._sender.newest_window_id
         if len(due := rounds.due()):
             if hold_seconds := rounds.hold_seconds(due):
                 return hold_seconds
@@ -105,7 +109,7 @@ class Drafter:
             self._isolating_failures(rounds.draft_ahead, verifying)
         else:
             return None
-        return 0.0
+        return 0.0 if self._sender.newest_window_id == newest_window_id else _HANDOVER_SECONDS
 
     def _isolating_failures(self, job: Callable[[Ints], None], seqs: Ints) -> None:
         """Runs a job. If it fails, each request runs alone, so that only the one at fault is lost."""

@@ -22,6 +22,8 @@ _STEPS_TOGETHER = 8
 _MAX_STEPS = 32
 # On shared cores, a pass is waited for until it has taken this many times what it should.
 _PASS_SLACK = 1.5
+# A window that is drafted ahead leaves once the pass has less than this many steps to go.
+_STEPS_OF_MARGIN = 1.7
 # A step behind another group's pass delays nothing, so this share of its time is not counted. The rest
 # is, or rounds would grow to fill the pass, and the groups would never merge again.
 _HIDDEN_DISCOUNT = 0.75
@@ -182,6 +184,7 @@ class Rounds:
         """Notes that a pass is verifying `nodes`, and until when the model can work ahead of it."""
         streams = self._streams
         shaping.mark_in_pass(self._trees.nodes, self._trees.sizes, seqs, nodes)
+        streams.has_sent_ahead[seqs] = False
         mean_size = min(round(len(nodes) / len(seqs)), PRICED_GUESSES)
         streams.pass_ends[seqs] = sent_at + streams.pass_seconds[seqs, mean_size]
 
@@ -201,7 +204,7 @@ class Rounds:
         streams = self._streams
         if len(streams.seq_of) > FEW_STREAMS:
             return False
-        return len(seqs) >= np.count_nonzero(streams.uses_model) or self._policy.is_far(seqs)
+        return len(seqs) >= int(np.count_nonzero(streams.uses_model)) or self._policy.is_far(seqs)
 
     def behind(self) -> Ints:
         """Returns the requests whose tokens the model must prefill, those with the fewest first."""
@@ -209,7 +212,7 @@ class Rounds:
         if model is None:
             return NO_INTS
         streams = self._streams
-        seqs = streams.uses_model.nonzero()[0]
+        seqs: Ints = streams.uses_model.nonzero()[0]
         allowed = np.where(streams.have_status(seqs, Status.STARTING), 1, model.chunk_rows)
         seqs = seqs[model.tables.num_uncomputed(seqs) > allowed]
         if not len(seqs):
@@ -273,13 +276,18 @@ class Rounds:
         if len(seqs) and (
             len(streams.seq_of) == 1 or self._draft_ahead == "on" or self._policy.is_far(seqs)
         ):
-            is_last_chance = now + self._policy.step_seconds(len(seqs)) > streams.pass_ends[seqs]
-            self._send_ahead(seqs[is_last_chance | ~has_grown])
+            deadline = streams.pass_ends[seqs] - _STEPS_OF_MARGIN * self._policy.step_seconds(
+                len(seqs)
+            )
+            # Over a short trip, a second window would only get in the verdict's way.
+            may_send = ~streams.has_sent_ahead[seqs] | self._policy.is_far(seqs)
+            self._send_ahead(seqs[may_send & ((now > deadline) | ~has_grown)])
 
     def _send_ahead(self, seqs: Ints) -> None:
         if not len(seqs):
             return
         streams = self._streams
+        streams.has_sent_ahead[seqs] = True
         trees = self._trees
         worth_of_waiting = self._policy.worth_of_waiting.value
         nodes = shaping.ahead_windows(

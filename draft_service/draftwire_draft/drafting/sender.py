@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 
 from draftwire_accept.ragged import Bools, Floats, Ints
@@ -31,7 +30,7 @@ class WindowSender:
         self._trees = trees
         self._publish = publish
         self._clock = clock
-        self._window_ids = itertools.count(1)
+        self.newest_window_id = 0
         self._sent_at: dict[int, float] = {}
         self._round_trips: list[float] = []
         # Drafting that no output has accounted for yet.
@@ -61,7 +60,8 @@ class WindowSender:
         self.unreported_seconds = 0.0
 
     def _new_window_id(self) -> int:
-        window_id = next(self._window_ids)
+        self.newest_window_id += 1
+        window_id = self.newest_window_id
         self._sent_at[window_id] = self._clock()
         self._sent_at.pop(window_id - _TIMED_WINDOWS, None)
         return window_id

@@ -64,7 +64,7 @@ def _likeliest(nodes: Nodes, top: int, costs: Floats) -> tuple[list[float], list
         while child >= 0:
             p_path = nodes[child]["p_path"] / nodes[top]["p_path"]
             if p_path >= max(cheapest, _LEAST_PROBABILITY):
-                _insert_sorted(frontier_p_paths, frontier, p_path, np.int64(child))
+                _insert_sorted(frontier_p_paths, frontier, p_path, child)
             child = nodes[child]["next_sibling"]
         if not frontier:
             break

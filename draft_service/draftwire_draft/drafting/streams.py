@@ -64,6 +64,7 @@ class Streams:
         self.turn_ends = np.zeros(capacity)  # when to send it, to follow another group's pass
         self.pass_ends = np.zeros(capacity)  # when a later window would miss the next pass
         self.ahead_until = np.zeros(capacity)  # until when it may be drafted ahead
+        self.has_sent_ahead = np.zeros(capacity, bool)
 
     def add(self, request: DraftRequest) -> int:
         seq = self.inputs.add(request.sampling_params, request.token_ids, request.prompt_length)
@@ -107,7 +108,8 @@ class Streams:
     def max_depths(self, seqs: Ints) -> Ints:
         """Returns the depth of the deepest useful guess. The target adds a token of its own."""
         room = self.max_lengths[seqs] - self.inputs.lengths[seqs] - 1
-        return np.minimum(room, np.maximum(self.fixed_sizes[seqs], PRICED_GUESSES))
+        depths: Ints = np.minimum(room, np.maximum(self.fixed_sizes[seqs], PRICED_GUESSES))
+        return depths
 
     def set_prices(self, seqs: Ints, outlook: Outlook) -> None:
         self.pass_seconds[seqs] = outlook.pass_seconds

@@ -8,12 +8,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-# A response takes about 100 µs of the event loop, so this many take about 15% of a core.
-RESPONSES_PER_SECOND = 1500.0
+# A response takes about 150 µs of the event loop, so this many take about 15% of a core.
+RESPONSES_PER_SECOND = 1000.0
 # With so many streams that their turns would be further apart, the rate gives way.
 MAX_DELAY_SECONDS = 0.2
 # This many responses are written before the loop looks for verdicts and windows again.
-_SLICE = 4
+_SLICE = 2
 # Unused time is saved for this many responses, so that a small batch's all leave after its pass.
 _BURST = 32
 # How long responses wait for the drafter, whose windows a verifier is waiting for.

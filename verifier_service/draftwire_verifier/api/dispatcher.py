@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -21,6 +22,9 @@ from draftwire_verifier.core.records import StepOutput
 from draftwire_verifier.process.client import EngineClient
 from draftwire_verifier.process.messages import EngineReady
 
+# Costs change slowly, so an outlook is used for this long unless the load changes.
+_OUTLOOK_SECONDS = 0.1
+
 
 class Dispatcher:
     """Passes windows to the engine, and hands its outputs to their generations.
@@ -36,6 +40,8 @@ class Dispatcher:
         self.banned_ids = ready.banned_ids
         self.metrics = VerifierMetrics(meter, self.load, dict(self.info.runtime.fast_paths))
         self._cost_model = ready.cost_model
+        self._outlook = ready.cost_model.outlook(1)
+        self._outlook_expires = 0.0
         self._cache_usage = 0.0
         self._generations: dict[int, Generation] = {}
         self._request_ids = itertools.count(1)
@@ -59,7 +65,11 @@ class Dispatcher:
 
     def outlook(self) -> Outlook:
         requests = min(max(len(self._generations), 1), self.info.max_running)
-        return self._cost_model.outlook(requests)
+        now = time.monotonic()
+        if requests != self._outlook.running_requests or now > self._outlook_expires:
+            self._outlook = self._cost_model.outlook(requests)
+            self._outlook_expires = now + _OUTLOOK_SECONDS
+        return self._outlook
 
     def progress(self) -> Progress:
         watchdog = self.engine.watchdog

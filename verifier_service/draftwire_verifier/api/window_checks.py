@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -69,7 +70,7 @@ def check_windows(
     errors: dict[int, InvalidFieldError] = {}
 
     def refuse(is_bad: Bools, field: str, problem: str, windows: Ints | None = None) -> None:
-        if is_bad.any():
+        if np.count_nonzero(is_bad):
             bad = is_bad.nonzero()[0] if windows is None else np.unique(windows[is_bad])
             for index in bad.tolist():
                 errors.setdefault(index, InvalidFieldError(f"window.{field}", problem))
@@ -86,10 +87,11 @@ def check_windows(
         refuse(is_unknown, "token_ids", outside, owners)
         is_probability = (confidences >= 0) & (confidences <= 1)
         refuse(~is_probability, "confidences", "each must be from 0 to 1", owners)
-        order = np.lexsort((token_ids, parents, owners))
-        edges = np.stack((owners, parents, token_ids))[:, order]
-        is_twin = (edges[:, 1:] == edges[:, :-1]).all(axis=0)
-        refuse(is_twin, "token_ids", "two siblings have the same token", edges[0, 1:])
+        edges = list(zip(owners.tolist(), parents.tolist(), token_ids.tolist(), strict=True))
+        if len(set(edges)) < len(edges):
+            counts = Counter(edges)
+            is_twin = np.array([counts[edge] > 1 for edge in edges])
+            refuse(is_twin, "token_ids", "two siblings have the same token", owners)
 
     if errors:
         is_sound = np.ones(len(sizes), bool)

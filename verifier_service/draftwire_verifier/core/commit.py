@@ -40,7 +40,8 @@ class Commit:
 
     @cached_property
     def has_ended(self) -> Bools:
-        return (self.finish_reasons | self.acceptance.failures) != 0
+        ended: Bools = (self.finish_reasons | self.acceptance.failures) != 0
+        return ended
 
 
 def commit_tokens(sequences: Sequences, plan: Plan, acceptance: Acceptance, now: float) -> Commit:

@@ -133,7 +133,7 @@ class Engine:
         try:
             sampling = self._describe_sampling(plan)
             next_pass = self._lookahead.plan_after(plan, is_done) if is_done else None
-            logits = launched.pending.result().logits[:, : self._vocab_size]
+            logits = launched.pending.result().logits_for(self._vocab_size)
             acceptance = self.runner.backend.accept_batch(logits, sampling) if sampling else None
         except Exception:
             logger.exception("A pass of %d requests failed", len(plan.seqs))

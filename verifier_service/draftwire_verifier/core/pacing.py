@@ -102,7 +102,9 @@ class Pacer:
             return False
         # A draft step has a fixed part and a part for each request, so D grows more slowly than the
         # group. The square root lies between the two.
-        response_seconds = statistics.median(self._sequences.response_seconds[ready].tolist())
+        response_seconds: float = statistics.median(
+            self._sequences.response_seconds[ready].tolist()
+        )
         return response_seconds * math.sqrt(num_speculating / len(ready)) > split_seconds
 
     def _longest_waiting(self, ready: Ints, count: int) -> Ints:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import logging
+import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -98,6 +99,8 @@ class EngineHost:
         # If the service has gone, the reader sees that too, and stops the engine.
         with self._send_lock, suppress(OSError):
             self._channel.outputs.sendall(data)
+        # If the service's process shares this core, what it has to send is the more urgent work.
+        os.sched_yield()
 
     async def _read(self) -> None:
         reader, writer = await asyncio.open_connection(sock=self._channel.commands)

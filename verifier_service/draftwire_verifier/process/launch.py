@@ -92,11 +92,17 @@ def _be_the_child(config: VerifierConfig, channel: EngineChannel) -> None:
         from draftwire_verifier.process.host import EngineHost
 
         # A load may be running in native code, where normal finalisation would abort or wait.
-        EngineHost(config, channel, on_closed=lambda: os._exit(0)).run(freeze_heap=True)
+        EngineHost(config, channel, on_closed=lambda: _exit(0)).run(freeze_heap=True)
     except BaseException:
         logger.exception("The engine's process failed.")
     finally:
-        os._exit(1)
+        _exit(1)
+
+
+def _exit(status: int) -> None:
+    """Writes the logs that are waiting, and ends the process with no other finalisation."""
+    logging.shutdown()
+    os._exit(status)
 
 
 def start_engine_thread(config: VerifierConfig) -> LaunchedEngine:
