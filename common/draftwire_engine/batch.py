@@ -137,9 +137,9 @@ class Batch:
         first_node_rows = self.query_lens.cumsum() - self.trees.sizes
         return replace(self, logits_indices=first_node_rows[owners] + offsets)
 
-    def with_logits_for_trees(self, samples: Bools) -> Self:
-        """Asks for the logits of the trunk's last token and all guesses, where `samples` is true."""
-        owners, offsets = spread((self.trees.sizes + 1) * samples)
+    def with_logits_for_trees(self, do_sample: Bools) -> Self:
+        """Asks for the logits of the trunk's last token and all guesses, where `do_sample` is true."""
+        owners, offsets = spread((self.trees.sizes + 1) * do_sample)
         return self.with_logits_for(owners, offsets - 1)
 
     def check_blocks(self) -> None:

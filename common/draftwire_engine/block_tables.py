@@ -12,7 +12,8 @@ from draftwire_engine.cache.blocks import BLOCK_SLOTS, BlockAllocator, BlockTabl
 _FIRST_WIDTH = 16
 
 
-def _blocks_for(slots: Ints) -> Ints:
+def blocks_for_each(slots: Ints) -> Ints:
+    """Returns the number of blocks that each count of `slots` needs."""
     return -(-slots // BLOCK_SLOTS)
 
 
@@ -81,7 +82,7 @@ class BlockTables:
 
     def grow(self, seqs: Ints, slots: Ints) -> Bools:
         """Makes room for `slots` in each sequence, in order, and returns which of them have it."""
-        has_room = _blocks_for(slots) <= self.num_blocks[seqs]
+        has_room = blocks_for_each(slots) <= self.num_blocks[seqs]
         short = (~has_room).nonzero()[0]
         for index, seq, wanted in zip(
             short, seqs[short].tolist(), slots[short].tolist(), strict=True
@@ -97,13 +98,13 @@ class BlockTables:
 
     def trim(self, seqs: Ints) -> None:
         """Frees the blocks that these sequences hold only for guesses."""
-        needed = _blocks_for(self._inputs.lengths[seqs])
+        needed = blocks_for_each(self._inputs.lengths[seqs])
         for seq in seqs[self.num_blocks[seqs] > needed].tolist():
             table = self._tables[seq]
             self.allocator.shrink(table, int(self._inputs.lengths[seq]))
             self.num_blocks[seq] = len(table.blocks)
 
-    def commit(self, seqs: Ints, num_computed: Ints) -> None:
+    def mark_computed(self, seqs: Ints, num_computed: Ints) -> None:
         """Records how many leading tokens are cached. Blocks that are now full can be shared."""
         filled = num_computed // BLOCK_SLOTS > self.num_computed[seqs] // BLOCK_SLOTS
         self.num_computed[seqs] = num_computed

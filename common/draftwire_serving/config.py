@@ -258,7 +258,9 @@ class DraftConfig(ServiceConfig):
         track_unset=True,
     )
     max_branches: int = setting(
-        integer(1, 8), "The most children of a node in the tree of guesses. 1 drafts chains.", 8
+        integer(1, 8),
+        "The most children of a guess. 1 drafts chains, and 8 sets no limit.",
+        8,
     )
     lookup: bool = setting(
         SWITCH, "Use n-gram prompt lookup, which guesses text that has already appeared.", True
@@ -282,6 +284,11 @@ class DraftConfig(ServiceConfig):
             address = Address.try_parse(value or "")
             if value and not (address and address.port):
                 raise StartupError(f"--workers needs {flag_name(name)} to be a fixed TCP port")
+
+    @property
+    def has_proposer(self) -> bool:
+        """Whether anything guesses for an ordinary request. If nothing does, no drafter runs."""
+        return self.draft_model is not None or self.lookup
 
     def verifier_credentials(self) -> Credentials:
         """Reads what the draft service presents to verifiers, and whom it trusts."""

@@ -66,7 +66,7 @@ def to_floats(values: Sequence[float]) -> Floats:
 
 def outlook_message(outlook: Outlook) -> pb.Outlook:
     return pb.Outlook(
-        pass_seconds=outlook.pass_seconds.tolist(),
+        pass_seconds=outlook.step_seconds.tolist(),
         tokens_per_second=outlook.tokens_per_second,
         running_requests=outlook.running_requests,
     )

@@ -14,15 +14,17 @@ MAX_NODES = 256
 """The most guesses in one window."""
 
 
-def along_paths(parents: Ints, values: NDArray[Any], operation: np.ufunc) -> NDArray[Any]:
-    """Combines each node's value with those of all its ancestors, as a product or a sum.
+def along_paths(
+    parents: Ints, values: NDArray[Any], operation: np.ufunc, identity: float
+) -> NDArray[Any]:
+    """Combines each node's value with those of all its ancestors, as in a product or a sum.
 
     It jumps pointers: each round doubles how far up a value reaches, so depth d takes log d rounds.
     """
     # Index -1, the parent of a top node, reads the last element, which changes nothing.
     combined = np.empty(len(values) + 1, values.dtype)
     combined[:-1] = values
-    combined[-1] = operation.identity
+    combined[-1] = identity
     reach = np.concatenate((parents, (-1,)))
     while reach.max() >= 0:
         combined = operation(combined, combined[reach])
@@ -50,14 +52,14 @@ class Forest:
     The trees' nodes may be interleaved, but a parent always comes before its children.
     """
 
-    trees: Ints  # which tree the node is in
+    tree_ids: Ints  # which tree the node is in
     parents: Ints  # an index into these arrays, or -1 for a top node
     token_ids: Ints
     depths: Ints  # 0 for a top node
     p_given_parent: Floats  # the probability that the node is accepted if its parent is
 
     def __len__(self) -> int:
-        return len(self.trees)
+        return len(self.tree_ids)
 
     @staticmethod
     def empty() -> Forest:
@@ -68,18 +70,28 @@ class Forest:
         """Reads trees that lie end to end, with parents numbered within each tree."""
         trees, _ = spread(sizes)
         parents = np.where(parents < 0, -1, parents + starts_of(sizes)[trees])
-        depths = along_paths(parents, np.ones(len(parents), np.int64), np.add) - 1
+        depths = along_paths(parents, np.ones(len(parents), np.int64), np.add, 0) - 1
         return Forest(trees, parents, token_ids, depths, p_given_parent)
 
     def pack(self, num_trees: int) -> PackedTrees:
         """The reverse of `unpack`. The nodes must be sorted by tree."""
-        sizes = np.bincount(self.trees, minlength=num_trees)
-        parents = np.where(self.parents < 0, -1, self.parents - starts_of(sizes)[self.trees])
+        if np.count_nonzero(
+            self.depths != np.where(self.parents < 0, 0, self.depths[self.parents] + 1)
+        ):
+            raise ValueError("a guess has lost its parent")
+        sizes = np.bincount(self.tree_ids, minlength=num_trees)
+        parents = np.where(self.parents < 0, -1, self.parents - starts_of(sizes)[self.tree_ids])
         return PackedTrees(sizes, self.token_ids, parents, self.depths)
 
     def p_path(self) -> Floats:
-        """Returns the probability that each node is accepted, together with all its ancestors."""
-        return along_paths(self.parents, self.p_given_parent, np.multiply)
+        """Returns the probability that each node is accepted, together with all its ancestors.
+
+        No node's is above its parent's, so the likeliest nodes always form trees. A verified guess
+        that had lost its parent would put wrong tokens in the output.
+        """
+        products = along_paths(self.parents, self.p_given_parent, np.multiply, 1)
+        # A parent's and its child's factors are grouped differently, and so are rounded differently.
+        return along_paths(self.parents, products, np.minimum, 1)
 
     def take(self, nodes: Ints) -> Self:
         """Returns a forest of these nodes, in this order. A node that loses its parent is a top node."""
@@ -102,16 +114,16 @@ class Forest:
 
         `paths` is [trees, longest] token ids, of which each tree has its first `lengths`.
         """
-        expected = paths[self.trees, np.minimum(self.depths, paths.shape[1] - 1)]
-        agrees = (self.depths >= lengths[self.trees]) | (self.token_ids == expected)
-        return along_paths(self.parents, agrees, np.logical_and)
+        expected = paths[self.tree_ids, np.minimum(self.depths, paths.shape[1] - 1)]
+        agrees = (self.depths >= lengths[self.tree_ids]) | (self.token_ids == expected)
+        return along_paths(self.parents, agrees, np.logical_and, True)
 
     def follow(self, committed: Ints, counts: Ints) -> Self:
         """Returns what is left below each tree's committed tokens: nothing if they leave the tree.
 
         `committed` is [trees, longest] token ids, of which each tree has its first `counts`.
         """
-        below = self.agrees_with(committed, counts) & (self.depths >= counts[self.trees])
+        below = self.agrees_with(committed, counts) & (self.depths >= counts[self.tree_ids])
         left = self.take(below.nonzero()[0])
-        left.depths -= counts[left.trees]
+        left.depths -= counts[left.tree_ids]
         return left

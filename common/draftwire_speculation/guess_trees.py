@@ -37,7 +37,7 @@ class GuessTrees:
         self.max_depths = np.zeros(inputs.capacity, np.int64)
         self._weights = np.array(STARTING_WEIGHTS)
         self._ending_ids = np.full((inputs.capacity, _MAX_ENDING_IDS), -1)
-        # At the most, a child from earlier text is allowed beside all the model's candidates.
+        # At the highest setting there is no limit, so a guess from text can join all the model's.
         self._max_branches = 0 if max_branches == MAX_BRANCHES else max_branches
 
     def add_sequence(self, seq: int, ending_ids: Collection[int]) -> None:
@@ -49,10 +49,6 @@ class GuessTrees:
     def clear(self, seq: int) -> None:
         """Forgets a sequence's guesses."""
         tree_kernels.plant(self.nodes, self.sizes, seq, int(self.inputs.tokens(seq)[-1]))
-
-    @staticmethod
-    def roots(seqs: Ints) -> Ints:
-        return seqs * _WIDTH
 
     @staticmethod
     def seqs_of(nodes: Ints) -> Ints:
@@ -68,13 +64,15 @@ class GuessTrees:
 
     def path_to(self, node: int) -> list[int]:
         """Returns the guessed tokens from the root down to `node`."""
-        path: list[int] = self.endings(np.array([node]), int(self.nodes["depth"][node]))[0].tolist()
+        path: list[int] = self.suffixes(np.array([node]), int(self.nodes["depth"][node]))[
+            0
+        ].tolist()
         return path
 
-    def endings(self, nodes: Ints, count: int) -> Ints:
+    def suffixes(self, nodes: Ints, count: int) -> Ints:
         """Returns [nodes, count]: the last tokens of the text that ends at each node, -1 before it."""
         inputs = self.inputs
-        return tree_kernels.endings(self.nodes, inputs.token_ids, inputs.lengths, nodes, count)
+        return tree_kernels.suffixes(self.nodes, inputs.token_ids, inputs.lengths, nodes, count)
 
     def take_unseen(self, seqs: Ints, is_wanted: Bools, floor: float) -> Ints:
         """Returns the nodes that no text proposer has been asked about, and marks them as asked.

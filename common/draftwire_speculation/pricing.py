@@ -30,14 +30,15 @@ Drafting ahead shortens a round only if it has covered the outcome of every stre
 class Outlook:
     """What guesses cost at a verifier now."""
 
-    pass_seconds: Floats  # element n: a pass in which each running request has n guesses
+    # Element n: a pass and the host's work around it, if each running request has n guesses.
+    step_seconds: Floats
     tokens_per_second: float  # what each running request can expect
     running_requests: int
 
     @property
     def window_costs(self) -> Floats:
         """Element n is the cost, in tokens, of a window of n guesses."""
-        costs: Floats = self.tokens_per_second * (self.pass_seconds - self.pass_seconds[0])
+        costs: Floats = self.tokens_per_second * (self.step_seconds - self.step_seconds[0])
         return costs
 
 

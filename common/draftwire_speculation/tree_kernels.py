@@ -332,7 +332,7 @@ def take_unseen(
 
 
 @kernel
-def endings(
+def suffixes(
     nodes: Nodes, token_ids: TokenTable, lengths: Ints, last_nodes: Ints, count: int
 ) -> IntTable:
     table = np.full((len(last_nodes), count), -1)

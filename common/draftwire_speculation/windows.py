@@ -27,8 +27,8 @@ class Windows:
         """Returns some of the windows. `indices` must ascend."""
         new_index = np.full(len(self.request_ids), -1)
         new_index[indices] = np.arange(len(indices))
-        guesses = self.guesses.take((new_index[self.guesses.trees] >= 0).nonzero()[0])
-        guesses.trees = new_index[guesses.trees]
+        guesses = self.guesses.take((new_index[self.guesses.tree_ids] >= 0).nonzero()[0])
+        guesses.tree_ids = new_index[guesses.tree_ids]
         return replace(
             self,
             request_ids=[self.request_ids[index] for index in indices.tolist()],

@@ -78,7 +78,7 @@ async def _start_drafter(
     stack: AsyncExitStack,
 ) -> None:
     """Runs the drafter on the worker's thread, unless there is nothing to guess with."""
-    if not (draft or config.lookup):
+    if not config.has_proposer:
         return
     runner = draft.runner if draft else None
     publish = from_any_thread(handle.deliver)
@@ -168,7 +168,7 @@ async def running(
         http_address = await _serve_http(config, service, host, stack)
 
         draft = await worker.run(lambda: load_draft(config))
-        if draft or config.lookup:
+        if config.has_proposer:
             # The first start on a machine compiles them, which is done while the verifier loads.
             await worker.run(compile_kernels)
         logger.info("Waiting for a verifier at %s", config.verifier_address)

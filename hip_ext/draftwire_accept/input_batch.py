@@ -162,9 +162,6 @@ class InputBatch:
         inside = np.minimum(np.maximum(positions, 0), self.token_ids.shape[1] - 1)
         return np.where(positions < 0, -1, self.token_ids[seqs[..., None], inside])
 
-    def tokens_before(self, seqs: Ints, ends: Ints, count: int) -> Ints:
-        return self.tokens_from(seqs, ends - count, count)
-
     def ends_with(self, seqs: Ints, token_ids: Ints) -> Bools:
         """Returns which of the tokens would end their sequence."""
         keys = token_keys(seqs, token_ids)

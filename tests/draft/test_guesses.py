@@ -15,7 +15,9 @@ from draftwire_speculation.proposer import ProposalContext
 from draftwire_speculation.proposers.lookup import LookupProposer
 from draftwire_speculation.tree_kernels import LONGEST_MATCH
 
+# The first sequence, and its tree's root.
 ONE = np.array([0])
+ROOT = np.array([0])
 
 
 def lookup_over(*texts, ending_ids=(), max_depth=8):
@@ -33,7 +35,7 @@ def lookup_over(*texts, ending_ids=(), max_depth=8):
 def match_after(token_ids, guessed):
     """Returns the token that the lookup suggests after the guesses, and the length of its match."""
     lookup, trees = lookup_over(token_ids)
-    node = trees.roots(ONE)
+    node = ROOT
     for token_id in guessed:
         trees.add_candidates(node, np.array([[token_id]]), np.zeros((1, 1)))
         node = np.array([trees.indices(0)[-1]])
@@ -50,7 +52,7 @@ def paths(trees):
 def confidences(trees, noisy_logprobs):
     """Ranks tokens 1 and 2 below a bare root, and returns the probabilities that they get."""
     trees.clear(0)
-    trees.add_candidates(trees.roots(ONE), np.array([[1, 2]]), np.array([noisy_logprobs]))
+    trees.add_candidates(ROOT, np.array([[1, 2]]), np.array([noisy_logprobs]))
     return trees.tree(0)["p_given_parent"][1:].tolist()
 
 
@@ -66,7 +68,7 @@ def test_the_lookup_prefers_a_longer_match_to_a_newer_one():
 
 def test_the_lookup_never_guesses_from_another_requests_text():
     lookup, trees = lookup_over([1, 2, 3, 4, 1, 2], [9, 8, 7, 6, 1, 2])
-    lookup.propose(trees, trees.roots(np.arange(2)))
+    lookup.propose(trees, np.array([trees.indices(seq)[0] for seq in range(2)]))
     assert trees.sizes[0] > trees.sizes[1] == 1
 
 
@@ -85,8 +87,8 @@ def test_a_match_is_always_real(token_ids, guessed):
 
 def test_lookup_and_model_guesses_merge_into_one_tree_that_survives_a_commit():
     lookup, trees = lookup_over([1, 2, 3, 4, 5, 1, 2], ending_ids=[9], max_depth=3)
-    lookup.propose(trees, trees.roots(ONE))
-    trees.add_candidates(trees.roots(ONE), np.array([[9, 3]]), np.array([[-0.7, -0.9]]))
+    lookup.propose(trees, ROOT)
+    trees.add_candidates(ROOT, np.array([[9, 3]]), np.array([[-0.7, -0.9]]))
     window, _, _ = shaping.windows_of(trees.nodes, trees.sizes, np.zeros((1, 9)), ONE)
     chances = trees.nodes["p_path"][window].tolist()
     assert set(paths(trees)) == {(3,), (3, 4), (3, 4, 5), (9,)}

@@ -42,7 +42,7 @@ class Planner(Scheduler):
         seq = self.queue(length, **fields)
         assert self.tables.open(seq)
         self.running = np.append(self.running, self.queued.pop())
-        self.tables.commit(np.array([seq]), np.array([length - 1]))
+        self.tables.mark_computed(np.array([seq]), np.array([length - 1]))
         self.sequences.status[seq] = Status.AWAITING_WINDOW
         if window:
             self.offer(seq, window)
@@ -61,7 +61,7 @@ class Planner(Scheduler):
 
     def window(self, seq):
         windows = self.sequences.windows
-        return Tree(*windows.keep(windows.trees == seq).pack(seq + 1).tree(seq))
+        return Tree(*windows.keep(windows.tree_ids == seq).pack(seq + 1).tree(seq))
 
     def wait_left(self, seq, now):
         return self.sequences.wait_left(np.array([seq]), now)[0]

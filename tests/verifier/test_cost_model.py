@@ -36,7 +36,7 @@ def test_host_time_is_learned_for_each_request_and_lowers_the_expected_rate():
         costs.observe_host(2, 0.052)
     assert costs.step_seconds(4, 4) == pytest.approx(0.104 + 0.104, rel=0.01)
     assert costs.tokens_per_second(4) == pytest.approx(before / 2, rel=0.01)
-    assert costs.outlook(4).pass_seconds[0] == costs.step_seconds(4, 4)
+    assert costs.outlook(4).step_seconds[0] == costs.step_seconds(4, 4)
 
 
 def test_one_stall_of_the_host_moves_its_estimate_little():

@@ -63,17 +63,21 @@ def test_a_slow_drafter_is_not_waited_for():
 
 
 def test_two_groups_take_turns_and_keep_the_device_busy_if_splitting_is_cheap():
-    passes = passes_of(linear(), [0.4] * 4, separate_hardware=True)[-6:]
+    passes = passes_of(linear(), [0.4] * 12, separate_hardware=True)[-6:]
     first, second = passes[0][1], passes[1][1]
-    assert (len(first), sorted(first + second)) == (2, [0, 1, 2, 3])
+    assert (len(first), sorted(first + second)) == (6, list(range(12)))
     assert [seqs for _, seqs in passes] == [first, second] * 3
-    assert passes[-1][0] - passes[0][0] == pytest.approx(5 * 0.5)
+    assert passes[-1][0] - passes[0][0] == pytest.approx(5 * 1.5)
 
 
-@pytest.mark.parametrize(("separate_hardware", "size"), [(True, 2), (False, 4)])
-def test_a_pass_is_halved_only_for_a_drafter_with_its_own_hardware(separate_hardware, size):
+@pytest.mark.parametrize(
+    ("separate_hardware", "streams", "size"), [(True, 12, 6), (False, 12, 12), (True, 4, 4)]
+)
+def test_only_many_streams_whose_drafter_has_its_own_hardware_are_halved(
+    separate_hardware, streams, size
+):
     on = Planner(costs=linear())
-    for _ in range(4):
+    for _ in range(streams):
         on.offer(on.decoding(max_wait=20, separate_hardware=separate_hardware), Tree(), now=0.4)
     assert len(Pacer(on).pace(0.4).decoding) == size
 

@@ -90,7 +90,7 @@ def test_a_long_prefill_is_chunked_to_a_few_passes_and_lets_a_short_one_by():
     on.queue(5)
     plan = on.plan()
     assert cpu_pass(plan.trunk_rows.sum()) <= 4 * cpu_pass(1)
-    assert plan.samples.tolist() == [True, False, True]
+    assert plan.do_sample.tolist() == [True, False, True]
     assert plan.trunk_rows[1] > 8
 
 
@@ -112,7 +112,7 @@ def test_chunks_keep_their_time_at_any_depth():
         (rows,) = plan.trunk_rows
         attended = sum(range(computed, computed + rows))
         times.append(cpu_pass(rows) + attended * seconds_per_context_token)
-        on.tables.commit(plan.seqs, computed + plan.trunk_rows)
+        on.tables.mark_computed(plan.seqs, computed + plan.trunk_rows)
     assert max(times) <= 2
     assert min(times[:-1]) > 1.8
 

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from draftwire.errors import InvalidFieldError
@@ -28,7 +28,7 @@ def paths(forest):
 def listed(forest):
     """Returns each node as (tree, path, probability), and checks its depth."""
     assert forest.depths.tolist() == [len(path) - 1 for path in paths(forest)]
-    return list(zip(forest.trees.tolist(), paths(forest), forest.p_given_parent, strict=True))
+    return list(zip(forest.tree_ids.tolist(), paths(forest), forest.p_given_parent, strict=True))
 
 
 def random_forest(rng):
@@ -38,7 +38,7 @@ def random_forest(rng):
         tree, path = rng.choice([(rng.randrange(TREES), ()), *list(nodes)[-rng.choice([2, 60]) :]])
         nodes.setdefault((tree, (*path, rng.randrange(3))), len(nodes))
     return Forest(
-        trees=np.array([tree for tree, _ in nodes], int),
+        tree_ids=np.array([tree for tree, _ in nodes], int),
         parents=np.array([nodes.get((tree, path[:-1]), -1) for tree, path in nodes], int),
         token_ids=np.array([path[-1] for _, path in nodes], int),
         depths=np.array([len(path) - 1 for _, path in nodes], int),
@@ -60,7 +60,7 @@ def test_a_forest_behaves_as_its_trees_do(seed):
     assert forest.p_path() == pytest.approx(p_paths)
 
     # Sorting keeps each parent ahead of its children, or `listed` could not follow it.
-    by_tree = forest.take(likeliest_first(forest.trees, forest.p_path()))
+    by_tree = forest.take(likeliest_first(forest.tree_ids, forest.p_path()))
     assert sorted(listed(by_tree)) == sorted(nodes)
     packed = by_tree.pack(TREES)
     unpacked = Forest.unpack(packed.sizes, packed.token_ids, packed.parents, by_tree.p_given_parent)
@@ -74,7 +74,7 @@ def test_a_forest_behaves_as_its_trees_do(seed):
         if path[counts[tree] :] and path[: counts[tree]] == tuple(committed[tree, : counts[tree]])
     ]
     assert listed(forest.follow(committed, counts)) == expected
-    assert listed(forest.keep(forest.trees != 1)) == [node for node in nodes if node[0] != 1]
+    assert listed(forest.keep(forest.tree_ids != 1)) == [node for node in nodes if node[0] != 1]
     assert listed(forest) == nodes
 
 
@@ -109,3 +109,17 @@ def test_any_window_is_a_sound_tree_or_is_refused_by_field(token_ids, parents, c
 def test_the_best_count_can_lie_beyond_a_step_in_cost():
     p_paths = np.array([[0.5, 0.4, 0.4, 0.4], [0.5, 0.3, 0.3, 0.3]])
     assert [best_size(row, np.array([0.0, 0, 1, 1, 1])) for row in p_paths] == [4, 1]
+
+
+@given(st.lists(st.sampled_from([0.7, 0.8, 0.9, 1.0]), min_size=1, max_size=12))
+@example([0.9, 0.9, 0.8, 0.8, 1.0])
+def test_rounding_never_makes_a_guess_likelier_than_its_parent(confidences):
+    window = Window(token_ids=range(len(confidences)), confidences=confidences)
+    p_paths = checked(window, 1, 0).guesses.p_path().tolist()
+    assert p_paths == sorted(p_paths, reverse=True)
+
+
+def test_a_guess_that_has_lost_its_parent_is_never_verified():
+    chain = checked(Window(token_ids=[4, 5, 6]), 1, 0).guesses
+    with pytest.raises(ValueError, match="lost its parent"):
+        chain.take(np.array([0, 2])).pack(1)

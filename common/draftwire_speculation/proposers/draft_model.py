@@ -89,7 +89,7 @@ class DraftModelProposer:
             self._launch(batch).result()
         finally:
             torch.set_num_threads(threads)
-        self.tables.commit(seqs, self.tables.num_computed[seqs] + rows)
+        self.tables.mark_computed(seqs, self.tables.num_computed[seqs] + rows)
 
     def propose(self, trees: GuessTrees, nodes: Ints) -> None:
         """Runs one step, which ranks what follows `nodes` and any of their ancestors not yet ranked.
@@ -118,7 +118,7 @@ class DraftModelProposer:
         logits = pending.result().logits_for(vocab_size)
         token_ids, logprobs = self.runner.backend.rank_batch(logits, sampling, rows, MAX_BRANCHES)
         if has_new_tokens:
-            self.tables.commit(seqs, lengths)
+            self.tables.mark_computed(seqs, lengths)
         trees.add_candidates(step.ranked, token_ids, logprobs)
 
     def _propose_without(self, trees: GuessTrees, nodes: Ints, seqs: Ints, left_out: Ints) -> None:
@@ -131,7 +131,7 @@ class DraftModelProposer:
 
     def _launch(self, batch: Batch) -> PendingPass:
         # Any id will do for one that only the target has, since a draft cannot change the output.
-        batch.token_ids[batch.token_ids >= self.runner.model.vocab_size] = 0
+        batch.token_ids[:] %= self.runner.model.vocab_size
         return self.runner.launch(batch)
 
     def _masks(self, trees: GuessTrees, step: _Step) -> dict[int, dict[int, bytes]]:

@@ -1,4 +1,4 @@
-"""N-gram prompt lookup: guesses that the text repeats what followed the same ending before."""
+"""N-gram prompt lookup: guesses that the text repeats what followed the same suffix before."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class LookupProposer:
             trees.nodes,
             trees.max_depths,
             nodes,
-            trees.endings(nodes, LONGEST_MATCH),
+            trees.suffixes(nodes, LONGEST_MATCH),
         )
         trees.add_continuations(nodes, token_ids, counts, match_lengths)
 
@@ -63,15 +63,15 @@ def _place(seq: int, token_ids: Ints, end: int, length: int) -> int:
 
 
 @inner
-def _longest_match(table: Positions, seq: int, text: Ints, ending: Ints) -> tuple[int, int]:
-    """Returns the position after the longest match of `ending` in `text`, and that match's length."""
+def _longest_match(table: Positions, seq: int, text: Ints, suffix: Ints) -> tuple[int, int]:
+    """Returns the position after the longest match of `suffix` in `text`, and that match's length."""
     best_position = best_length = 0
     for ngram_length in _NGRAM_LENGTHS:
-        position = table[_place(seq, ending, len(ending), ngram_length)]
+        position = table[_place(seq, suffix, len(suffix), ngram_length)]
         # A position past the end is another sequence's.
-        limit = min(position, len(ending)) if position < len(text) else 0
+        limit = min(position, len(suffix)) if position < len(text) else 0
         length = 0
-        while length < limit and text[position - 1 - length] == ending[-1 - length]:
+        while length < limit and text[position - 1 - length] == suffix[-1 - length]:
             length += 1
         if length > best_length:
             best_position = position
@@ -88,9 +88,9 @@ def _look_up(
     nodes: Nodes,
     max_depths: Ints,
     last_nodes: Ints,
-    endings: IntTable,
+    suffixes: IntTable,
 ) -> tuple[IntTable, Ints, Ints]:
-    """Returns the text that follows each ending's match, how much there is, and the match's length."""
+    """Returns the text that follows each suffix's match, how much there is, and the match's length."""
     width = len(nodes) // len(lengths)
     longest = 0
     for last_node in last_nodes:
@@ -108,16 +108,16 @@ def _look_up(
                     table[_place(seq, text, position, ngram_length)] = position
         num_indexed[seq] = len(text)
 
-        position, match_lengths[row] = _longest_match(table, seq, text, endings[row])
+        position, match_lengths[row] = _longest_match(table, seq, text, suffixes[row])
         # Past the committed tokens the text runs through the node's own path, and then repeats.
         depth = nodes[last_node]["depth"]
         num_committed = len(text) - position
         period = num_committed + depth
-        counts[row] = longest if depth <= endings.shape[1] else min(num_committed, longest)
+        counts[row] = longest if depth <= suffixes.shape[1] else min(num_committed, longest)
         for index in range(counts[row] if match_lengths[row] else 0):
             offset = index % period
             is_committed = offset < num_committed
             continuations[row, index] = (
-                text[position + offset] if is_committed else endings[row, offset - period]
+                text[position + offset] if is_committed else suffixes[row, offset - period]
             )
     return continuations, counts, match_lengths

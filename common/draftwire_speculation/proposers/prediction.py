@@ -35,15 +35,15 @@ class Prediction:
         self.num_followed = 0
         self._place = Place(0, _TRUSTED_MATCH)
         self._last_trusted_index = 0
-        self._ending: list[int] = []
+        self._suffix: list[int] = []
         self._indices_after: dict[int, list[int]] = defaultdict(list)
         for index, token_id in enumerate(token_ids, start=1):
             self._indices_after[token_id].append(index)
 
     def follow(self, committed: Sequence[int]) -> None:
         for token_id in committed:
-            self._ending = [*self._ending[-LONGEST_MATCH:], token_id]
-            self._place = self._step(self._place, self._ending)
+            self._suffix = [*self._suffix[-LONGEST_MATCH:], token_id]
+            self._place = self._step(self._place, self._suffix)
             if self._place.match_length > _TRUSTED_MATCH:
                 self._last_trusted_index = self._place.next_index
         self.num_followed += len(committed)
@@ -51,31 +51,31 @@ class Prediction:
     def place_after(self, guessed: Sequence[int]) -> Place | None:
         """Returns where the output would stand after `guessed`, if the prediction goes on there."""
         place = self._place
-        ending = list(self._ending)
+        suffix = list(self._suffix)
         for token_id in guessed:
-            ending.append(token_id)
-            place = self._step(place, ending)
+            suffix.append(token_id)
+            place = self._step(place, suffix)
         return place if self._goes_on(place) else None
 
     def _goes_on(self, place: Place) -> bool:
         return place.match_length > 0 and place.next_index < len(self.token_ids)
 
-    def _step(self, place: Place, ending: Sequence[int]) -> Place:
-        if self._goes_on(place) and self.token_ids[place.next_index] == ending[-1]:
+    def _step(self, place: Place, suffix: Sequence[int]) -> Place:
+        if self._goes_on(place) and self.token_ids[place.next_index] == suffix[-1]:
             return Place(place.next_index + 1, place.match_length + 1)
-        return self._search(ending)
+        return self._search(suffix)
 
-    def _search(self, ending: Sequence[int]) -> Place:
+    def _search(self, suffix: Sequence[int]) -> Place:
         """Finds the longest match. Of equals, it takes the first at or after the last trusted place."""
-        indices = self._indices_after.get(ending[-1], [])
+        indices = self._indices_after.get(suffix[-1], [])
         split = bisect.bisect_left(indices, self._last_trusted_index)
         ahead = indices[split : split + _PLACES_TRIED]
         behind = indices[max(0, split - _PLACES_TRIED) : split]
         best = Place(0, 0)
         for index in (*ahead, *reversed(behind)):
             length = 1
-            limit = min(index, len(ending), LONGEST_MATCH)
-            while length < limit and self.token_ids[index - 1 - length] == ending[-1 - length]:
+            limit = min(index, len(suffix), LONGEST_MATCH)
+            while length < limit and self.token_ids[index - 1 - length] == suffix[-1 - length]:
                 length += 1
             if length > best.match_length:
                 best = Place(index, length)

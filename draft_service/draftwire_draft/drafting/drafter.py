@@ -12,6 +12,8 @@ from functools import partial
 import numpy as np
 
 from draftwire_accept.ragged import NO_INTS, Ints
+from draftwire_draft.drafting.ahead import DraftAhead
+from draftwire_draft.drafting.model_cache import ModelCache
 from draftwire_draft.drafting.policy import Policy
 from draftwire_draft.drafting.proposers import Proposers
 from draftwire_draft.drafting.records import DraftOutput, DraftRequest
@@ -28,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 # With new windows, the thread sleeps this long, so that the event loop gets the GIL and sends them.
 _HANDOVER_SECONDS = 2e-4
+# A hold is reckoned from a verifier's own figures, so it is looked at again this often.
+_LONGEST_HOLD_SECONDS = 1.0
 
 
 class Drafter:
@@ -51,12 +55,21 @@ class Drafter:
         self.model = self._proposers.model
         self.policy = Policy(self.streams, self.model)
         self._sender = WindowSender(self.streams, self._proposers.trees, publish, clock)
+        self._cache: ModelCache | None = None
+        self._ahead: DraftAhead | None = None
+        if self.model:
+            self._cache = ModelCache(self.model, self._proposers, self.streams)
+            mode = config.or_default("draft_ahead")
+            self._ahead = DraftAhead(
+                self.streams, self._proposers, self._cache, self.policy, self._sender, mode, clock
+            )
         self._rounds = Rounds(
             self.streams,
             self._proposers,
+            self._cache,
+            self._ahead,
             self.policy,
             self._sender,
-            config.or_default("draft_ahead"),
             clock,
         )
         self._publish = publish
@@ -98,15 +111,17 @@ class Drafter:
         """Does the most urgent job, and returns how long to wait for a message; None is no limit."""
         self._read_inbox()
         rounds = self._rounds
+        cache = self._cache
+        ahead = self._ahead
         newest_window_id = self._sender.newest_window_id
         if len(due := rounds.due()):
             if hold_seconds := rounds.hold_seconds(due):
-                return hold_seconds
+                return min(hold_seconds, _LONGEST_HOLD_SECONDS)
             self._isolating_failures(rounds.draft, due)
-        elif len(behind := rounds.behind()):
-            self._isolating_failures(rounds.prefill, behind)
-        elif len(verifying := rounds.open_to_drafting_ahead()):
-            self._isolating_failures(rounds.draft_ahead, verifying)
+        elif cache and len(behind := cache.reserve_for_prefill(self.streams.using_model())):
+            self._isolating_failures(cache.prefill, behind)
+        elif ahead and len(verifying := ahead.reserve_for_step()):
+            self._isolating_failures(ahead.step, verifying)
         else:
             return None
         return 0.0 if self._sender.newest_window_id == newest_window_id else _HANDOVER_SECONDS
@@ -119,6 +134,7 @@ class Drafter:
             if len(seqs) == 1:
                 self._fail(self.streams.request_ids[seqs].tolist())
                 return
+            logger.exception("A batch of %d streams failed, so each is drafted alone.", len(seqs))
             self._proposers.start_over(seqs)
             for alone in seqs[:, None]:
                 self.watchdog.begin_step()
@@ -141,13 +157,15 @@ class Drafter:
             self._inbox.get()()
 
     def _add(self, request: DraftRequest) -> None:
-        streams = self.streams
         try:
-            seq = streams.add(request)
+            seq = self.streams.add(request)
             self._proposers.add_sequence(seq, request)
+            self._price_new_request(request)
         except Exception:
             self._fail([request.request_id])
-            return
+
+    def _price_new_request(self, request: DraftRequest) -> None:
+        streams = self.streams
         self.policy.observe_round_trip(request.round_trip)
         # The others that are starting have had no verdict to tell them of the new load.
         starting = streams.with_status(Status.STARTING)
@@ -164,8 +182,6 @@ class Drafter:
             self.streams.remove(seq)
 
     def _apply_verdicts(self, verdicts: Verdicts, outlook: Outlook, received: float) -> None:
-        if (round_trip := self._sender.round_trip(verdicts, received)) is not None:
-            self.policy.observe_round_trip(round_trip)
         for row in verdicts.finish_reasons.nonzero()[0]:
             self._remove(verdicts.request_ids[row])
         seq_of = self.streams.seq_of
@@ -175,6 +191,8 @@ class Drafter:
             return
         seqs = seqs[rows]
         try:
+            if (round_trip := self._sender.round_trip(verdicts, received)) is not None:
+                self.policy.observe_round_trip(round_trip)
             self._commit(seqs, verdicts.token_ids[rows], verdicts.num_tokens[rows])
             self.streams.status[seqs] = int(Status.VERIFYING)
             self.streams.set_prices(seqs, outlook)

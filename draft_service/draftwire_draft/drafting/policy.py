@@ -63,12 +63,13 @@ class Policy:
     """Weighs measured acceptance, step time and round trip against the verifier's prices."""
 
     def __init__(self, streams: Streams, model: DraftModelProposer | None) -> None:
-        self.model_pays = True
+        self.model_pays = True  # for the verifier that it was last weighed for
         self.acceptance = Average(0.75, guess_weight=4, memory=100)  # of the model's first choice
         self.round_trip = Average(0.0, guess_weight=0, memory=8)
         # A fresh window's surplus, less the tokens lost by waiting for it. See `shaping.ahead_windows`.
         self.worth_of_waiting = Average(0.0, guess_weight=0, memory=20)
         self._recent_round_trips: deque[float] = deque(maxlen=_RECENT_ROUND_TRIPS)
+        self._unprofitable_verifiers: set[int] = set()
         self._streams = streams
         self._model = model
         self._row_seconds = model.row_seconds if model else 0.0
@@ -95,7 +96,7 @@ class Policy:
 
     def is_far(self, seqs: Ints) -> bool:
         """Returns whether the network to these requests' verifier is slow beside its passes."""
-        one_pass = float(self._streams.pass_seconds[seqs[0], 0])
+        one_pass = float(self._streams.step_seconds[seqs[0], 0])
         return min(self._recent_round_trips) >= max(_LONG_TRIP_SECONDS, _LONG_TRIP_SHARE * one_pass)
 
     def decide(self, seqs: Ints, outlook: Outlook) -> None:
@@ -126,9 +127,11 @@ class Policy:
 
     def _weigh_model(self, seqs: Ints, outlook: Outlook) -> bool:
         can_overlap = not self._streams.shares_hardware[seqs[0]]
-        needed = 1.0 if self.model_pays else _MARGIN_TO_RESUME
-        pays = self._best_speedup(outlook, can_overlap) > needed
-        if pays != self.model_pays:
+        verifier = int(self._streams.verifiers[seqs[0]])
+        paid = verifier not in self._unprofitable_verifiers
+        pays = self._best_speedup(outlook, can_overlap) > (1.0 if paid else _MARGIN_TO_RESUME)
+        if pays != paid:
+            self._unprofitable_verifiers ^= {verifier}
             logger.info(
                 "%s: its first choice is right %.0f%% of the time, a draft step takes %.1f ms and a "
                 "round trip %.1f ms, and a target pass takes %.1f ms.",
@@ -136,7 +139,7 @@ class Policy:
                 100 * self.acceptance.value,
                 1e3 * self.step_seconds(outlook.running_requests),
                 1e3 * self.round_trip.value,
-                1e3 * outlook.pass_seconds[0],
+                1e3 * outlook.step_seconds[0],
             )
         self.model_pays = pays
         return pays
@@ -148,7 +151,7 @@ class Policy:
         hard tokens must not be enough to stop using it.
         """
         running = outlook.running_requests
-        pass_seconds = outlook.pass_seconds[: _LONGEST_CHAIN + 1].tolist()
+        pass_seconds = outlook.step_seconds[: _LONGEST_CHAIN + 1].tolist()
         plain = pass_seconds[0]
         # What a pass costs before its first row, which two groups that take turns pay twice.
         fixed = max(0.0, 2 * plain - pass_seconds[1])
@@ -177,7 +180,7 @@ class Policy:
         has_started = ~streams.have_status(seqs, Status.STARTING)
         if has_started.any() and not rounds.any():
             share = len(seqs) / outlook.running_requests
-            self._probe_credit += _PROBE_SHARE * share * outlook.pass_seconds[0]
+            self._probe_credit += _PROBE_SHARE * share * outlook.step_seconds[0]
             cheapest = np.where(has_started, uncomputed, np.inf).argmin()
             trial = _PROBE_ROUNDS * (self.step_seconds(1) + self.round_trip.value)
             if self._probe_credit >= uncomputed[cheapest] * self._row_seconds + trial:
@@ -193,7 +196,7 @@ class Policy:
         It is a power of two, so that it seldom changes and has to be sent again.
         """
         drafting = 2 * _LONGEST_CHAIN * self.step_seconds(outlook.running_requests)
-        wait = drafting + 2 * (self.round_trip.value + outlook.pass_seconds[0]) + _SLACK_SECONDS
+        wait = drafting + 2 * (self.round_trip.value + outlook.step_seconds[0]) + _SLACK_SECONDS
         return 2.0 ** math.ceil(math.log2(wait))
 
     def max_waits(self, seqs: Ints, expected_tokens: Floats) -> Floats:
@@ -207,7 +210,7 @@ class Policy:
         round_trip = self.round_trip.value
         promised = max(float(expected_tokens.mean()), _FREE_WAIT_SHARE)
         waits_for_text = streams.wants_guesses[seqs] & (
-            round_trip <= promised * streams.pass_seconds[seqs, 0]
+            round_trip <= promised * streams.step_seconds[seqs, 0]
         )
         text_wait = 2.0 ** math.ceil(math.log2(2 * round_trip + _SLACK_SECONDS))
         # A late guess measures acceptance just as well, but on shared cores it would slow the pass.

@@ -44,7 +44,7 @@ class WindowSender:
         streams = self._streams
         guesses = Forest(*shaping.offer(self._trees.nodes, self._trees.sizes, seqs, nodes))
         says_something = is_awaited | (max_waits != streams.max_waits[seqs])
-        says_something[guesses.trees] = True
+        says_something[guesses.tree_ids] = True
         streams.max_waits[seqs] = max_waits
 
         request_ids = streams.request_ids[seqs].tolist()

@@ -155,7 +155,7 @@ def next_growth(
             best_surplus = new_surplus
             chosen.append(leaves.pop())
         gains[row] = (best_surplus - surplus) * acceptance / _GOOD_GUESS
-        if must_measure[row] and not nodes[root]["expanded"]:
+        if must_measure[row] and max_depths[row] > 0 and not nodes[root]["expanded"]:
             gains[row] = math.inf
             if len(chosen) == num_chosen:
                 chosen.append(root)

@@ -48,7 +48,7 @@ class Streams:
         self.shares_hardware = np.zeros(capacity, bool)
 
         # What its verifier's last outlook said. Column n is for a window of n guesses.
-        self.pass_seconds = np.zeros((capacity, PRICED_GUESSES + 1))
+        self.step_seconds = np.zeros((capacity, PRICED_GUESSES + 1))
         self.window_costs = np.zeros((capacity, MAX_NODES + 1))  # in tokens
         self.tokens_per_second = np.zeros(capacity)
 
@@ -60,8 +60,8 @@ class Streams:
 
         # Its current window.
         self.max_waits = np.zeros(capacity)  # as the verifier last heard it
-        self.model_steps = np.zeros(capacity, np.int64)  # spent on it so far
-        self.turn_ends = np.zeros(capacity)  # when to send it, to follow another group's pass
+        self.steps_left = np.zeros(capacity, np.int64)  # that the model may still spend on it
+        self.hidden_until = np.zeros(capacity)  # when another group's pass stops hiding its delay
         self.pass_ends = np.zeros(capacity)  # when a later window would miss the next pass
         self.ahead_until = np.zeros(capacity)  # until when it may be drafted ahead
         self.has_sent_ahead = np.zeros(capacity, bool)
@@ -94,7 +94,10 @@ class Streams:
         self.ahead_until[seq] = 0
 
     def with_status(self, status: Status) -> Ints:
-        return (self.status == int(status)).nonzero()[0]
+        return np.flatnonzero(self.status == int(status))
+
+    def using_model(self) -> Ints:
+        return self.uses_model.nonzero()[0]
 
     def have_status(self, seqs: Ints, status: Status) -> Bools:
         # NumPy compares with an enum five times more slowly than with an int.
@@ -103,7 +106,8 @@ class Streams:
 
     def is_fixed(self, seqs: Ints) -> Bools:
         """Returns which requests chose their own window size."""
-        return self.fixed_sizes[seqs] > 0
+        is_fixed: Bools = self.fixed_sizes[seqs] > 0
+        return is_fixed
 
     def max_depths(self, seqs: Ints) -> Ints:
         """Returns the depth of the deepest useful guess. The target adds a token of its own."""
@@ -112,7 +116,7 @@ class Streams:
         return depths
 
     def set_prices(self, seqs: Ints, outlook: Outlook) -> None:
-        self.pass_seconds[seqs] = outlook.pass_seconds
+        self.step_seconds[seqs] = outlook.step_seconds
         self.tokens_per_second[seqs] = outlook.tokens_per_second
         automatic = seqs[~self.is_fixed(seqs)]
         costs = outlook.window_costs

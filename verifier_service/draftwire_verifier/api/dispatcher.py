@@ -93,7 +93,7 @@ class Dispatcher:
             if generation and max_wait >= 0:
                 generation.max_wait = max_wait
         for index in errors:
-            request_ids[index] = 0
+            windows.request_ids[index] = 0
         if any(request_ids):
             self.engine.offer_windows(windows)
         return errors

@@ -45,10 +45,10 @@ class Commit:
 
 
 def commit_tokens(sequences: Sequences, plan: Plan, acceptance: Acceptance, now: float) -> Commit:
-    seqs = plan.seqs[plan.samples]
+    seqs = plan.seqs[plan.do_sample]
     positions = sequences.inputs.lengths[seqs]
     previous_commits = sequences.last_commits[seqs]
-    num_verified = plan.guesses.sizes[plan.samples]
+    num_verified = plan.guesses.sizes[plan.do_sample]
     trimmed = num_verified < sequences.window_sizes(seqs)
     num_tokens, reasons = sequences.commit(seqs, acceptance.token_ids, acceptance.num_tokens, now)
     return Commit(
@@ -75,7 +75,7 @@ def keep_accepted_paths(runner: Runner, tables: BlockTables, commit: Commit) -> 
         seqs = commit.seqs[rows]
         sources = tables.slot_mapping(seqs, commit.positions[rows] + nodes[rows, depths])
         runner.move_slots(sources, tables.slot_mapping(seqs, commit.positions[rows] + depths))
-    tables.commit(commit.seqs, commit.positions + commit.num_accepted)
+    tables.mark_computed(commit.seqs, commit.positions + commit.num_accepted)
 
 
 def verdicts_of(

@@ -17,6 +17,7 @@ from draftwire_engine.grammar import Grammar
 from draftwire_engine.runner import PendingPass, Runner
 from draftwire_engine.watchdog import StepWatchdog
 from draftwire_speculation.windows import Windows
+from draftwire_verifier.core.async_scheduling import AsyncScheduler
 from draftwire_verifier.core.commit import (
     Commit,
     commit_tokens,
@@ -25,7 +26,6 @@ from draftwire_verifier.core.commit import (
     verdicts_of,
 )
 from draftwire_verifier.core.inbox import Inbox
-from draftwire_verifier.core.lookahead import Lookahead
 from draftwire_verifier.core.pacing import Pacer
 from draftwire_verifier.core.records import Failure, FailureCause, NewRequest, StepOutput
 from draftwire_verifier.core.scheduler import Plan, Scheduler
@@ -39,7 +39,7 @@ class _LaunchedPass:
     plan: Plan
     pending: PendingPass
     started: float
-    host_seconds: float  # that the device had to wait for it
+    host_seconds: float  # of scheduling before the launch, while the device was idle
 
 
 def _raise(error: Exception) -> NoReturn:
@@ -72,12 +72,12 @@ class Engine:
         self._publish = publish
         self._clock = clock
         self._inbox = Inbox()
-        self._lookahead = Lookahead(scheduler, self.pacer, self._inbox, clock)
+        self._async_scheduler = AsyncScheduler(scheduler, self.pacer, self._inbox, clock)
         self._launched_ahead: _LaunchedPass | None = None
         self._output = StepOutput()
-        self._has_news = False
+        self._must_publish = False
         # The cost model's update for the last pass, until `flush` makes it.
-        self._unlearned: Callable[[], None] | None = None
+        self._pending_cost_update: Callable[[], None] | None = None
         self._stopped = False
 
     def add(self, request: NewRequest, grammar: Grammar | None = None) -> None:
@@ -111,38 +111,42 @@ class Engine:
 
     def step(self) -> float | None:
         """Runs one pass and returns 0, or returns how long to wait for a message; None is no limit."""
-        launched = self._launched_ahead
-        if launched is None:
-            self._inbox.apply()
-            now = self._clock()
-            decoding, wait_seconds = self.pacer.pace(now)
-            if wait_seconds:
-                return wait_seconds
-            plan = self.scheduler.schedule(decoding, now, self._output)
-            if plan is None:
-                return self._seconds_to_first_timeout(now)
-            launched = self._launch(plan, self.scheduler.batch_for(plan), planned_at=now)
-        self._finish(launched, launched.pending.is_done)
-        return 0.0
-
-    def _finish(self, launched: _LaunchedPass, is_done: Callable[[], bool] | None) -> None:
-        """Accepts and commits a pass's tokens. With `is_done`, it prepares the next pass meanwhile."""
+        launched = self._launched_ahead or self._schedule_and_launch()
+        if not isinstance(launched, _LaunchedPass):
+            return launched
         self._launched_ahead = None
+
+        # While the device runs, the host publishes the last step and prepares the next.
         self.flush()
-        plan = launched.plan
         try:
-            sampling = self._describe_sampling(plan)
-            next_pass = self._lookahead.plan_after(plan, is_done) if is_done else None
-            logits = launched.pending.result().logits_for(self._vocab_size)
-            acceptance = self.runner.backend.accept_batch(logits, sampling) if sampling else None
+            sampling = self._describe_sampling(launched.plan)
+            next_pass = self._async_scheduler.plan_after(launched.plan, launched.pending)
+            acceptance = self._accept(launched, sampling)
         except Exception:
-            logger.exception("A pass of %d requests failed", len(plan.seqs))
-            self._isolate_failure(plan)
-            return
-        ended = self.pacer.last_pass_ended = self._clock()
-        if next_pass and acceptance and (batch := self._lookahead.complete(next_pass, acceptance)):
+            self._isolate_failure(launched.plan)
+            return 0.0
+        ended = self._clock()
+        if next_pass and (batch := self._async_scheduler.complete(next_pass, acceptance)):
             self._launched_ahead = self._launch(next_pass.plan, batch, planned_at=ended)
         self._commit(launched, acceptance, ended)
+        return 0.0
+
+    def _schedule_and_launch(self) -> _LaunchedPass | float | None:
+        """Starts a pass, or returns how long to wait if none should start now."""
+        self._inbox.apply()
+        now = self._clock()
+        decoding, wait_seconds = self.pacer.pace(now)
+        if wait_seconds:
+            return wait_seconds
+        plan = self.scheduler.schedule(decoding, now, self._output)
+        if plan is None:
+            return self._seconds_to_first_timeout(now)
+        return self._launch(plan, self.scheduler.batch_for(plan), planned_at=now)
+
+    def _accept(self, launched: _LaunchedPass, sampling: SamplingBatch | None) -> Acceptance | None:
+        """Chooses the pass's tokens and walks each window, or returns None if it only prefilled."""
+        logits = launched.pending.result().logits_for(self._vocab_size)
+        return self.runner.backend.accept_batch(logits, sampling) if sampling else None
 
     def _launch(self, plan: Plan, batch: Batch, planned_at: float) -> _LaunchedPass:
         """Starts a pass. If that fails, its result raises, as it does when the pass itself fails."""
@@ -155,17 +159,19 @@ class Engine:
 
     def _describe_sampling(self, plan: Plan) -> SamplingBatch | None:
         """Returns how to choose the pass's tokens, or None if it is all unfinished prefill."""
-        seqs = plan.seqs[plan.samples]
+        seqs = plan.seqs[plan.do_sample]
         if not len(seqs):
             return None
-        guesses = replace(plan.guesses, sizes=plan.guesses.sizes[plan.samples])
+        guesses = replace(plan.guesses, sizes=plan.guesses.sizes[plan.do_sample])
         masks = self._grammar_masks(seqs, guesses)
         return self.sequences.inputs.describe(seqs, guesses, self._vocab_size, masks)
 
     def _commit(self, launched: _LaunchedPass, acceptance: Acceptance | None, ended: float) -> None:
+        """Appends the tokens, reports them, and frees the requests that have ended."""
+        self.pacer.last_pass_ended = ended
         plan = launched.plan
         tables = self.scheduler.tables
-        tables.commit(plan.seqs, tables.num_computed[plan.seqs] + plan.trunk_rows)
+        tables.mark_computed(plan.seqs, tables.num_computed[plan.seqs] + plan.trunk_rows)
         if acceptance is None:
             return
         commit = commit_tokens(self.sequences, plan, acceptance, ended)
@@ -174,17 +180,19 @@ class Engine:
         for seq in commit.seqs[commit.has_ended].tolist():
             self.scheduler.remove(seq)
         # Only the host time for which the device stood idle counts.
-        idle_seconds = launched.host_seconds + (
-            0 if self._launched_ahead else self._clock() - ended
+        idle_seconds = launched.host_seconds
+        if not self._launched_ahead:
+            idle_seconds += self._clock() - ended
+        self._pending_cost_update = partial(
+            self._learn, plan, commit, launched.started, ended, idle_seconds
         )
-        self._unlearned = partial(self._learn, plan, commit, launched.started, ended, idle_seconds)
 
     def _report(self, commit: Commit, started: float, ended: float) -> None:
         """Adds a commit to the next output."""
         # A window that was drafted during the pass decides whether its request now waits.
         self._inbox.apply(windows_only=True)
         self._output.verdicts = verdicts_of(commit, self.sequences, started, ended, self._clock())
-        self._has_news = True
+        self._must_publish = True
         if commit.has_ended.any():
             self._output.failures += failures_of(commit, self.sequences)
         elif self._launched_ahead or self.sequences.wait_left(self.scheduler.running, ended).all():
@@ -211,15 +219,15 @@ class Engine:
     def flush(self) -> None:
         """Does what was put off until the device is busy or idle: publishing, and learning."""
         output = self._output
-        if self._has_news or output.admitted or output.preempted:
+        if self._must_publish or output.admitted or output.preempted:
             self._output = StepOutput()
-            self._has_news = False
+            self._must_publish = False
             output.cache_usage = self.scheduler.tables.usage
             output.cost_model = self.scheduler.cost_model
             self._publish(output)
-        if self._unlearned:
-            self._unlearned()
-            self._unlearned = None
+        if self._pending_cost_update:
+            self._pending_cost_update()
+            self._pending_cost_update = None
 
     def _grammar_masks(self, seqs: Ints, guesses: PackedTrees) -> dict[int, dict[int, bytes]]:
         grammars = self.sequences.grammars
@@ -233,19 +241,28 @@ class Engine:
 
     def _isolate_failure(self, plan: Plan) -> None:
         """Runs each request of a failed pass alone, so that only the one at fault is lost."""
+        logger.exception("A pass of %d requests failed", len(plan.seqs))
         if len(plan.seqs) > 1:
             for index in range(len(plan.seqs)):
-                self.watchdog.begin_step()
-                alone = plan.only(index)
-                launched = self._launch(alone, self.scheduler.batch_for(alone), self._clock())
-                self._finish(launched, is_done=None)
+                self._run_alone(plan.only(index))
             return
         (seq,) = plan.seqs.tolist()
         request_id = int(self.sequences.request_ids[seq])
         self.scheduler.remove(seq)
         self._check_device()
         self._output.failures.append(Failure(request_id, FailureCause.PASS_FAILED))
-        self._has_news = True
+        self._must_publish = True
+
+    def _run_alone(self, plan: Plan) -> None:
+        self.watchdog.begin_step()
+        launched = self._launch(plan, self.scheduler.batch_for(plan), self._clock())
+        self.flush()
+        try:
+            acceptance = self._accept(launched, self._describe_sampling(plan))
+        except Exception:
+            self._isolate_failure(plan)
+            return
+        self._commit(launched, acceptance, self._clock())
 
     def _check_device(self) -> None:
         """Raises if even one token fails. The requests then fail over, and not one after another."""
@@ -267,4 +284,4 @@ class Engine:
         for request_id in request_ids:
             if (seq := self.sequences.seq_of.get(request_id)) is not None:
                 self.scheduler.remove(seq)
-                self._has_news = True
+                self._must_publish = True

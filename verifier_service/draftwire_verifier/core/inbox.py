@@ -24,7 +24,7 @@ class Inbox:
         self._others: list[None] = []
 
     @property
-    def changes_requests(self) -> bool:
+    def has_control_command(self) -> bool:
         """Whether a command other than a window is waiting."""
         return bool(self._others)
 

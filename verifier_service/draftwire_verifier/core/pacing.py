@@ -7,6 +7,8 @@ that a window takes to come.
 
 - If D < B, all requests share each pass, and the device idles for D.
 - If D > B, two groups take turns, so that one is drafted while the other is verified.
+
+A few streams always share each pass, since the drafter can then work ahead of it.
 """
 
 from __future__ import annotations
@@ -27,10 +29,10 @@ from draftwire_verifier.core.sequences import Status
 _FAST_RESPONSE_SHARE = 0.15
 # A window is given up on after this many times what the last one took.
 _RESPONSE_SLACK = 1.5
-# A smaller group does not get a turn of its own. Three groups would last, and each would wait for two.
+# A smaller group gets no turn of its own. Otherwise three groups could persist, each waiting two passes.
 _SMALLEST_GROUP_SHARE = 0.4
 # A few streams wait this much longer to share a pass, since only then can they be drafted ahead.
-_PATIENCE_OF_A_FEW = 2.0
+_SMALL_BATCH_WAIT_FACTOR = 2.0
 
 
 class Pace(NamedTuple):
@@ -62,7 +64,7 @@ class Pacer:
         if self._should_take_turns(ready, len(speculating), split_seconds):
             return Pace(self._longest_waiting(ready, math.ceil(len(speculating) / 2)))
         if len(speculating) <= FEW_STREAMS:
-            split_seconds *= _PATIENCE_OF_A_FEW
+            split_seconds *= _SMALL_BATCH_WAIT_FACTOR
         return Pace(ready, self._wait_to_share_a_pass(awaited, now, split_seconds))
 
     def next_turn(self, in_pass: Ints, now: float) -> Ints:
@@ -96,7 +98,7 @@ class Pacer:
         return max(0.0, self.last_pass_ended + share * one_pass - now)
 
     def _should_take_turns(self, ready: Ints, num_speculating: int, split_seconds: float) -> bool:
-        if num_speculating <= FEW_STREAMS or not self._sequences.has_separate_drafter[ready].all():
+        if num_speculating <= FEW_STREAMS or not self._sequences.separate_hardware[ready].all():
             return False
         if len(ready) < _SMALLEST_GROUP_SHARE * num_speculating:
             return False

@@ -29,12 +29,12 @@ class Plan:
 
     seqs: Ints
     trunk_rows: Ints
-    samples: Bools  # its rows reach its last committed token, so it gets new tokens
+    do_sample: Bools  # its rows reach its last committed token, so it gets new tokens
     guesses: PackedTrees
 
     @property
     def is_decoding_only(self) -> bool:
-        return int(self.trunk_rows.sum()) == np.count_nonzero(self.samples)
+        return int(self.trunk_rows.sum()) == np.count_nonzero(self.do_sample)
 
     @property
     def num_rows(self) -> int:
@@ -44,7 +44,7 @@ class Plan:
         """Returns the plan of one of its sequences alone."""
         one = slice(index, index + 1)
         guesses = PackedTrees.of([self.guesses.tree(index)])
-        return Plan(self.seqs[one], self.trunk_rows[one], self.samples[one], guesses)
+        return Plan(self.seqs[one], self.trunk_rows[one], self.do_sample[one], guesses)
 
 
 class Scheduler:
@@ -94,15 +94,15 @@ class Scheduler:
 
     def batch_for(self, plan: Plan) -> Batch:
         batch = self.tables.batch(plan.seqs, plan.trunk_rows, plan.guesses)
-        return batch.with_logits_for_trees(plan.samples)
+        return batch.with_logits_for_trees(plan.do_sample)
 
     def schedule_ahead(self, decoding: Ints) -> Plan | None:
         """Plans a pass while one of other requests runs, or none if that would need a preemption."""
         if not self.tables.grow(decoding, self.sequences.inputs.lengths[decoding]).all():
             return None
-        samples = np.ones(len(decoding), bool)
-        guesses = self._choose_guesses(decoding, samples, rows_taken=len(decoding))
-        return Plan(decoding, np.ones_like(decoding), samples, guesses)
+        do_sample = np.ones(len(decoding), bool)
+        guesses = self._choose_guesses(decoding, do_sample, rows_taken=len(decoding))
+        return Plan(decoding, np.ones_like(decoding), do_sample, guesses)
 
     def schedule(self, decoding: Ints, now: float, output: StepOutput) -> Plan | None:
         """Plans a pass for `decoding` and any prefill, or none if there is nothing to run.
@@ -116,9 +116,9 @@ class Scheduler:
         if not len(seqs):
             return None
         trunk_rows = np.concatenate((np.ones_like(decoding), chunks))
-        samples = trunk_rows == self.tables.num_uncomputed(seqs)
-        guesses = self._choose_guesses(seqs, samples, rows_taken=int(trunk_rows.sum()))
-        return Plan(seqs, trunk_rows, samples, guesses)
+        do_sample = trunk_rows == self.tables.num_uncomputed(seqs)
+        guesses = self._choose_guesses(seqs, do_sample, rows_taken=int(trunk_rows.sum()))
+        return Plan(seqs, trunk_rows, do_sample, guesses)
 
     def _make_room_to_decode(self, decoding: Ints, output: StepOutput) -> Ints:
         """Gives each request a slot for its last token. If the cache is full, the youngest gives way."""
@@ -199,24 +199,24 @@ class Scheduler:
         affordable = self.cost_model.prefill_rows_within(seconds, rows_left, rows_taken, context)
         return min(max(affordable, _MIN_PREFILL_ROWS), rows_left)
 
-    def _choose_guesses(self, seqs: Ints, samples: Bools, rows_taken: int) -> PackedTrees:
+    def _choose_guesses(self, seqs: Ints, do_sample: Bools, rows_taken: int) -> PackedTrees:
         """Spends the rows that are left on the likeliest nodes of all windows."""
         windows = self.sequences.windows
         if not len(windows):
             return PackedTrees.empty(len(seqs))
         index_in_pass = np.full(self.sequences.inputs.capacity, -1)
-        index_in_pass[seqs[samples]] = samples.nonzero()[0]
-        owners = index_in_pass[windows.trees]
+        index_in_pass[seqs[do_sample]] = do_sample.nonzero()[0]
+        owners = index_in_pass[windows.tree_ids]
         # The target adds a token of its own, so a deeper guess could not become output.
         room = self.sequences.max_lengths - self.sequences.inputs.lengths - 1
-        usable = ((owners >= 0) & (windows.depths < room[windows.trees])).nonzero()[0]
+        usable = ((owners >= 0) & (windows.depths < room[windows.tree_ids])).nonzero()[0]
 
         p_paths = windows.p_path()
         chosen = self._within_budget(usable, p_paths, rows_taken)
         chosen = chosen[np.lexsort((chosen, -p_paths[chosen], owners[chosen]))]
         chosen = self._within_cache(seqs, chosen, owners[chosen])
         guesses = windows.take(chosen)
-        guesses.trees = owners[chosen]
+        guesses.tree_ids = owners[chosen]
         return guesses.pack(len(seqs))
 
     def _within_budget(self, nodes: Ints, p_paths: Floats, rows_taken: int) -> Ints:
@@ -226,7 +226,7 @@ class Scheduler:
         if len(self.running) > 1 and self.cost_model.pass_seconds(limit) > _LONGEST_PASS_SECONDS:
             # One request's huge window must not stall the others.
             limit = max(rows_taken, self.cost_model.rows_within(_LONGEST_PASS_SECONDS, limit))
-        seqs = sequences.windows.trees[nodes]
+        seqs = sequences.windows.tree_ids[nodes]
         is_priced = (sequences.max_draft_tokens[seqs] == AUTOMATIC) & sequences.has_probabilities[
             seqs
         ]
@@ -244,7 +244,7 @@ class Scheduler:
         """Cuts each window to its max_draft_tokens, and orders all their nodes for a fair share."""
         if not len(nodes):
             return nodes
-        trees = self.sequences.windows.trees
+        trees = self.sequences.windows.tree_ids
         nodes = nodes[likeliest_first(trees[nodes], p_paths[nodes])]
         ranks = ranks_within(trees[nodes])
         limits = self.sequences.max_draft_tokens[trees[nodes]]

@@ -25,7 +25,8 @@ class Status(enum.IntEnum):
                  └───────── preempted ────────┴──────────────┘
 
     A pass that commits tokens leaves a request READY if usable guesses remain or it wants none, and
-    AWAITING_WINDOW otherwise. A request that is cancelled or fails becomes FREE from any status.
+    AWAITING_WINDOW otherwise. With a max_wait of zero it waits for no time, so it decodes in that status.
+    A request that is cancelled or fails becomes FREE from any status.
     """
 
     FREE = 0  # no request has this index
@@ -49,7 +50,7 @@ class Sequences:
         self.max_lengths = np.zeros(capacity, np.int64)
         self.max_draft_tokens = np.zeros(capacity, np.int64)
         self.max_waits = np.zeros(capacity)
-        self.has_separate_drafter = np.zeros(capacity, bool)
+        self.separate_hardware = np.zeros(capacity, bool)
 
         # The guesses that are still usable, rooted at each sequence's last token. Trees go by seq.
         self.windows = Forest.empty()
@@ -79,7 +80,7 @@ class Sequences:
         limit = request.max_draft_tokens
         self.max_draft_tokens[seq] = AUTOMATIC if limit is None else limit
         self.max_waits[seq] = request.max_wait
-        self.has_separate_drafter[seq] = request.separate_hardware
+        self.separate_hardware[seq] = request.separate_hardware
         self.window_ids[seq] = 0
         self.window_arrivals[seq] = np.nan
         self.window_was_late[seq] = False
@@ -95,7 +96,7 @@ class Sequences:
         del self.seq_of[int(self.request_ids[seq])]
         self.grammars.pop(seq, None)
         self.status[seq] = Status.FREE
-        self.windows = self.windows.keep(self.windows.trees != seq)
+        self.windows = self.windows.keep(self.windows.tree_ids != seq)
 
     def have_status(self, seqs: Ints, status: Status) -> Bools:
         # NumPy compares with an enum five times more slowly than with an int.
@@ -118,7 +119,7 @@ class Sequences:
             self.max_waits[seq] = 0
 
     def window_sizes(self, seqs: Ints) -> Ints:
-        return np.bincount(self.windows.trees, minlength=self.inputs.capacity)[seqs]
+        return np.bincount(self.windows.tree_ids, minlength=self.inputs.capacity)[seqs]
 
     def offer_windows(self, windows: Windows, arrived: float) -> None:
         """Replaces windows. A usable one ends a wait, and so does an empty one that is not late."""
@@ -126,13 +127,13 @@ class Sequences:
         # A request may have ended while its window was on the way.
         is_known = seqs >= 0
         tokens_since = (self.inputs.lengths[seqs] - windows.positions) * is_known
-        guesses = windows.guesses.keep(is_known[windows.guesses.trees])
-        was_late = (tokens_since > 0) & (np.bincount(guesses.trees, minlength=len(seqs)) > 0)
+        guesses = windows.guesses.keep(is_known[windows.guesses.tree_ids])
+        was_late = (tokens_since > 0) & (np.bincount(guesses.tree_ids, minlength=len(seqs)) > 0)
         if was_late.any():
             longest = min(tokens_since.max(), guesses.depths.max() + 1)
             committed = self.inputs.tokens_from(seqs, windows.positions, longest)
             guesses = guesses.follow(committed, tokens_since)
-        self._replace_windows(seqs[is_known], guesses, seqs[guesses.trees])
+        self._replace_windows(seqs[is_known], guesses, seqs[guesses.tree_ids])
 
         seqs = seqs[is_known]
         max_waits = windows.max_waits[is_known]
@@ -149,7 +150,7 @@ class Sequences:
     def _replace_windows(self, seqs: Ints, guesses: Forest, guess_seqs: Ints) -> None:
         is_replaced = np.zeros(self.inputs.capacity, bool)
         is_replaced[seqs] = True
-        self.windows = self.windows.keep(~is_replaced[self.windows.trees])
+        self.windows = self.windows.keep(~is_replaced[self.windows.tree_ids])
         parents = np.where(guesses.parents < 0, -1, guesses.parents + len(self.windows))
         self.windows.extend(
             Forest(guess_seqs, parents, guesses.token_ids, guesses.depths, guesses.p_given_parent)

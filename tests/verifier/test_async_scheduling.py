@@ -20,13 +20,13 @@ class EagerDevice:
         self._is_uncommitted = False
         bench.engine.runner.launch = self
         tables = bench.scheduler.tables
-        commit = tables.commit
+        commit = tables.mark_computed
 
         def note_commit(seqs, num_computed):
             self._is_uncommitted = False
             commit(seqs, num_computed)
 
-        tables.commit = note_commit
+        tables.mark_computed = note_commit
 
     def __call__(self, batch):
         self.launched_ahead += self._is_uncommitted

@@ -5,7 +5,7 @@ There are two such cases:
 - A batch that waits for no window runs again, one position on. Only its token ids are missing.
 - When two groups take turns, the other group's pass does not depend on this one at all.
 
-Whenever a request comes, goes or prefills, the next pass is scheduled after this one as usual.
+While a request is being added, cancelled or prefilled, the next pass is scheduled after this one as usual.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 
 from draftwire_accept import Acceptance
 from draftwire_engine.batch import Batch
+from draftwire_engine.runner import PendingPass
 from draftwire_verifier.core.inbox import Inbox
 from draftwire_verifier.core.pacing import Pacer
 from draftwire_verifier.core.scheduler import Plan, Scheduler
@@ -33,7 +34,7 @@ class NextPass:
     awaits_tokens: bool = False
 
 
-class Lookahead:
+class AsyncScheduler:
     """Plans a pass in `plan_after`, and finishes it in `complete` once the last one's tokens are in."""
 
     def __init__(
@@ -45,8 +46,11 @@ class Lookahead:
         self._inbox = inbox
         self._clock = clock
 
-    def plan_after(self, running: Plan, is_done: Callable[[], bool]) -> NextPass | None:
-        """Returns the pass that follows `running`, if that can be known before `is_done()`."""
+    def plan_after(self, running: Plan, pending: PendingPass) -> NextPass | None:
+        """Returns the pass that follows `running`, if that can be known before the device is done."""
+        is_done = pending.is_done
+        if is_done is None:
+            return None
         if not (running.is_decoding_only and self._scheduler.is_steady and self._take_windows()):
             return None
         if len(running.seqs) == len(self._scheduler.running):
@@ -56,12 +60,12 @@ class Lookahead:
         while not len(group := self._pacer.next_turn(running.seqs, self._clock())):
             if not (self._wait_for_command(is_done) and self._take_windows()):
                 return None
-        plan = self._scheduler.schedule_ahead(group) if len(group) else None
+        plan = self._scheduler.schedule_ahead(group)
         return NextPass(plan, self._scheduler.batch_for(plan)) if plan else None
 
-    def complete(self, next_pass: NextPass, acceptance: Acceptance) -> Batch | None:
+    def complete(self, next_pass: NextPass, acceptance: Acceptance | None) -> Batch | None:
         """Returns the next pass's batch, or None if the requests have changed since it was planned."""
-        if self._inbox.changes_requests:
+        if acceptance is None or self._inbox.has_control_command:
             return None
         if not next_pass.awaits_tokens:
             return next_pass.batch
@@ -75,7 +79,7 @@ class Lookahead:
     def _take_windows(self) -> bool:
         """Applies the windows that have come. Returns False if a request is to be added or removed."""
         self._inbox.apply(windows_only=True)
-        return not self._inbox.changes_requests
+        return not self._inbox.has_control_command
 
     def _wait_for_command(self, is_done: Callable[[], bool]) -> bool:
         """Returns True when there is a command, or False if the pass ends first."""
