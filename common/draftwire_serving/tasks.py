@@ -16,6 +16,16 @@ def from_any_thread(function: Callable[[T], object]) -> Callable[[T], object]:
     return lambda argument: loop.call_soon_threadsafe(function, argument)
 
 
+async def _cancel_and_wait(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _has_failed(task: asyncio.Task[None]) -> bool:
+    return not task.cancelled() and task.exception() is not None
+
+
 @asynccontextmanager
 async def in_background(
     *jobs: Coroutine[Any, Any, None],
@@ -26,14 +36,26 @@ async def in_background(
     """
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
-        yield tasks
+        try:
+            yield tasks
+        finally:
+            await _cancel_and_wait(tasks)
+        if any(map(_has_failed, tasks)):
+            next(filter(_has_failed, tasks)).result()
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    for task in tasks:
-        if not task.cancelled():
-            task.result()
+        # An error's traceback holds the frames that hold this list. A task in it would close a cycle.
+        tasks.clear()
+
+
+async def _deciding_task(tasks: list[asyncio.Task[None]]) -> asyncio.Task[None]:
+    """Waits until the first of `tasks` ends or any other raises, and returns that task."""
+    pending = set(tasks)
+    while tasks[0] in pending:
+        done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            if task.cancelled() or task.exception():
+                return task
+    return tasks[0]
 
 
 async def run_together(
@@ -44,12 +66,8 @@ async def run_together(
     A helper may finish early. If one raises, `main` is cancelled and the error propagates.
     """
     async with in_background(main, *helpers) as tasks:
-        main_task = tasks[0]
-        pending = set(tasks)
-        while main_task in pending:
-            done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
+        # The task gets no name here, since its error's traceback will hold this frame.
+        (await _deciding_task(tasks)).result()
 
 
 def drop_tracebacks(error: BaseException | None) -> None:
