@@ -23,6 +23,7 @@ from draftwire_draft.api.openai.bodies import parse_body
 from draftwire_draft.api.openai.requests import chat_requests, completion_requests
 from draftwire_draft.api.openai.schema import ChatBody, CompletionBody
 from draftwire_draft.text import tokenizing
+from draftwire_draft.text.chat.calls import CallParser
 from draftwire_engine import grammar_trial
 from draftwire_engine.grammar import GrammarError
 from tests.chat.small import CHAT, small_target
@@ -235,6 +236,18 @@ def test_a_resumed_reply_of_very_long_tokens_is_bounded():
     resume = Resume(output_token_ids=target.ids("x" * 200) * 8000)
     with pytest.raises(InvalidFieldError, match=r"resume\.output_token_ids: .* 1048576 bytes"):
         target.prepare(resume=resume)
+
+
+@pytest.mark.parametrize("token", ["x" * 50, "z<" * 25], ids=["plain", "near misses"])
+def test_a_resumed_reply_with_tools_and_stop_strings_is_read_a_token_at_a_time(token):
+    target = small_target(HERMES, markers=(token,))
+    resume = Resume(output_token_ids=target.ids(token) * 100)
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    with mock.patch.object(
+        CallParser, "_in_text", autospec=True, side_effect=CallParser._in_text
+    ) as read:
+        target.prepare(resume=resume, tools=tools, stop_strings="zq")
+    assert read.call_count == 100
 
 
 async def test_the_choices_of_a_prompt_tokenize_it_once(served, tokenized):

@@ -15,6 +15,7 @@ class StopMatcher:
     def __init__(self, stop_strings: Sequence[str]) -> None:
         self._stop_strings = tuple(sorted(stop_strings))
         self._first_characters = {stop[0] for stop in stop_strings}
+        self._last_characters = {stop[-1] for stop in stop_strings}
         self._held = ""
         self.matched: str | None = None
 
@@ -22,10 +23,10 @@ class StopMatcher:
         """Returns the text that is now safe to show. On a match, that is all that comes before it."""
         if not self._held and self._first_characters.isdisjoint(text):
             return text
+        has_match = may_stop and self.is_completed_by(text)
         searched = len(self._held)
         text = self._held + text
-        new_ends = range(searched + 1, len(text) + 1)
-        if may_stop and any(text.endswith(self._stop_strings, 0, end) for end in new_ends):
+        if has_match:
             start, self.matched = self._first_match(text, searched)
             self._held = ""
             return text[:start]
@@ -34,6 +35,14 @@ class StopMatcher:
             safe += 1
         self._held = text[safe:]
         return text[:safe]
+
+    def is_completed_by(self, text: str) -> bool:
+        """Returns whether a stop string would end within `text`, if that came next."""
+        if self._last_characters.isdisjoint(text):
+            return False
+        whole = self._held + text
+        new_ends = range(len(self._held) + 1, len(whole) + 1)
+        return any(whole.endswith(self._stop_strings, 0, end) for end in new_ends)
 
     def flush(self) -> str:
         """Returns what was held back, now that nothing will complete it."""

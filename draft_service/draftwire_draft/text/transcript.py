@@ -201,12 +201,14 @@ class Transcript:
             return self._matcher.push(text, may_stop) if self._has_stop_strings else text
         if not self._has_stop_strings:
             return self._extract_calls(text)
-        # A call may begin inside a token, so the characters go through one at a time.
+        if not (may_stop and self._matcher.is_completed_by(text)):
+            return self._extract_calls(self._matcher.push(text, may_stop=False))
+        # The match may be inside a call, which can begin or end at any character of the token.
         shown = ""
         for character in text:
             if self.stopped:
                 break
-            safe = self._matcher.push(character, may_stop and not calls.in_call)
+            safe = self._matcher.push(character, not calls.in_call)
             shown += self._extract_calls(safe)
         return shown
 

@@ -162,8 +162,8 @@ class CallParser:
         """Returns the new text that is not part of a call, and the new pieces of calls."""
         self._text = []
         self._deltas = []
-        # Most text cannot be part of a tag, and need not be read character by character.
-        if self._state == self._in_text and "<" not in self._held + text:
+        # Most text completes no tag, and need not be read character by character.
+        if self._state == self._in_text and CALL_OPEN not in self._held + text:
             self._in_text(text)
         else:
             for character in text:
