@@ -55,15 +55,19 @@ class StreamLimiter:
         message = f"the {self._service} {self._closed_because}"
         return RequestError(grpc.StatusCode.UNAVAILABLE, message, retry_after=0)
 
-    async def serve(self, stream: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Runs `stream` if there is room. Raises `RequestError` if it is refused or drained."""
-        self.check_open()
+    def check_room(self) -> None:
+        """Raises a retryable RESOURCE_EXHAUSTED if the service has its limit of streams."""
         if len(self) >= self.limit:
             raise RequestError(
                 grpc.StatusCode.RESOURCE_EXHAUSTED,
                 f"the {self._service} has its limit of {self.limit} streams ({self._limit_flags})",
                 _BUSY_RETRY_SECONDS,
             )
+
+    async def serve(self, stream: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Runs `stream` if there is room. Raises `RequestError` if it is refused or drained."""
+        self.check_open()
+        self.check_room()
         ending: asyncio.Future[RequestError] = asyncio.Future()
 
         async def until_ended() -> None:

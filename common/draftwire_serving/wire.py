@@ -16,8 +16,30 @@ from draftwire.v1.verifier_pb2 import GetModelInfoResponse, Runtime, VerifyStart
 from draftwire_accept import SamplingParams, TokenLogprobs
 from draftwire_accept.ragged import Floats, Ints
 from draftwire_engine.runner import RuntimeInfo
-from draftwire_speculation.pricing import Outlook
+from draftwire_speculation.forest import MAX_NODES
+from draftwire_speculation.pricing import PRICED_GUESSES, Outlook
 from draftwire_speculation.windows import Verdicts, Windows
+
+# The most generations that one `VerifyBatch` message may start.
+MAX_STARTS = 1024
+# A token id is an int32.
+ANY_VOCABULARY_SIZE = 1 << 31
+# Thirty years. Times far beyond it would not fit in a protobuf `Duration`.
+_LONGEST_SECONDS = 1e9
+
+
+class MalformedMessageError(Exception):
+    """A verifier's message breaks the protocol. The drafter's kernels check no bounds of their own."""
+
+
+def _require(is_sound: object, problem: str) -> None:
+    if not is_sound:
+        raise MalformedMessageError(problem)
+
+
+def _all_below(values: Ints, limit: int) -> bool:
+    """Returns whether each value is from 0 to `limit - 1`. Unsigned, a negative one is huge."""
+    return not np.count_nonzero(values.view(np.uint64) >= limit)
 
 
 def sampling_params_for(
@@ -73,8 +95,14 @@ def outlook_message(outlook: Outlook) -> pb.Outlook:
 
 
 def read_outlook(message: pb.Outlook) -> Outlook:
-    pass_seconds = to_floats(message.pass_seconds)
-    return Outlook(pass_seconds, message.tokens_per_second, message.running_requests)
+    """Raises `MalformedMessageError` unless a drafter can price its windows with the outlook."""
+    pass_seconds = list(message.pass_seconds)
+    rate = message.tokens_per_second
+    _require(len(pass_seconds) == PRICED_GUESSES + 1, "an outlook has the wrong length")
+    is_sound = math.isfinite(sum(pass_seconds, rate)) and min(*pass_seconds, rate) >= 0
+    _require(is_sound, "an outlook has a negative or infinite value")
+    _require(message.running_requests >= 1, "an outlook has no running request")
+    return Outlook(to_floats(pass_seconds), rate, message.running_requests)
 
 
 def write_windows(message: pb.WindowBatch, windows: Windows) -> None:
@@ -129,18 +157,62 @@ def write_verdicts(
     message.outlook.CopyFrom(outlook_message(outlook))
 
 
-def read_verdicts(message: pb.VerdictBatch) -> Verdicts:
+def _read_logprobs(
+    message: pb.VerdictBatch, num_tokens: Ints, vocabulary_size: int
+) -> TokenLogprobs | None:
+    if not message.logprob_widths:
+        return None
+    widths = to_ints(message.logprob_widths)
+    token_ids = to_ints(message.logprob_token_ids)
+    values = to_floats(message.logprobs)
+    _require(
+        len(widths) == len(num_tokens)
+        and widths.min() >= 0
+        and widths @ num_tokens == len(token_ids) == len(values),
+        "the logprobs do not fit the tokens",
+    )
+    _require(_all_below(token_ids, vocabulary_size), "a logprob's id is outside the vocabulary")
+    return TokenLogprobs(widths, token_ids, values)
+
+
+def _check_verdicts(verdicts: Verdicts) -> None:
+    count = len(verdicts.request_ids)
+    lengths = {len(column) for column in vars(verdicts).values() if type(column) is np.ndarray}
+    _require(lengths == {count}, "the verdicts' lists differ in length")
+    _require(len(set(verdicts.request_ids)) == count, "a generation has two verdicts")
+    num_tokens = verdicts.num_tokens
+    _require(
+        np.count_nonzero(num_tokens | verdicts.finish_reasons) == count,
+        "a verdict has no token and does not finish",
+    )
+    _require(
+        _all_below(verdicts.num_verified, MAX_NODES + 1)
+        and not np.count_nonzero(verdicts.num_accepted.view(np.uint64) > num_tokens),
+        "a verdict's count of guesses is impossible",
+    )
+    seconds = sum(verdicts.seconds_before_pass.tolist(), verdicts.pass_seconds)
+    _require(
+        abs(seconds) < _LONGEST_SECONDS
+        and verdicts.pass_seconds >= 0
+        and not np.count_nonzero(np.isinf(verdicts.window_ages)),
+        "a verdict's times are impossible",
+    )
+
+
+def read_verdicts(message: pb.VerdictBatch, vocabulary_size: int = ANY_VOCABULARY_SIZE) -> Verdicts:
+    """Raises `MalformedMessageError` unless the arrays fit each other and the vocabulary."""
     num_tokens = to_ints(message.num_tokens)
-    token_ids = np.zeros((len(num_tokens), max(num_tokens.max(), 1)), np.int64)
-    token_ids[np.arange(token_ids.shape[1]) < num_tokens[:, None]] = to_ints(message.token_ids)
-    logprobs = None
-    if message.logprob_widths:
-        logprobs = TokenLogprobs(
-            to_ints(message.logprob_widths),
-            to_ints(message.logprob_token_ids),
-            to_floats(message.logprobs),
-        )
-    return Verdicts(
+    committed = to_ints(message.token_ids)
+    counts = num_tokens.tolist()
+    # A pass commits at most a whole window and the target's own token.
+    _require(
+        _all_below(num_tokens, MAX_NODES + 2) and sum(counts) == len(committed),
+        "the verdicts' tokens do not fit their counts",
+    )
+    _require(_all_below(committed, vocabulary_size), "a token id is outside the vocabulary")
+    token_ids = np.zeros((len(counts), max([1, *counts])), np.int64)
+    token_ids[np.arange(token_ids.shape[1]) < num_tokens[:, None]] = committed
+    verdicts = Verdicts(
         request_ids=list(message.ids),
         positions=to_ints(message.positions),
         token_ids=token_ids,
@@ -157,8 +229,10 @@ def read_verdicts(message: pb.VerdictBatch) -> Verdicts:
         window_ages=to_floats(message.window_ages),
         seconds_before_pass=to_floats(message.seconds_before_pass),
         pass_seconds=message.pass_seconds,
-        logprobs=logprobs,
+        logprobs=_read_logprobs(message, num_tokens, vocabulary_size),
     )
+    _check_verdicts(verdicts)
+    return verdicts
 
 
 def verdict_message(verdicts: Verdicts, row: int, outlook: Outlook) -> pb.Verdict:
@@ -221,7 +295,7 @@ def verdict_as_batch(verdict: pb.Verdict, generation_id: int) -> pb.VerdictBatch
         ],
         seconds_before_pass=[to_seconds(timings.before_pass)],
         pass_seconds=to_seconds(timings.forward_pass),
-        logprob_widths=[len(logprobs) // len(token_ids)] if logprobs else [],
+        logprob_widths=[len(logprobs) // max(len(token_ids), 1)] if logprobs else [],
         logprob_token_ids=[entry.token_id for entry in logprobs],
         logprobs=[entry.logprob for entry in logprobs],
         outlook=verdict.outlook,

@@ -22,6 +22,7 @@ from draftwire_draft.drafting.loading import LoadedDraft, load_draft
 from draftwire_draft.fleet.clock import LoopClock
 from draftwire_draft.fleet.fleet import Fleet
 from draftwire_draft.fleet.routing import Router
+from draftwire_draft.generation.admission import Admission
 from draftwire_draft.generation.connections import Connections
 from draftwire_draft.generation.context import Limits, ServiceContext
 from draftwire_draft.generation.draft_session import DrafterHandle
@@ -185,7 +186,7 @@ async def running(
         settings = CallSettings(config.stall_timeout, limits.idle_call_seconds, clock.now)
         connections = await stack.enter_async_context(Connections(settings, handle.report))
         service.context = ServiceContext(
-            config, limits, clock.now, fleet, Router(), connections, handle, pacer
+            config, limits, clock.now, fleet, Admission(fleet), Router(), connections, handle, pacer
         )
         _register_gauges(meter, service.context, limiter)
 

@@ -16,6 +16,7 @@ from draftwire_draft.api.openai.errors import as_sent
 from draftwire_draft.api.openai.requests import chat_requests, completion_requests
 from draftwire_draft.api.openai.schema import ChatBody, CompletionBody
 from draftwire_draft.text.json_input import Shape, load_object
+from draftwire_serving import parsing
 from tests.chat.small import small_target
 from tests.chat.templates import GEMMA, HERMES, LLAMA31, RETRIEVAL, WEATHER
 from tests.fuzz.cases import generators
@@ -138,7 +139,7 @@ async def test_generate_requests(monkeypatch):
     """Counting a request's fields refuses nothing that protobuf would parse."""
     (request, _) = chat_requests(ChatBody.model_validate(CHAT_BODY), CONTEXT)
     original = request.SerializeToString(deterministic=True)
-    monkeypatch.setattr(grpc_request, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(parsing, "SMALL_BYTES", 0)
     for seed, rng in generators():
         data = damaged_bytes(rng, original)
         expected = parsed = None

@@ -11,6 +11,7 @@ import socketserver
 import subprocess
 import sys
 import threading
+import time
 from contextlib import ExitStack, contextmanager
 
 import grpc
@@ -20,17 +21,21 @@ from click.testing import CliRunner
 
 from draftwire import Client, transport
 from draftwire.address import Address
+from draftwire.errors import RequestError
 from draftwire.proxies import proxy_variable
 from draftwire_cli import process
 from draftwire_cli.main import main
 from draftwire_cli.pair import free_address
 from draftwire_draft.api.http import server as http_server
+from draftwire_draft.fleet.discovery import Discovery
+from draftwire_draft.fleet.fleet import Fleet
 from draftwire_serving.listener import GENERATION_SERVICE, health_of
+from draftwire_serving.tasks import in_background
 from draftwire_serving.telemetry import export
 from draftwire_serving.telemetry.logs import NonBlockingHandler
 from draftwire_verifier import server as verifier_server
 from tests.support.programs import wait_for
-from tests.support.services import serve, verifier_config
+from tests.support.services import draft_config, eventually, serve, verifier_config
 from tests.support.tiny import PROMPT
 
 HEALTH = b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n"
@@ -93,6 +98,21 @@ def test_a_failure_through_a_proxy_says_so_without_its_password(proxied):
     output = CliRunner().invoke(main, ["generate", "--address=draft.invalid:1", "a"]).output
     assert "the proxy in http_proxy" in output
     assert "secret" not in output
+
+
+async def test_a_draft_service_that_reaches_no_verifier_names_the_proxy(proxied, monkeypatch):
+    async def endpoints(discovery):
+        return {("verifier.invalid:1", None)}
+
+    monkeypatch.setattr(Discovery, "endpoints", endpoints)
+    fleet = Fleet(draft_config(None), time.monotonic)
+    async with in_background(fleet.run(build_processor=None)):
+        await eventually(lambda: proxied)
+        with pytest.raises(RequestError) as caught:
+            fleet.fingerprints_named("a")
+    assert caught.value.code == grpc.StatusCode.UNAVAILABLE
+    assert "verifier.invalid:1 go through the proxy in http_proxy" in str(caught.value)
+    assert "secret" not in str(caught.value)
 
 
 async def test_a_client_reaches_loopback_past_a_proxy(pair, proxied):

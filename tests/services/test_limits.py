@@ -1,6 +1,7 @@
 """Past a limit the refusal names it, and a slow reader costs a bounded amount."""
 
 import asyncio
+from unittest import mock
 
 import grpc
 import pytest
@@ -10,8 +11,13 @@ from draftwire.errors import RequestError
 from draftwire.v1.generation_pb2_grpc import GenerationServiceStub
 from draftwire.v1.verifier_pb2 import VerifyRequest
 from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
+from draftwire_draft.api.http import app
 from draftwire_draft.generation.context import Limits
+from draftwire_draft.text.processor import RequestProcessor
+from draftwire_serving import wire
+from draftwire_serving.parsing import MAX_NUMBERS
 from draftwire_serving.wire import committed_ids
+from tests.chat.test_openai import connect
 from tests.support.bench import start_message
 from tests.support.cluster import essence, failure_of, watch_generations
 from tests.support.passes import passes_held
@@ -37,6 +43,46 @@ async def test_a_full_service_refuses_at_once_and_says_when_to_retry(cluster, ma
     assert failure.trailing_metadata()["grpc-retry-pushback-ms"] == "1000"
     for responses in streams:
         assert [response async for response in responses][-1].HasField("finish")
+
+
+async def test_of_a_burst_only_what_the_verifiers_can_take_is_parsed_or_tokenized(cluster):
+    verifiers = [await cluster.verifier(max_running=1, max_queued=1) for _ in range(2)]
+    draft = await cluster.draft(*verifiers, http="127.0.0.1:0")
+    client = await cluster.client(draft)
+    with (
+        mock.patch.object(
+            RequestProcessor, "prepare", autospec=True, side_effect=RequestProcessor.prepare
+        ) as prepare,
+        mock.patch.object(app, "parse_body") as parse_body,
+        passes_held(verifiers[0]),
+        passes_held(verifiers[1]),
+    ):
+        streams = [client.stream(PROMPT, max_tokens=2) for _ in range(30)]
+        firsts = await asyncio.gather(*map(anext, streams), return_exceptions=True)
+        async with connect(draft) as api:
+            response = await api._client.post("completions", json={"prompt": "a"})
+    refusals = [first.code() for first in firsts if isinstance(first, grpc.RpcError)]
+    assert (refusals, prepare.call_count) == ([grpc.StatusCode.RESOURCE_EXHAUSTED] * 26, 4)
+    assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+    assert not parse_body.called
+    for stream in streams:
+        await stream.aclose()
+    await eventually(lambda: draft.fleet.room == 4)
+    assert (await client.generate(PROMPT, max_tokens=2)).token_ids
+
+
+async def test_more_starts_than_one_message_may_have_all_reach_the_verifier(cluster, monkeypatch):
+    monkeypatch.setattr(wire, "MAX_STARTS", 1)
+    client = await cluster.client(await cluster.draft(await cluster.verifier()), resume_timeout=0)
+    replies = await asyncio.gather(*(client.generate(PROMPT, max_tokens=1) for _ in range(20)))
+    assert [len(reply.token_ids) for reply in replies] == [1] * 20
+
+
+async def test_a_verify_message_is_counted_before_it_is_parsed(pair):
+    call = pair.verifier_stub.Verify()
+    start = {"prompt_token_ids": [1] * (MAX_NUMBERS + 1)}
+    await transport.send(call, VerifyRequest(start=start))
+    assert (await call.details()).startswith("start.prompt_token_ids: there are too many numbers")
 
 
 async def test_a_full_verifier_passes_requests_on_to_the_next(cluster):

@@ -19,6 +19,7 @@ from draftwire.errors import RequestError
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
 from draftwire_serving import wire
+from draftwire_serving.parsing import MAX_FIELDS, MAX_NUMBERS
 from draftwire_serving.telemetry import Telemetry
 from draftwire_verifier.api.generation import Generation
 from tests.support.bench import Tree, chain, start_message, wrong
@@ -241,6 +242,14 @@ async def test_a_bad_window_ends_only_its_own_generation(caller, truth, field, t
             {"windows": {"ids": [1], "positions": [0], "max_waits": [0], "sizes": [2**32 - 1]}},
         ),
         ("window.ids", {"windows": windows(dict.fromkeys(range(5000), Tree()))}),
+        ("starts", {"starts": [{"id": 2}] * 1025}),
+        ("starts", {"starts": [{"id": 2}] * 100_000}),
+        ("cancelled", {"cancelled": [2] * (MAX_NUMBERS + 1)}),
+        ("windows.confidences", {"windows": {"confidences": [1] * (MAX_NUMBERS + 1)}}),
+        (
+            "starts.start.stopping.stop_strings",
+            {"starts": [{"start": {"stopping": {"stop_strings": [""] * MAX_FIELDS}}}]},
+        ),
     ],
 )
 async def test_a_message_that_no_one_generation_is_to_blame_for_ends_the_call(
@@ -250,6 +259,15 @@ async def test_a_message_that_no_one_generation_is_to_blame_for_ends_the_call(
     await caller.send(**message)
     assert await caller.call.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert (await caller.call.details()).startswith(f"{field}:")
+
+
+async def test_a_huge_grammar_or_metadata_ends_only_its_own_generation(caller, truth):
+    huge_grammar = start(2)
+    huge_grammar.start.grammar = "a" * (2 << 20)
+    await caller.open(start(1), huge_grammar, start(3, metadata={**TOKEN, "a": "a" * 20_000}))
+    await caller.finish()
+    fields = {number: error.field for number, error in caller.errors.items()}
+    assert (fields, caller.outputs[1]) == ({2: "grammar", 3: "starts.metadata"}, truth)
 
 
 async def test_an_empty_batch_and_a_window_that_comes_with_its_start_are_harmless(caller, truth):

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
-from draftwire.v1.verifier_pb2_grpc import add_VerifierServiceServicer_to_server
 from draftwire_serving.config import VerifierConfig
 from draftwire_serving.host import ServiceHost
 from draftwire_serving.limiter import StreamLimiter
@@ -15,7 +14,7 @@ from draftwire_serving.listener import VERIFIER_SERVICE
 from draftwire_serving.tasks import in_background
 from draftwire_serving.telemetry import Telemetry
 from draftwire_verifier.api.dispatcher import Dispatcher
-from draftwire_verifier.api.service import VerifierService
+from draftwire_verifier.api.service import VerifierService, add_to_server
 from draftwire_verifier.api.verify_stream import CallLimits
 from draftwire_verifier.process.client import connected
 from draftwire_verifier.process.launch import LaunchedEngine
@@ -41,9 +40,7 @@ async def running(
         limiter = StreamLimiter("verifier", 0, "--max-running, --max-queued")
         host = ServiceHost(stack, "verifier", config, limiter, telemetry)
         service = VerifierService(limiter, host.calls, host.access, config.hang_timeout)
-        address = await host.listen(
-            VERIFIER_SERVICE, service, add_VerifierServiceServicer_to_server
-        )
+        address = await host.listen(VERIFIER_SERVICE, service, add_to_server)
 
         dispatcher = Dispatcher(client, await client.ready(), host.telemetry.meter)
         host.vital += await stack.enter_async_context(

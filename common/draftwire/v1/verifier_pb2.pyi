@@ -58,6 +58,7 @@ class GetModelInfoResponse(_message.Message):
     MAX_RUNNING_FIELD_NUMBER: _builtins.int
     OPEN_STREAMS_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    MAX_OPEN_STREAMS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name or folder that the model was loaded from."""
     fingerprint: _builtins.str
@@ -74,6 +75,8 @@ class GetModelInfoResponse(_message.Message):
     """The most requests that share passes. Others queue."""
     open_streams: _builtins.int
     """The Verify streams that are open now, running or queued."""
+    max_open_streams: _builtins.int
+    """The most streams that may be open. More are refused. An older verifier leaves it at 0."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids that end generation."""
@@ -115,10 +118,11 @@ class GetModelInfoResponse(_message.Message):
         max_running: _builtins.int = ...,
         open_streams: _builtins.int = ...,
         progress: Global___Progress | None = ...,
+        max_open_streams: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling", "max_wait", b"max_wait", "progress", b"progress", "ready_since", b"ready_since", "runtime", b"runtime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "context_length", b"context_length", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "max_running", b"max_running", "max_wait", b"max_wait", "max_window_nodes", b"max_window_nodes", "model", b"model", "open_streams", b"open_streams", "progress", b"progress", "ready_since", b"ready_since", "runtime", b"runtime", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "context_length", b"context_length", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "max_open_streams", b"max_open_streams", "max_running", b"max_running", "max_wait", b"max_wait", "max_window_nodes", b"max_window_nodes", "model", b"model", "open_streams", b"open_streams", "progress", b"progress", "ready_since", b"ready_since", "runtime", b"runtime", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -721,7 +725,7 @@ class VerifyBatchRequest(_message.Message):
 
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchStart]:
-        """New generations."""
+        """New generations, at most 1,024 in a message."""
 
     @_builtins.property
     def windows(self) -> Global___WindowBatch:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
-
-import grpc
 
 from draftwire.errors import RequestError
 from draftwire.v1.generation_pb2 import GenerateRequest, GenerateResponse
@@ -57,16 +56,31 @@ class GenerationService:
 
     def models(self) -> dict[str, GetModelInfoResponse]:
         """Returns the models that are available, by name. The default comes first."""
-        if models := self._open_context().fleet.available_models():
+        fleet = self._open_context().fleet
+        if models := fleet.available_models():
             return models
-        raise RequestError(grpc.StatusCode.UNAVAILABLE, "no verifier answers", retry_after=1)
+        raise fleet.unavailable("no verifier answers")
 
     def model(self, name: str) -> GetModelInfoResponse:
         """Returns a model by name. Raises NOT_FOUND if it is unknown, and UNAVAILABLE if it is down."""
-        self._open_context().fleet.fingerprints_named(name)
+        fleet = self._open_context().fleet
+        fleet.fingerprints_named(name)
         if info := self.models().get(name):
             return info
-        raise RequestError(grpc.StatusCode.UNAVAILABLE, f"no verifier of {name} answers", 1)
+        raise fleet.unavailable(f"no verifier of {name} answers")
+
+    def admit_body(self, call: Call, place: ExitStack) -> None:
+        """Holds a place in `place` for an HTTP body that is about to be parsed, or refuses it.
+
+        A refusal is recorded as a generation's would be.
+        """
+        context = self._open_context()
+        try:
+            self._limiter.check_room()
+            place.enter_context(context.admission.parsing())
+        except RequestError as error:
+            GenerationRecord(call, self._metrics, GenerateRequest()).close(error.code)
+            raise
 
     def _open_context(self) -> ServiceContext:
         self._limiter.check_open()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ import grpc
 from draftwire import transport
 from draftwire.durations import to_seconds
 from draftwire.errors import RequestError
+from draftwire.proxies import proxy_notice
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse
 from draftwire_draft.fleet import routing
 from draftwire_draft.fleet.discovery import Discovery, Endpoint
@@ -85,6 +87,19 @@ class Fleet:
         """Whether any replica has answered lately."""
         return any(replica.models for replica in self.replicas)
 
+    @property
+    def room(self) -> float:
+        """The most further streams that the replicas could take. It is infinite if that is unknown."""
+        rooms = [replica.room for replica in self.replicas if replica.models]
+        return sum(rooms) if rooms else math.inf
+
+    def unavailable(self, problem: str) -> RequestError:
+        """Returns the error for a request that no verifier takes. It names a proxy that may be why."""
+        failing = (replica for replica in self.replicas if replica.suspect or not replica.models)
+        if notice := next(filter(None, (replica.proxy_notice for replica in failing)), None):
+            problem = f"{problem}. {notice}"
+        return RequestError(grpc.StatusCode.UNAVAILABLE, problem, retry_after=1)
+
     def target(self, fingerprint: str) -> RequestProcessor | None:
         """Returns a model's processor, with the limits of its replica that has the largest cache."""
         target = self.targets.get(fingerprint)
@@ -104,7 +119,7 @@ class Fleet:
             return named
         known = {known: None for model in self.targets for known in self.names_of(model)}
         if not known:
-            raise RequestError(grpc.StatusCode.UNAVAILABLE, "no verifier answers", retry_after=1)
+            raise self.unavailable("no verifier answers")
         raise RequestError(grpc.StatusCode.NOT_FOUND, f"the model is {' or '.join(known)}")
 
     def available_models(self) -> dict[str, GetModelInfoResponse]:
@@ -163,6 +178,7 @@ class Fleet:
             replica = Replica(
                 address, channel, self._credentials, self._clock, self._remembered_seconds
             )
+            replica.proxy_notice = proxy_notice(address, authority)
             logged_state = ""
             self.replicas.append(replica)
             try:
@@ -214,7 +230,8 @@ class Fleet:
             problem = str(error)
             self._fail_start_up(problem)
         replica.suspect = True
-        return f"is not available: {problem}"
+        notice = f". {replica.proxy_notice}" if replica.proxy_notice else ""
+        return f"is not available: {problem}{notice}"
 
     def _fail_start_up(self, reason: str) -> None:
         """Stops the service from starting. Once a verifier has answered, this does nothing."""

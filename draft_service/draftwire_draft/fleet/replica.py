@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -49,6 +50,8 @@ class Replica:
         self.is_balanced = "," in name or "://" in name
         # When it last refused VerifyBatch, if it ever has.
         self.refused_batch_at: float | None = None
+        # A sentence for errors, if the channel goes through the environment's HTTP proxy.
+        self.proxy_notice: str | None = None
         self._clock = clock
         self._remembered_seconds = remembered_seconds
         self._foreign_streams = 0
@@ -65,6 +68,17 @@ class Replica:
         """The models that it has reported lately, by fingerprint."""
         oldest = self._clock() - self._remembered_seconds
         return {fingerprint: info for fingerprint, (info, at) in self._seen.items() if at > oldest}
+
+    @property
+    def room(self) -> float:
+        """The most further streams that it could take from us. It is infinite if that is unknown.
+
+        Other draft services' streams are left out, since that count may be a poll old.
+        """
+        limits = [info.max_open_streams for info in self.models.values()]
+        if self.is_balanced or not (limits and all(limits)):
+            return math.inf
+        return max(0, max(limits) - self.streams)
 
     def saw(self, info: pb.GetModelInfoResponse) -> None:
         """Records a healthy answer to a poll."""

@@ -107,8 +107,9 @@ class Router:
             if models := replica.models:
                 info = models.get(fingerprint)
                 cannot_serve = info is None or info.cache_tokens < cache_needed
+                is_full = replica.room == 0
                 # The tuples compare in order, so the worst drawback comes first.
-                drawbacks[replica] = (cannot_serve, replica.suspect, replica in tried)
+                drawbacks[replica] = (cannot_serve, replica.suspect, replica in tried, is_full)
         if not drawbacks:
             return None
         mildest = min(drawbacks.values())

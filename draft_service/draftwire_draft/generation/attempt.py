@@ -26,6 +26,7 @@ from draftwire_draft.text.records import Commit
 from draftwire_draft.text.transcript import Transcript
 from draftwire_serving.listener import VERIFIER_SERVICE
 from draftwire_serving.telemetry.calls import Call
+from draftwire_serving.wire import MalformedMessageError
 from draftwire_speculation.proposer import ProposalContext
 
 # An attempt has this name in traces, whichever RPC carries it.
@@ -77,6 +78,10 @@ class Attempt:
         self._code = grpc.StatusCode.CANCELLED
         self._wakeup = asyncio.Event()
 
+    @property
+    def vocabulary_size(self) -> int:
+        return self._prepared.target.info.vocabulary_size
+
     async def start(self, client_call: Call, affinity: str) -> None:
         """Sends the start message, and returns once the verifier has taken it or the attempt has ended."""
         span = tracing.start_client_span(client_call.tracer, _SPAN_NAME, client_call.context)
@@ -108,6 +113,8 @@ class Attempt:
         await self._resources.aclose()
 
     def on_started(self, started: VerifyStarted) -> None:
+        if self.was_accepted:
+            raise MalformedMessageError("a generation was started twice")
         self.was_accepted = True
         self._wakeup.set()
         if self._session and self._call:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from draftwire_draft.fleet.fleet import Fleet
 from draftwire_draft.fleet.replica import REMEMBERED_SECONDS
 from draftwire_draft.fleet.routing import Router
+from draftwire_draft.generation.admission import Admission
 from draftwire_draft.generation.connections import Connections
 from draftwire_draft.generation.draft_session import STALL_SECONDS, DrafterHandle
 from draftwire_draft.generation.pacing import MAX_DELAY_SECONDS, RESPONSES_PER_SECOND, ResponsePacer
@@ -38,6 +39,7 @@ class ServiceContext:
     limits: Limits
     clock: Callable[[], float]  # it leaves out the event loop's lag
     fleet: Fleet
+    admission: Admission
     router: Router
     connections: Connections
     drafter: DrafterHandle

@@ -16,6 +16,7 @@ from draftwire.recovery import Recovery
 from draftwire.v1.generation_pb2 import GenerateRequest, GenerationStart
 from draftwire_draft.fleet import routing
 from draftwire_draft.fleet.replica import Replica
+from draftwire_draft.generation.admission import RETRY_SECONDS
 from draftwire_draft.generation.attempt import Attempt, PreparedRequest
 from draftwire_draft.generation.context import ServiceContext
 from draftwire_draft.generation.interruptions import Cause, Interruption
@@ -29,8 +30,6 @@ logger = logging.getLogger(__name__)
 
 # Behind a proxy, a new request misses its model this often before it settles for another.
 _MISSES_OF_A_MODEL = 4
-# The delay that a refused client is asked to wait before it tries again.
-_RETRY_SECONDS = 1.0
 _NO_VERIFIER = Interruption(Cause.BROKEN, "no verifier answers", grpc.StatusCode.UNAVAILABLE)
 
 Write = Callable[[Response], Awaitable[None]]
@@ -88,6 +87,8 @@ class Generation:
             State.RECOVERING: self._recover,
         }
         try:
+            with self._context.admission.tokenizing():
+                self.state = await self._prepare()
             while self.state != State.FINISHED:
                 self.state = await steps[self.state]()
         finally:
@@ -279,13 +280,11 @@ class Generation:
         if routing.has_untried(self._fleet.replicas, self._eligible_models(), self._tried):
             return
         if interruption.cause == Cause.BUSY and not self._is_announced:
-            raise RequestError(interruption.code, interruption.message, _RETRY_SECONDS)
+            raise RequestError(interruption.code, interruption.message, RETRY_SECONDS)
         patience = self._context.config.failover_timeout
         if not self._is_announced:
             patience = min(patience, self._context.limits.new_request_patience)
         if self._recovery.seconds > patience:
-            raise RequestError(
-                grpc.StatusCode.UNAVAILABLE,
-                f"no verifier took the request for {patience:g} s ({interruption.message})",
-                _RETRY_SECONDS,
+            raise self._fleet.unavailable(
+                f"no verifier took the request for {patience:g} s ({interruption.message})"
             )

@@ -23,6 +23,7 @@ from draftwire_draft.fleet.routing import AFFINITY_HEADER
 from draftwire_draft.generation.interruptions import Cause, Interruption, classify, classify_rpc
 from draftwire_draft.text.records import Commit
 from draftwire_serving import wire
+from draftwire_serving.parsing import SMALL_BYTES
 from draftwire_serving.tasks import run_together
 from draftwire_speculation.pricing import Outlook
 from draftwire_speculation.windows import Verdicts, Windows
@@ -31,8 +32,6 @@ logger = logging.getLogger(__name__)
 
 # A verifier counts as stalled once it has missed this many heartbeats.
 _HEARTBEATS_IN_A_STALL = 4
-# Starts share a message up to this size, which is far below gRPC's limit.
-_SHARED_MESSAGE_BYTES = 1 << 20
 # How an older verifier refuses VerifyBatch, and how a mesh's policy that lists the older RPCs does.
 _UNKNOWN_RPC_CODES = (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.PERMISSION_DENIED)
 
@@ -53,6 +52,9 @@ class CallSettings:
 
 class Passenger(Protocol):
     """A generation, as the call that carries it sees it."""
+
+    @property
+    def vocabulary_size(self) -> int: ...
 
     def on_started(self, started: pb.VerifyStarted) -> None: ...
 
@@ -104,6 +106,8 @@ class VerifyCall(ABC):
         self._outbox: deque[Any] = deque()
         self._has_work = asyncio.Event()
         self._ending: Ending | None = None
+        # A call reaches one model, which is known once the verifier has taken a generation.
+        self._vocabulary_size = wire.ANY_VOCABULARY_SIZE
         # When the verifier was last heard, or an idle call was given a generation.
         self._active_at = settings.clock()
 
@@ -150,6 +154,9 @@ class VerifyCall(ABC):
             await run_together(self._read(), self._write(), self._watch())
         except _StallError as stall:
             ending = Interruption.stall(str(stall))
+        except wire.MalformedMessageError as error:
+            message = f"the verifier broke the protocol: {error}"
+            ending = Interruption(Cause.BROKEN, message, grpc.StatusCode.INTERNAL)
         except grpc.aio.AioRpcError as failure:
             ending = self._classify(failure)
         except Exception:
@@ -212,6 +219,7 @@ class VerifyCall(ABC):
         for entry in response.started:
             self._check_progress(entry.started.progress)
             if passenger := self._passengers.get(entry.id):
+                self._vocabulary_size = passenger.vocabulary_size
                 passenger.on_started(entry.started)
         if response.verdicts.ids:
             self._take_verdicts(response.verdicts)
@@ -221,7 +229,7 @@ class VerifyCall(ABC):
             self._take_heartbeat(response.heartbeat)
 
     def _take_verdicts(self, message: pb.VerdictBatch) -> None:
-        verdicts = wire.read_verdicts(message)
+        verdicts = wire.read_verdicts(message, self._vocabulary_size)
         # The drafter comes first, because the verifier may be waiting for its windows.
         self._report(verdicts, wire.read_outlook(message.outlook))
         find = self._passengers.get
@@ -274,8 +282,13 @@ class BatchCall(VerifyCall):
         wire.write_windows(message.windows, windows)
 
     def _send_start(self, start: pb.BatchStart) -> None:
-        room = _SHARED_MESSAGE_BYTES - start.ByteSize()
-        self._message(lambda last: last.ByteSize() < room).starts.append(start)
+        # A message that passed one of the verifier's limits would end the whole call.
+        room = SMALL_BYTES - start.ByteSize()
+
+        def has_room(last: pb.VerifyBatchRequest) -> bool:
+            return len(last.starts) < wire.MAX_STARTS and last.ByteSize() < room
+
+        self._message(has_room).starts.append(start)
 
     def _send_cancel(self, generation_id: int) -> None:
         # A message's cancellations apply before its starts, which could include this generation's.

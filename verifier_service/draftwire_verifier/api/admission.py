@@ -33,6 +33,7 @@ def admit(
         raise InvalidFieldError(
             "stopping.stop_strings", "the verifier has no text; match them and cancel"
         )
+    options.check_size("grammar", len(start.grammar))
     start.sampling.CopyFrom(options.resolve_sampling(start.sampling, info))
     max_length = options.check_start(start, info)
     if to_seconds(start.max_wait) < 0:

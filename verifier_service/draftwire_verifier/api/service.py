@@ -52,7 +52,9 @@ class VerifierService:
     ) -> pb.GetModelInfoResponse:
         dispatcher = self._ready_dispatcher()
         info = pb.GetModelInfoResponse(
-            open_streams=len(self._limiter), progress=dispatcher.progress()
+            open_streams=len(self._limiter),
+            max_open_streams=self._limiter.limit,
+            progress=dispatcher.progress(),
         )
         info.MergeFrom(dispatcher.info)
         return info
@@ -93,3 +95,31 @@ class VerifierService:
         with self._calls.carried(_VERIFY, dict(start.metadata), timeout) as call:
             self._ready_dispatcher()
             await self._limiter.serve(lambda: generate(call))
+
+
+def add_to_server(service: VerifierService, server: grpc.aio.Server) -> None:
+    """Registers the service, as the generated code does but with no deserializer for the streams.
+
+    Their handlers get bytes, and check a message's counts before they parse it.
+    """
+    handlers: dict[str, Any] = {
+        "GetModelInfo": grpc.unary_unary_rpc_method_handler(
+            service.GetModelInfo,
+            pb.GetModelInfoRequest.FromString,
+            pb.GetModelInfoResponse.SerializeToString,
+        ),
+        "GetTokenizer": grpc.unary_stream_rpc_method_handler(
+            service.GetTokenizer,
+            pb.GetTokenizerRequest.FromString,
+            pb.GetTokenizerResponse.SerializeToString,
+        ),
+        "Verify": grpc.stream_stream_rpc_method_handler(
+            service.Verify, response_serializer=pb.VerifyResponse.SerializeToString
+        ),
+        "VerifyBatch": grpc.stream_stream_rpc_method_handler(
+            service.VerifyBatch, response_serializer=pb.VerifyBatchResponse.SerializeToString
+        ),
+    }
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(VERIFIER_SERVICE, handlers)]
+    )

@@ -14,6 +14,8 @@ from draftwire.errors import InvalidFieldError, RequestError
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire_serving import wire
 from draftwire_serving.limiter import StreamLimiter
+from draftwire_serving.options import check_count
+from draftwire_serving.parsing import parse_message
 from draftwire_serving.tasks import run_together
 from draftwire_serving.telemetry.calls import Call
 from draftwire_speculation.pricing import Outlook
@@ -36,6 +38,13 @@ _WATCH_SECONDS = 0.1
 _STARTS_AT_ONCE = 256
 # A message may have a window for each open generation, and for so many that have just ended.
 _SPARE_WINDOWS = 4096
+# gRPC allows a call's metadata this much, and a start's metadata stands in for that.
+_MAX_METADATA_BYTES = 16 << 10
+
+
+def _check_metadata(start: pb.BatchStart) -> None:
+    if start.ByteSize() - start.start.ByteSize() > _MAX_METADATA_BYTES:
+        raise InvalidFieldError("starts.metadata", f"the limit is {_MAX_METADATA_BYTES} bytes")
 
 
 class _Open(NamedTuple):
@@ -106,11 +115,13 @@ class VerifyBatch:
         self._next_message().heartbeat.CopyFrom(heartbeat)
 
     async def _read(self) -> None:
-        while (request := await self._context.read()) is not grpc.aio.EOF:
+        while (data := await self._context.read()) is not grpc.aio.EOF:
+            request = await parse_message(pb.VerifyBatchRequest, data, {"starts": wire.MAX_STARTS})
+            check_count("starts", len(request.starts), wire.MAX_STARTS)
             if request.HasField("heartbeat_interval"):
                 self._heartbeat_interval = heartbeat_seconds(request.heartbeat_interval)
-            for wire_id in request.cancelled:
-                if (entry := self._open.get(wire_id)) and not entry.task.cancelling():
+            for entry in filter(None, map(self._open.get, request.cancelled)):
+                if not entry.task.cancelling():
                     entry.task.cancel()
             for first in range(0, len(request.starts), _STARTS_AT_ONCE):
                 await self._make_way_for_starts()
@@ -144,6 +155,7 @@ class VerifyBatch:
 
     async def _serve(self, start: pb.BatchStart, generation: Generation) -> None:
         try:
+            _check_metadata(start)
             await self._serve_generation(start, partial(self._generate, start, generation))
         except RequestError as error:
             status = error.to_status().SerializeToString()

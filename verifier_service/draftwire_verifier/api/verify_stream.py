@@ -13,6 +13,7 @@ from draftwire.errors import InvalidFieldError, RequestError
 from draftwire.v1 import verifier_pb2 as pb
 from draftwire_serving import wire
 from draftwire_serving.limiter import StreamLimiter
+from draftwire_serving.parsing import parse_message
 from draftwire_serving.tasks import run_together
 from draftwire_serving.telemetry.calls import Call
 from draftwire_speculation.pricing import Outlook
@@ -78,17 +79,21 @@ class VerifyStream:
         seconds = self._limits.start_seconds
         try:
             async with asyncio.timeout(seconds):
-                first = await self._context.read()
+                first = await self._read()
         except TimeoutError:
             raise InvalidFieldError("start", f"it must come within {seconds:g} s") from None
-        if first is grpc.aio.EOF or not first.HasField("start"):
+        if first is None or not first.HasField("start"):
             raise InvalidFieldError("start", "the first message must be a start message")
-        start: pb.VerifyStart = first.start
-        return start
+        return first.start
+
+    async def _read(self) -> pb.VerifyRequest | None:
+        """Returns the next message, or None once the caller has half-closed the call."""
+        data = await self._context.read()
+        return None if data is grpc.aio.EOF else await parse_message(pb.VerifyRequest, data)
 
     async def _read_windows(self, generation: Generation) -> None:
         await self._has_started.wait()
-        while (message := await self._context.read()) is not grpc.aio.EOF:
+        while (message := await self._read()) is not None:
             if not message.HasField("window"):
                 raise InvalidFieldError("window", "every message after the first must be a window")
             self._offer(generation, message.window)

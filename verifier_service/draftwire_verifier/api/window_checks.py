@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +15,11 @@ from draftwire_serving.wire import to_floats, to_ints
 from draftwire_speculation.forest import MAX_NODES, Forest
 from draftwire_speculation.windows import Windows
 
+_TOO_MANY_NODES = f"has more nodes than the limit of {MAX_NODES}"
+# An edge is packed into one integer: its window, then its parent, then its token.
+_TOKEN_BITS = 31
+_PARENT_BITS = MAX_NODES.bit_length()
+
 
 class CheckedWindows(NamedTuple):
     windows: Windows  # one that has an error is left empty
@@ -25,6 +29,8 @@ class CheckedWindows(NamedTuple):
 def as_batch(window: Window, generation_id: int) -> WindowBatch:
     """Returns a `Verify` call's window as a batch of one, with its optional fields filled in."""
     count = len(window.token_ids)
+    if count > MAX_NODES:
+        raise InvalidFieldError("window.token_ids", _TOO_MANY_NODES)
     return WindowBatch(
         ids=[generation_id],
         positions=[window.position],
@@ -77,7 +83,7 @@ def check_windows(
 
     is_misplaced = (positions < 0) | (positions > committed_lengths)
     refuse(is_misplaced, "position", "must be from 0 to the committed length")
-    refuse(sizes > MAX_NODES, "token_ids", f"has more nodes than the limit of {MAX_NODES}")
+    refuse(sizes > MAX_NODES, "token_ids", _TOO_MANY_NODES)
     refuse(max_waits < 0, "max_wait", "must not be negative")
     if len(owners):
         is_orphan = (parents < -1) | (parents >= nodes)
@@ -87,11 +93,12 @@ def check_windows(
         refuse(is_unknown, "token_ids", outside, owners)
         is_probability = (confidences >= 0) & (confidences <= 1)
         refuse(~is_probability, "confidences", "each must be from 0 to 1", owners)
-        edges = list(zip(owners.tolist(), parents.tolist(), token_ids.tolist(), strict=True))
-        if len(set(edges)) < len(edges):
-            counts = Counter(edges)
-            is_twin = np.array([counts[edge] > 1 for edge in edges])
-            refuse(is_twin, "token_ids", "two siblings have the same token", owners)
+        # The masks change only the values of windows that have been refused.
+        edges = (owners << _PARENT_BITS) | (parents & ((1 << _PARENT_BITS) - 1))
+        edges = (edges << _TOKEN_BITS) | (token_ids & ((1 << _TOKEN_BITS) - 1))
+        # The windows are in order, so each edge stays among those of its own window.
+        edges.sort()
+        refuse(edges[1:] == edges[:-1], "token_ids", "two siblings have the same token", owners[1:])
 
     if errors:
         is_sound = np.ones(len(sizes), bool)

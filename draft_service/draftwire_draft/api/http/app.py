@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,20 +80,26 @@ class CompletionEndpoint:
     body_type: type[ChatBody] | type[CompletionBody]
     to_requests: Callable[[Any, int], list[GenerateRequest]]
 
-    async def _read(self, exchange: Exchange) -> ChatBody | CompletionBody:
+    async def _answer(self, exchange: Exchange, call: Call) -> None:
+        service = self.api.service
         raw = await exchange.read_body()
-        context_length = max(info.context_length for info in self.api.service.models().values())
-        return await asyncio.to_thread(parse_body, self.body_type, raw, context_length)
-
-    async def _answer(
-        self, exchange: Exchange, call: Call, body: ChatBody | CompletionBody
-    ) -> None:
-        card = self.api.model_card(body.model)
-        requests = await asyncio.to_thread(self.to_requests, body, card["max_model_len"])
-        for choice in requests:
-            choice.model = card["id"]
-        replies = ReplyBuilder(body, requests, card["id"], call.request_id)
-        await exchange.answer(self.api.service, call, body, requests, replies)
+        with ExitStack() as place:
+            service.admit_body(call, place)
+            context_length = max(info.context_length for info in service.models().values())
+            body = await asyncio.to_thread(parse_body, self.body_type, raw, context_length)
+            # It can have 16 MiB, and the reply can take minutes.
+            del raw
+            try:
+                card = self.api.model_card(body.model)
+                requests = await asyncio.to_thread(self.to_requests, body, card["max_model_len"])
+                for choice in requests:
+                    choice.model = card["id"]
+                replies = ReplyBuilder(body, requests, card["id"], call.request_id)
+                # From here on, each choice holds a place of its own.
+                place.close()
+                await exchange.answer(service, call, body, requests, replies)
+            except InvalidFieldError as error:
+                raise as_sent(error, body) from None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         api = self.api
@@ -102,11 +109,7 @@ class CompletionEndpoint:
             with api.calls.http(self.route, scope["scheme"], request.headers) as call:
                 exchange.headers[REQUEST_ID] = call.request_id
                 api.check_access(request)
-                body = await self._read(exchange)
-                try:
-                    await self._answer(exchange, call, body)
-                except InvalidFieldError as error:
-                    raise as_sent(error, body) from None
+                await self._answer(exchange, call)
         except RequestError as error:
             drop_tracebacks(error)
             await exchange.fail(error)
