@@ -18,21 +18,27 @@ _SPECIALS = ["<unk>", "<s>", "</s>"]
 _TOKENS = _SPECIALS + list(string.ascii_letters + string.digits + string.punctuation + " \n")
 
 
-@contextmanager
-def one_layer_model() -> Iterator[str]:
-    """Yields the folder of a random one-layer Llama, whose tokens are single characters."""
+def character_tokenizer() -> Any:
+    """Returns a tokenizer whose tokens are single characters."""
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(_TOKENS)}, []))
     backend.decoder = decoders.Fuse()
     backend.add_special_tokens(_SPECIALS)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+
+
+@contextmanager
+def one_layer_model(tokenizer: Any = None, context_length: int = CONTEXT_LENGTH) -> Iterator[str]:
+    """Yields the folder of a random one-layer Llama. By default, its tokens are single characters."""
+    tokenizer = tokenizer or character_tokenizer()
     config = AutoConfig.for_model(
         "llama",
-        vocab_size=len(_TOKENS),
+        vocab_size=len(tokenizer),
         num_hidden_layers=1,
         # vLLM's CPU attention needs a head of this size.
         hidden_size=64,
         num_attention_heads=1,
         intermediate_size=128,
-        max_position_embeddings=CONTEXT_LENGTH,
+        max_position_embeddings=context_length,
         # With smaller weights, the output would soon be one token repeated.
         initializer_range=0.2,
     )
@@ -40,7 +46,7 @@ def one_layer_model() -> Iterator[str]:
     model: Any = AutoModelForCausalLM.from_config(config)
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
         yield folder
 
 

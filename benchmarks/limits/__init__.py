@@ -1,0 +1,1 @@
+"""Measures what hostile, varied and large requests cost the two services."""
