@@ -74,7 +74,9 @@ def _http_bodies() -> Iterator[tuple[str, bytes]]:
     yield "a wide prediction", body_of(prompt="a", prediction={"content": _wide_text()})
     yield "5 million objects", body_of(prompt="a", metadata=[{}] * 5_000_000)
     yield "2 million ids", body_of(prompt=[100_000] * 2_000_000)
+    yield "16 prompts of ids", body_of(prompt=[[100_000] * 131_000] * 16, min_tokens=2)
     yield "a tool of numbers", body_of(messages=_CHAT, tools=_tools({"a": [1.5] * 2_000_000}))
+    yield "escaped emoji", b'{"prompt":"' + b"\\ud83d\\ude42" * 1_390_000 + b'\\ud83d"}'
     yield "lone surrogates", b'{"prompt":"' + b"\\ud800" * 2_700_000 + b'"}'
 
 

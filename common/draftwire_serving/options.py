@@ -89,6 +89,13 @@ def check_prompt_size(field: str, size: int, context_length: int) -> None:
         raise context_exceeded(field, problem, context_length)
 
 
+def check_prompt_length(field: str, length: int, context_length: int) -> None:
+    """Refuses a prompt of `length` tokens if it fills the context."""
+    if length >= context_length:
+        problem = f"the prompt has {length} tokens, which leaves no room for a reply"
+        raise context_exceeded(field, problem, context_length)
+
+
 def check_token_ids(field: str, ids: Collection[int], vocabulary_size: int) -> None:
     """Raises `InvalidFieldError` if any id is outside the vocabulary."""
     for token in (min(ids, default=0), max(ids, default=0)):
@@ -165,9 +172,7 @@ def _max_length(start: VerifyStart, model: GetModelInfoResponse, prompt_field: s
     prompt_length = len(start.prompt_token_ids)
     if not prompt_length:
         raise InvalidFieldError(prompt_field, "the prompt is empty")
-    if prompt_length >= model.context_length:
-        problem = f"the prompt has {prompt_length} tokens, which leaves no room for a reply"
-        raise context_exceeded(prompt_field, problem, model.context_length)
+    check_prompt_length(prompt_field, prompt_length, model.context_length)
     never_fits = f"can never fit in the verifier's cache of {model.cache_tokens} (--cache-size)"
     if prompt_length > model.cache_tokens:
         problem = f"the prompt's {prompt_length} tokens {never_fits}"

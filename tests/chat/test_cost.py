@@ -22,7 +22,7 @@ from draftwire_draft.api.grpc_request import parse_request
 from draftwire_draft.api.openai.bodies import parse_body
 from draftwire_draft.api.openai.requests import chat_requests, completion_requests
 from draftwire_draft.api.openai.schema import ChatBody, CompletionBody
-from draftwire_draft.text import tokenizing
+from draftwire_draft.text import tokenizing, transcript
 from draftwire_draft.text.chat.calls import CallParser
 from draftwire_engine import grammar_trial
 from draftwire_engine.grammar import GrammarError
@@ -248,6 +248,31 @@ def test_a_resumed_reply_with_tools_and_stop_strings_is_read_a_token_at_a_time(t
     ) as read:
         target.prepare(resume=resume, tools=tools, stop_strings="zq")
     assert read.call_count == 100
+
+
+def test_a_resumed_call_full_of_stop_strings_keeps_none_of_its_pieces():
+    target = small_target(HERMES, markers=("d" * 50, "d]" * 10))
+    opening = target.ids('<tool_call>{"name": "f", "arguments": {"a": "')
+    resume = Resume(output_token_ids=opening + target.ids("d" * 50 + "d]" * 10) * 2000)
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    with mock.patch.object(transcript, "join_calls") as join_calls:
+        prepared = target.prepare(resume=resume, tools=tools, stop_strings="d")
+    assert not prepared.transcript.stopped
+    assert not join_calls.called
+
+
+@pytest.mark.parametrize(
+    ("prompt", "complaint"),
+    [
+        ([1] * CONTEXT, "leaves no room for a reply"),
+        ([[1], [1] * CONTEXT], "leaves no room for a reply"),
+        ("\ud800" * 200_001, "over 200000 lone surrogates"),
+    ],
+    ids=["ids", "a batch of ids", "surrogates"],
+)
+def test_a_prompt_is_counted_before_it_is_copied(prompt, complaint):
+    with pytest.raises(InvalidFieldError, match=complaint):
+        parse_body(CompletionBody, json.dumps({"prompt": prompt}).encode(), CONTEXT)
 
 
 async def test_the_choices_of_a_prompt_tokenize_it_once(served, tokenized):

@@ -16,38 +16,38 @@ class StopMatcher:
         self._stop_strings = tuple(sorted(stop_strings))
         self._first_characters = {stop[0] for stop in stop_strings}
         self._last_characters = {stop[-1] for stop in stop_strings}
-        self._held = ""
+        self.held = ""
         self.matched: str | None = None
 
     def push(self, text: str, may_stop: bool = True) -> str:
         """Returns the text that is now safe to show. On a match, that is all that comes before it."""
-        if not self._held and self._first_characters.isdisjoint(text):
+        if not self.held and self._first_characters.isdisjoint(text):
             return text
         has_match = may_stop and self.is_completed_by(text)
-        searched = len(self._held)
-        text = self._held + text
+        searched = len(self.held)
+        text = self.held + text
         if has_match:
             start, self.matched = self._first_match(text, searched)
-            self._held = ""
+            self.held = ""
             return text[:start]
         safe = 0
         while safe < len(text) and not self._could_grow(text[safe:]):
             safe += 1
-        self._held = text[safe:]
+        self.held = text[safe:]
         return text[:safe]
 
     def is_completed_by(self, text: str) -> bool:
         """Returns whether a stop string would end within `text`, if that came next."""
         if self._last_characters.isdisjoint(text):
             return False
-        whole = self._held + text
-        new_ends = range(len(self._held) + 1, len(whole) + 1)
+        whole = self.held + text
+        new_ends = range(len(self.held) + 1, len(whole) + 1)
         return any(whole.endswith(self._stop_strings, 0, end) for end in new_ends)
 
     def flush(self) -> str:
         """Returns what was held back, now that nothing will complete it."""
-        held = self._held
-        self._held = ""
+        held = self.held
+        self.held = ""
         return held
 
     def _could_grow(self, text: str) -> bool:

@@ -17,6 +17,9 @@ from draftwire_draft.text.detokenizer import Detokenizer, TokenTexts
 from draftwire_draft.text.records import Commit, Logprob, Response, Scores
 from draftwire_draft.text.stop_strings import StopMatcher
 
+# The pieces of a resumed reply's calls take far more memory than its text, so they are dropped this often.
+_REPLAYED_AT_ONCE = 256
+
 
 @dataclass(frozen=True)
 class ReplyParsers:
@@ -134,8 +137,11 @@ class Transcript:
 
     def _replay(self, token_ids: Sequence[int], text_bytes: int) -> None:
         """Reads a resumed generation's output, and keeps only its text after the first `text_bytes`."""
-        if self._read_tokens(token_ids) < len(token_ids):
-            raise InvalidFieldError("resume.output_token_ids", "goes on after a stop string")
+        for first in range(0, len(token_ids), _REPLAYED_AT_ONCE):
+            piece = token_ids[first : first + _REPLAYED_AT_ONCE]
+            if self._read_tokens(piece) < len(piece):
+                raise InvalidFieldError("resume.output_token_ids", "goes on after a stop string")
+            self._response.tool_calls.clear()
         text = "".join(self._text).encode()
         # A reply that had finished has also delivered what was held back.
         if text_bytes > len(text):
@@ -201,7 +207,8 @@ class Transcript:
             return self._matcher.push(text, may_stop) if self._has_stop_strings else text
         if not self._has_stop_strings:
             return self._extract_calls(text)
-        if not (may_stop and self._matcher.is_completed_by(text)):
+        stays_in_call = calls.only_extends_arguments(self._matcher.held + text)
+        if stays_in_call or not (may_stop and self._matcher.is_completed_by(text)):
             return self._extract_calls(self._matcher.push(text, may_stop=False))
         # The match may be inside a call, which can begin or end at any character of the token.
         shown = ""

@@ -35,7 +35,7 @@ ServeGeneration = Callable[
 # How often a call checks whether it is idle, or its verifier is stopping.
 _WATCH_SECONDS = 0.1
 # After so many starts or failures, the event loop gets a turn, and their answers a new message.
-_STARTS_AT_ONCE = 256
+_STARTS_AT_ONCE = 64
 # A message may have a window for each open generation, and for so many that have just ended.
 _SPARE_WINDOWS = 4096
 # gRPC allows a call's metadata this much, and a start's metadata stands in for that.

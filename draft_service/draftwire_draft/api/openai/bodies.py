@@ -39,10 +39,12 @@ def _check_sizes(fields: dict[str, Any], context_length: int) -> None:
     for name, value in fields.items():
         options.check_size("body", len(name))
         if name == "prompt":
-            # The JSON's limit on values has bounded a prompt of token ids.
-            for prompt in value if isinstance(value, list) else [value]:
+            is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
+            for prompt in value if is_batch else [value]:
                 if isinstance(prompt, str):
                     options.check_prompt_size(name, len(prompt), context_length)
+                elif isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
+                    options.check_prompt_length(name, len(prompt), context_length)
         elif name in _CHAT_FIELDS:
             if name == "messages" and isinstance(value, list):
                 options.check_count(name, len(value), MAX_MESSAGES)

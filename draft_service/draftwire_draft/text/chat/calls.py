@@ -26,6 +26,8 @@ _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameter
 # The call's object is at depth 1, and its arguments are at depth 2.
 _CALL_DEPTH = 1
 _ARGUMENTS_DEPTH = 2
+# Text without these characters cannot change where in a JSON value a reader is.
+_JSON_SYNTAX = frozenset('{}[]"\\<')
 # This bounds the opening tag and the whitespace on either side of it.
 _MAX_HELD = 4 * MAX_HELD_SPACE
 # Without tags, an object with any other key describes a tool, and does not call it.
@@ -44,6 +46,11 @@ class _JsonDepth:
     def is_broken_by(self, character: str) -> bool:
         """Returns whether `character` opens a tag. JSON has "<" only in strings, which have no newline."""
         return character == "<" and (not self._in_string or self._previous == "\n")
+
+    def skip(self, text: str) -> None:
+        """Reads a text that has none of JSON's syntax."""
+        self._previous = text[-1]
+        self._escaped = False
 
     def push(self, character: str) -> int:
         """Returns the depth after `character`."""
@@ -136,6 +143,10 @@ class CallParser:
         """Whether the last call's arguments have begun and not ended."""
         return self._state == self._in_arguments
 
+    def only_extends_arguments(self, text: str) -> bool:
+        """Returns whether all of `text` would surely go into the arguments of the current call."""
+        return self.in_arguments and _JSON_SYNTAX.isdisjoint(text)
+
     def calls_ending(self, thought: str) -> str:
         """Returns the whole calls of known tools with which a thought ends, for `push` to read.
 
@@ -165,6 +176,9 @@ class CallParser:
         # Most text completes no tag, and need not be read character by character.
         if self._state == self._in_text and CALL_OPEN not in self._held + text:
             self._in_text(text)
+        elif text and self.only_extends_arguments(text):
+            self._depth.skip(text)
+            self._deltas.append(ToolCall(index=self.count - 1, arguments=text))
         else:
             for character in text:
                 self._state(character)
