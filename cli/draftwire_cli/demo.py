@@ -20,6 +20,8 @@ from draftwire_cli.terminal import printable
 
 _ACCEPTED_STYLE = "green"
 _CORRECTED_STYLE = "bold magenta"
+# On ordinary prompts, the default pair gets about 3.5 tokens from a pass.
+_EASY_TOKENS_A_PASS = 4.0
 
 
 class Demo:
@@ -133,6 +135,12 @@ class Demo:
         if ratio:
             self._console.print(
                 f"\nSpeculative decoding ran at [bold]{ratio:.2f} times[/] the speed of plain."
+            )
+        (usage,) = speculative.finishes
+        if (tokens_a_pass := usage.output_tokens / usage.target_passes) > _EASY_TOKENS_A_PASS:
+            self._console.print(
+                f"This prompt is an easy one, with {tokens_a_pass:.1f} tokens from each pass. Ordinary "
+                "prompts gain less: `draftwire evaluate` measures your own."
             )
         if speculative.outputs != plain.outputs:
             raise click.ClickException(

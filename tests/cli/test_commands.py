@@ -64,9 +64,8 @@ def test_serve_runs_two_processes_that_answer_generate_and_stop_on_sigterm(
     ]
     with serving(target, good_draft) as (process, address, children):
         assert len(children) == 2
-        assert not any(
-            child.children() for child in children
-        )  # nothing forks once gRPC has started
+        # The verifier forks its engine first. Nothing forks once gRPC has started.
+        assert sorted(len(child.children(recursive=True)) for child in children) == [0, 1]
         assert (
             generate(address, *options, "-", input=text_of(PROMPT)).output == text_of(truth) + "\n"
         )

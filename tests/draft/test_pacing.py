@@ -25,7 +25,7 @@ async def test_a_small_batch_goes_at_once_in_slices_and_the_rest_waits_for_the_r
     woken = []
     ask_for_turns(pacer.ask, range(100), woken)
     await iterations(1)
-    assert woken == [0, 1, 2, 3]
+    assert woken == [0, 1]
     await iterations(100)
     assert woken == list(range(32))
 
