@@ -8,13 +8,14 @@ from benchmarks.faults.run import ROUND_SIZE, run
 
 
 @click.command()
+@click.option("--rounds", type=click.IntRange(min=1), default=50)
 @click.option(
-    "--rounds", type=click.IntRange(min=1), default=50, help=f"Of {ROUND_SIZE} generations."
+    "--round-size", type=click.IntRange(1, 256), default=ROUND_SIZE, help="The generations in each."
 )
 @click.option("--seed", type=int, default=0)
-def main(rounds: int, seed: int) -> None:
+def main(rounds: int, round_size: int, seed: int) -> None:
     """Fails if a generation is wrong, lost or hung, a block leaks, or memory grows."""
-    report = run(rounds, seed, print)
+    report = run(rounds, seed, print, round_size)
     print(report)
     sys.exit("; ".join(report.problems()) or 0)
 

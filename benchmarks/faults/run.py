@@ -78,11 +78,11 @@ def random_request(rng: random.Random) -> GenerateRequest:
 class Round:
     """A batch of random requests, run once undisturbed and once through faults."""
 
-    def __init__(self, client: Client, rng: random.Random, report: Report) -> None:
+    def __init__(self, client: Client, rng: random.Random, report: Report, size: int) -> None:
         self._client = client
         self._rng = rng
         self._report = report
-        self._requests = [random_request(rng) for _ in range(ROUND_SIZE)]
+        self._requests = [random_request(rng) for _ in range(size)]
         self._tokens = 0
 
     def _stream(self, request: GenerateRequest) -> Reply | str:
@@ -97,12 +97,12 @@ class Round:
             return "hung" if hung else f"lost to {error.code().name} ({error.details()})"
         reply = Reply.join(responses)
         # A resumed call counts only its own passes.
-        passes = sum(bool(response.token_ids) for response in responses)
+        passes = sum(response.passes for response in responses)
         self._report.resumed += reply.finish.target_passes < passes
         return reply
 
     def play(self, faults: list[tuple[Node, str]]) -> None:
-        with ThreadPoolExecutor(ROUND_SIZE) as pool:
+        with ThreadPoolExecutor(len(self._requests)) as pool:
             plain = partial(self._client.generate, max_draft_tokens=0, timeout=_DEADLINE)
             truths = list(pool.map(plain, self._requests))
             total = sum(len(truth.token_ids) for truth in truths)
@@ -127,7 +127,7 @@ def _essence(reply: Reply) -> tuple[object, ...]:
     return reply.token_ids, reply.text, reply.finish.reason, reply.finish.output_tokens
 
 
-def run(rounds: int, seed: int, log: Callable[[str], None]) -> Report:
+def run(rounds: int, seed: int, log: Callable[[str], None], round_size: int = ROUND_SIZE) -> Report:
     """Plays the rounds. Every four of them have each fault once for each service.
 
     The first verifier and the first draft service are only frozen and cut off, so that their memory
@@ -148,7 +148,7 @@ def run(rounds: int, seed: int, log: Callable[[str], None]) -> Report:
                 fault = decks[role].pop()
                 node = roles[role][-1] if fault in ("kill", "drain") else rng.choice(roles[role])
                 faults[f"{role}: {fault}"] = node, fault
-            Round(client, rng, report).play(list(faults.values()))
+            Round(client, rng, report, round_size).play(list(faults.values()))
             report.faults.update(list(faults))
             report.leaks += cluster.settle()
             for role, nodes in roles.items():
