@@ -16,6 +16,7 @@ from typing import Any
 from benchmarks import tiny
 from benchmarks.limits.probe import Findings, Probe, body_of, memory_mb, probing
 from draftwire.address import Address
+from draftwire_cli.pair import Service
 
 _TEMPLATE = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}\n{% endfor %}"
 _WARM_UP_REQUESTS = 4_000
@@ -63,6 +64,11 @@ def _send_varied(probe: Probe, number: int) -> int | str:
     return "cancelled"
 
 
+def _heap_mb(service: Service) -> float:
+    """Leaves out mapped files, since the kernel can drop their pages and so hide a leak."""
+    return memory_mb(service, "RssAnon") + memory_mb(service, "VmSwap")
+
+
 def memory() -> Findings:
     """The size of each service's processes over varied requests, with caches that fill in warm-up."""
     tokenizer = tiny.character_tokenizer()
@@ -74,11 +80,11 @@ def memory() -> Findings:
         send = partial(_send_varied, probe)
         services = (probe.pair.draft, probe.pair.verifier)
         list(clients.map(send, range(-_WARM_UP_REQUESTS, 0)))
-        before = list(map(memory_mb, services))
+        before = list(map(_heap_mb, services))
         yield f"after warm-up: draft {before[0]:.1f} MB, verifier {before[1]:.1f} MB", True
         for first in range(0, _REQUESTS, _ROUND):
             outcomes = Counter(clients.map(send, range(first, first + _ROUND)))
-            sizes = list(map(memory_mb, services))
+            sizes = list(map(_heap_mb, services))
             line = f"after {first + _ROUND}: draft {sizes[0]:.1f} MB, verifier {sizes[1]:.1f} MB"
             yield f"{line}  {dict(outcomes)}", outcomes.keys() == {200, 400, "cancelled"}
         for service, old, new in zip(services, before, sizes, strict=True):
