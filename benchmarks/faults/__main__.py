@@ -10,7 +10,7 @@ from benchmarks.faults.run import ROUND_SIZE, run
 @click.command()
 @click.option("--rounds", type=click.IntRange(min=1), default=50)
 @click.option(
-    "--round-size", type=click.IntRange(1, 256), default=ROUND_SIZE, help="The generations in each."
+    "--round-size", type=click.IntRange(1, 256), default=ROUND_SIZE, help="Generations in each."
 )
 @click.option("--seed", type=int, default=0)
 def main(rounds: int, round_size: int, seed: int) -> None:

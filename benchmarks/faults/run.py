@@ -20,6 +20,9 @@ from benchmarks.rig import memory_gib
 from draftwire import Client, GenerateRequest, Reply, build_request
 
 ROUND_SIZE = 20
+# A larger round has shorter replies, down to a limit of this many tokens, so that it takes no longer.
+_ROUND_TOKENS = 5000
+_SHORTEST_LIMIT = 40
 # A generation that takes more seconds than this counts as hung.
 _DEADLINE = 120
 # After warming up, the allocator's own noise stays under this factor.
@@ -58,7 +61,7 @@ class Report:
         return "\n".join([str(dict(self.outcomes)), str(dict(self.faults)), counts, *memory])
 
 
-def random_request(rng: random.Random) -> GenerateRequest:
+def random_request(rng: random.Random, longest: int) -> GenerateRequest:
     sampled: dict[str, Any] = {
         "temperature": rng.choice([0, 0.7, 1.2]),
         "top_p": rng.choice([None, 0.9]),
@@ -69,7 +72,7 @@ def random_request(rng: random.Random) -> GenerateRequest:
     return build_request(
         "".join(rng.choices(ALPHABET, k=rng.randint(1, 80))),
         seed=rng.getrandbits(32),
-        max_tokens=rng.randint(100, 250),
+        max_tokens=rng.randint(longest * 2 // 5, longest),
         stop_strings=["".join(rng.choices(ALPHABET, k=2)) for _ in range(4)],
         **sampled,
     )
@@ -82,7 +85,8 @@ class Round:
         self._client = client
         self._rng = rng
         self._report = report
-        self._requests = [random_request(rng) for _ in range(size)]
+        longest = max(_ROUND_TOKENS // size, _SHORTEST_LIMIT)
+        self._requests = [random_request(rng, longest) for _ in range(size)]
         self._tokens = 0
 
     def _stream(self, request: GenerateRequest) -> Reply | str:
