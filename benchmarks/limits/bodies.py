@@ -20,7 +20,8 @@ from transformers import AutoTokenizer
 from benchmarks.cpu_time import with_children
 from benchmarks.limits.probe import Findings, Probe, body_of, probing
 from draftwire import Client, Resume, build_request, transport
-from draftwire.v1.verifier_pb2 import VerifyBatchRequest, VerifyRequest, VerifyStart
+from draftwire.v1.options_pb2 import StoppingOptions
+from draftwire.v1.verifier_pb2 import VerifyBatchRequest, VerifyRequest, VerifyStart, Window
 from draftwire_serving.listener import GENERATION_SERVICE, VERIFIER_SERVICE
 
 # It has 128,000 tokens, some of them very long, and a chat template with tools.
@@ -35,7 +36,7 @@ _HEALTH_INTERVAL_SECONDS = 0.03
 
 _MIB = 1 << 20
 _CHAT = [{"role": "user", "content": "a"}]
-_START = VerifyStart(prompt_token_ids=[1], stopping={"max_tokens": 1})
+_START = VerifyStart(prompt_token_ids=[1], stopping=StoppingOptions(max_tokens=1))
 
 
 def _wide_text() -> str:
@@ -99,12 +100,15 @@ def _generate_requests(tokenizer: Any) -> Iterator[tuple[str, Message | bytes]]:
 
 def _verify_calls() -> Iterator[tuple[str, list[Message | bytes]]]:
     yield "8 million stop strings", [_nested([1, 5], b"\x1a\0" * 8_000_000)]
-    yield "2 million ids", [VerifyRequest(start={"prompt_token_ids": [100_000] * 2_000_000})]
+    yield (
+        "2 million ids",
+        [VerifyRequest(start=VerifyStart(prompt_token_ids=[100_000] * 2_000_000))],
+    )
     for field in ("grammar", "cache_salt"):
         start: Any = {"prompt_token_ids": [1], field: _wide_text()}
         yield f"a wide {field}", [VerifyRequest(start=start)]
-    opening = VerifyRequest(start={"prompt_token_ids": [1]})
-    yield "2 million nodes", [opening, VerifyRequest(window={"token_ids": [1] * 2_000_000})]
+    opening = VerifyRequest(start=VerifyStart(prompt_token_ids=[1]))
+    yield "2 million nodes", [opening, VerifyRequest(window=Window(token_ids=[1] * 2_000_000))]
 
 
 def _batch_messages() -> Iterator[tuple[str, Message | bytes]]:
@@ -135,8 +139,9 @@ def _batch_messages() -> Iterator[tuple[str, Message | bytes]]:
 
 def _call(address: str, method: str, messages: list[bytes]) -> str:
     with transport.channel(address) as channel:
+        rpc: Any = channel.stream_stream(method)
         try:
-            list(channel.stream_stream(method)(iter(messages)))
+            list(rpc(iter(messages)))
         except grpc.RpcError as error:
             return f"{error.code().name}, {str(error.details())[:50]}"
     return "OK"
@@ -169,7 +174,8 @@ def _longest_pause(events: Iterator[object], done: threading.Event) -> float:
 
 def _health_checks(probe: Probe) -> Iterator[None]:
     while (status := probe.status_of("/health")) == 200:
-        yield time.sleep(_HEALTH_INTERVAL_SECONDS)
+        time.sleep(_HEALTH_INTERVAL_SECONDS)
+        yield
     raise RuntimeError(f"/health answered {status}")
 
 
@@ -185,7 +191,8 @@ def run() -> Findings:
         probe.complete(body_of(messages=_CHAT, guided_regex="a"))
         for service in (probe.pair.draft, probe.pair.verifier):
             for process in with_children(service.process.pid):
-                process.rlimit(psutil.RLIMIT_DATA, [process.memory_info().data + _CAP_BYTES] * 2)
+                cap = process.memory_info().data + _CAP_BYTES
+                process.rlimit(psutil.RLIMIT_DATA, (cap, cap))
         for name, action in _cases(probe, tokenizer):
             done = threading.Event()
             with closing(client.stream("a", ignore_eos=True)) as stream:
