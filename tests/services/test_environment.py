@@ -33,9 +33,14 @@ from draftwire_serving.listener import GENERATION_SERVICE, health_of
 from draftwire_serving.tasks import in_background
 from draftwire_serving.telemetry import export
 from draftwire_serving.telemetry.logs import NonBlockingHandler
-from draftwire_verifier import server as verifier_server
 from tests.support.programs import wait_for
-from tests.support.services import draft_config, eventually, serve, verifier_config
+from tests.support.services import (
+    draft_config,
+    eventually,
+    running_verifier,
+    serve,
+    verifier_config,
+)
 from tests.support.tiny import PROMPT
 
 HEALTH = b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n"
@@ -293,7 +298,7 @@ async def test_metrics_count_dropped_lines_and_close_silent_connections(
     wait_for(lambda: closed.dropped)
     port = Address.parse(free_address()).port
     config = verifier_config(target, metrics_listen=f"[::]:{port}")
-    async with verifier_server.running(config), httpx2.AsyncClient() as http:
+    async with running_verifier(config), httpx2.AsyncClient() as http:
         for host in ("127.0.0.1", "[::1]") if has_ipv6 else ("127.0.0.1",):
             metrics = (await http.get(f"http://{host}:{port}/metrics")).text
             assert re.search(r"^draftwire_logs_dropped_total\S* [1-9]", metrics, re.MULTILINE)

@@ -21,10 +21,8 @@ MAX_DEPTH = 100
 # Each is replaced by itself, which takes about a microsecond.
 MAX_LONE_SURROGATES = 200_000
 
-# The first half of a pair with no second after it, or the second with no first before it.
-_LONE_SURROGATE = re.compile(
-    rb"\\ud(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f][0-9a-f]{2})", re.IGNORECASE
-)
+# The first alternative is a whole pair, which is a character. The group is half of one.
+_SURROGATE = re.compile(rb"\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
@@ -65,8 +63,8 @@ def _without_backslash_pairs(text: bytes | bytearray) -> bytes | bytearray:
 def _with_whole_characters(text: bytes | bytearray) -> bytearray:
     """Replaces each lone surrogate with U+FFFD. JavaScript leaves one when it cuts an emoji in two."""
     mended = bytearray(text)
-    matches = _LONE_SURROGATE.finditer(_without_backslash_pairs(text))
-    for count, match in enumerate(matches, start=1):
+    matches = _SURROGATE.finditer(_without_backslash_pairs(text))
+    for count, match in enumerate((match for match in matches if match.lastindex), start=1):
         if count > MAX_LONE_SURROGATES:
             raise ValueError(f"it has over {MAX_LONE_SURROGATES} lone surrogates")
         mended[match.start() : match.end()] = b"\\ufffd"
