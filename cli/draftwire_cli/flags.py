@@ -141,6 +141,7 @@ generating = _group(
     chat_templates,
     of(DraftConfig, "workers", "reuse_port"),
     of(DraftConfig, "max_streams", "stall_timeout", "failover_timeout", "speculation_file"),
+    of(DraftConfig, "history_lookup", "history_size"),
 )
 
 device = of(VerifierConfig, "device")

@@ -265,6 +265,12 @@ class DraftConfig(ServiceConfig):
     lookup: bool = setting(
         SWITCH, "Use n-gram prompt lookup, which guesses text that has already appeared.", True
     )
+    history_lookup: bool = setting(
+        SWITCH, "Also guess from earlier replies to requests with the same cache_salt.", False
+    )
+    history_size: int | None = setting(
+        SIZE, "The memory for those replies, at 32 bytes a token.", "64MiB", track_unset=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -274,8 +280,16 @@ class DraftConfig(ServiceConfig):
             for name in self.settings():
                 if name.startswith("draft_") and getattr(self, name) is not None:
                     raise StartupError(f"{flag_name(name)} needs --draft-model")
+        if self.history_size is not None:
+            self._check_history_size(self.history_size)
         if self.workers > 1:
             self._check_workers()
+
+    def _check_history_size(self, size: int) -> None:
+        if not self.history_lookup:
+            raise StartupError("--history-size needs --history-lookup")
+        if not 1 << 20 <= size <= 8 << 30:
+            raise StartupError("--history-size must be from 1MiB to 8GiB")
 
     def _check_workers(self) -> None:
         if self.max_streams < self.workers:
@@ -288,7 +302,7 @@ class DraftConfig(ServiceConfig):
     @property
     def has_proposer(self) -> bool:
         """Whether anything guesses for an ordinary request. If nothing does, no drafter runs."""
-        return self.draft_model is not None or self.lookup
+        return self.draft_model is not None or self.lookup or self.history_lookup
 
     def verifier_credentials(self) -> Credentials:
         """Reads what the draft service presents to verifiers, and whom it trusts."""

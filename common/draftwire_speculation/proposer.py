@@ -34,7 +34,7 @@ class Proposer(Protocol):
         """Starts following a sequence. Returns whether this proposer can ever guess for it."""
 
     def remove_sequence(self, seq: int) -> None:
-        """Frees what was kept for a sequence."""
+        """Frees what was kept for a sequence. All its tokens can still be read during the call."""
 
     def propose(self, trees: GuessTrees, nodes: Ints) -> None:
         """Adds guesses below `nodes`, through `trees.add_candidates` or `trees.add_continuations`."""

@@ -133,7 +133,7 @@ class Simulation:
                 request.ending_ids,
                 size,
                 request.max_wait,
-                ProposalContext(info.vocabulary_size),
+                ProposalContext(info.vocabulary_size, start.cache_salt),
                 verifier=0,
                 outlook=self._outlook(),
                 round_trip=2 * self._one_way,

@@ -182,11 +182,13 @@ class Drafter:
             self.streams.remove(seq)
 
     def _apply_verdicts(self, verdicts: Verdicts, outlook: Outlook, received: float) -> None:
-        for row in verdicts.finish_reasons.nonzero()[0]:
-            self._remove(verdicts.request_ids[row])
         seq_of = self.streams.seq_of
         seqs = np.array([seq_of.get(request_id, -1) for request_id in verdicts.request_ids])
-        rows = (seqs >= 0).nonzero()[0]
+        is_known = seqs >= 0
+        has_finished = verdicts.finish_reasons != 0
+        if len(rows := (is_known & has_finished).nonzero()[0]):
+            self._finish(seqs[rows], verdicts.token_ids[rows], verdicts.num_tokens[rows])
+        rows = (is_known & ~has_finished).nonzero()[0]
         if not len(rows):
             return
         seqs = seqs[rows]
@@ -202,6 +204,12 @@ class Drafter:
             )
         except Exception:
             self._fail([verdicts.request_ids[row] for row in rows])
+
+    def _finish(self, seqs: Ints, token_ids: Ints, counts: Ints) -> None:
+        """Removes requests after their last tokens, so that a proposer can keep their whole reply."""
+        self.streams.inputs.append(seqs, token_ids, counts)
+        for request_id in self.streams.request_ids[seqs].tolist():
+            self._remove(request_id)
 
     def _commit(self, seqs: Ints, token_ids: Ints, counts: Ints) -> None:
         """Appends the target's tokens, and moves the trees' roots past them."""

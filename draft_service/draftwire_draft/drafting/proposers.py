@@ -13,6 +13,7 @@ from draftwire_speculation.guess_trees import GuessTrees
 from draftwire_speculation.proposer import Proposer
 from draftwire_speculation.proposers.draft_model import DraftModelProposer
 from draftwire_speculation.proposers.grammar import GrammarProposer
+from draftwire_speculation.proposers.history import HistoryProposer
 from draftwire_speculation.proposers.lookup import LookupProposer
 from draftwire_speculation.proposers.prediction import PredictionProposer
 
@@ -33,11 +34,12 @@ class Proposers:
         self.model = DraftModelProposer(runner, inputs) if runner else None
         # These cost next to nothing, so they are asked about every likely node. A new proposer of
         # that kind goes in this list, ahead of the grammar's, which checks what the others added.
-        self._from_text: list[Proposer] = [
-            PredictionProposer(inputs),
-            *([LookupProposer(inputs)] if config.lookup else []),
-            GrammarProposer(inputs),
-        ]
+        self._from_text: list[Proposer] = [PredictionProposer(inputs)]
+        if config.lookup:
+            self._from_text.append(LookupProposer(inputs))
+        if config.history_lookup:
+            self._from_text.append(HistoryProposer(inputs, config.or_default("history_size")))
+        self._from_text.append(GrammarProposer(inputs))
         self._streams = streams
 
     def add_sequence(self, seq: int, request: DraftRequest) -> None:
