@@ -14,6 +14,7 @@ from draftwire_engine.batch import Batch
 from draftwire_engine.cache.kv_cache import KVCache
 from draftwire_engine.cache.spec import CacheSpec
 from draftwire_engine.fast_paths import FastPaths
+from draftwire_engine.taps import Taps
 
 Forward = Callable[[KVCache, Batch], torch.Tensor]
 """A forward pass. It caches the batch's rows, and returns logits as [logits_indices, vocab_size]."""
@@ -83,3 +84,5 @@ class Model:
     # for that one cache, and records the results of its checks.
     bind_to_cache: Callable[[KVCache, FastPaths], Forward] | None = None
     load_acceptance: NativeBackendLoader = load_native_backend
+    # The hidden states that each pass records, if a draft head reads any.
+    taps: Taps | None = None

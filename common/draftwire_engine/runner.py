@@ -31,6 +31,8 @@ class ForwardOutput:
     """What a pass computed. On a GPU, the tensors are complete for any work queued after them."""
 
     logits: torch.Tensor  # [logits_indices, vocab_size]
+    # The model's taps, if it has any, as [rows, taps * hidden_size]. The next pass overwrites them.
+    hidden_states: torch.Tensor | None = None
 
     def logits_for(self, vocab_size: int) -> torch.Tensor:
         """Returns the logits without any padding in the model's head."""
@@ -124,9 +126,12 @@ class Runner:
 
     def _execute_on_all_ranks(self, batch: Batch) -> ForwardOutput:
         if self.followers is None:
-            return ForwardOutput(self.step(self._moves, batch))
-        with self.followers.in_step((self._moves, batch)):
-            return ForwardOutput(self.step(self._moves, batch))
+            logits = self.step(self._moves, batch)
+        else:
+            with self.followers.in_step((self._moves, batch)):
+                logits = self.step(self._moves, batch)
+        taps = self.model.taps
+        return ForwardOutput(logits, taps.read(len(batch.token_ids)) if taps else None)
 
     @torch.no_grad()
     def step(self, moves: Ints, batch: Batch) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from ctypes import pointer
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,10 @@ from draftwire_engine.attention.interface import LayerOptions
 from draftwire_engine.batch import Batch
 from draftwire_engine.cache.kv_cache import KVCache
 from draftwire_engine.cpu.attention import NativeBatch, attention_layout
-from draftwire_engine.cpu.library import DecoderLayout, LayerLayout
+from draftwire_engine.cpu.layers import RMSNorm
+from draftwire_engine.cpu.library import DecoderLayout, LayerLayout, MatrixLayout
 from draftwire_engine.cpu.packer import Packer
+from draftwire_engine.taps import FINAL, Taps, taps_of
 
 
 def can_fuse(module: Any) -> bool:
@@ -52,6 +55,8 @@ class FusedDecoder:
             body.rotary_emb.attention_scaling,
         )
         self._bound_cache: KVCache | None = None
+        self._taps = taps_of(module)
+        self._final_norm = RMSNorm(packer.kernels, body.norm.weight, body.norm.variance_epsilon)
 
     def _address(self, vector: torch.Tensor) -> int:
         self._keep_alive.append(vector)
@@ -94,10 +99,50 @@ class FusedDecoder:
         # [rows, hidden_size]
         hidden = self._embeddings.index_select(0, torch.from_numpy(batch.token_ids)).float()
         native_batch = NativeBatch(batch)
+        layout = self._layout
+        if self._taps:
+            layout = self._run_to_last_tap(self._taps, native_batch, hidden)
+            if not layout.layer_count:
+                # The kernel's last layer would have moved these rows to the front.
+                hidden[: len(logits_indices)] = hidden[torch.from_numpy(logits_indices)]
+        return self._call(layout, native_batch, hidden, logits_indices)
+
+    def _run_to_last_tap(
+        self, taps: Taps, batch: NativeBatch, hidden: torch.Tensor
+    ) -> DecoderLayout:
+        """Takes `hidden` from tap to tap in place, and returns the decoder that is left to run."""
+        count = self._layout.layer_count
+        every_row = np.arange(len(hidden))
+        done = 0
+        for tap in sorted(set(taps.indices), key=lambda tap: (tap == FINAL, tap)):
+            depth = count if tap == FINAL else tap
+            if depth > done:
+                stage = self._with_layers(done, depth)
+                # With no head and every row wanted, the kernel only advances `hidden`.
+                stage.head = MatrixLayout()
+                self._call(stage, batch, hidden, every_row)
+                done = depth
+            taps.write(tap, self._final_norm(hidden) if tap == FINAL else hidden)
+        return self._with_layers(done, count)
+
+    def _with_layers(self, start: int, stop: int) -> DecoderLayout:
+        layout = DecoderLayout.from_buffer_copy(self._layout)
+        layout.layer_count = stop - start
+        # The kernel takes its sizes from the first layer, even if it runs none.
+        layout.layers = pointer(self._layers[min(start, stop - 1)])
+        return layout
+
+    def _call(
+        self,
+        layout: DecoderLayout,
+        native_batch: NativeBatch,
+        hidden: torch.Tensor,
+        logits_indices: Ints,
+    ) -> torch.Tensor:
         logits_indices = logits_indices.astype(np.int32)
-        logits = torch.empty(len(logits_indices), self._layout.head.outputs, dtype=torch.float32)
+        logits = torch.empty(len(logits_indices), layout.head.outputs, dtype=torch.float32)
         self._decode(
-            self._layout,
+            layout,
             native_batch.layout,
             hidden.data_ptr(),
             logits_indices.ctypes.data,

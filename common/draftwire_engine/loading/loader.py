@@ -33,6 +33,7 @@ from draftwire_engine.loading.support import (
 from draftwire_engine.model import Model, TransformersForward
 from draftwire_engine.probe import Probe
 from draftwire_engine.quantization import fp8
+from draftwire_engine.taps import Taps
 
 logger = logging.getLogger(__name__)
 
@@ -59,13 +60,14 @@ def load_model(
     quantise: bool = False,
     max_length: int | None = None,
     gpu_runtime: GpuRuntime | None = None,
+    taps: Taps | None = None,
 ) -> Model:
     """Loads a model, installs the device's fast paths, and checks each against stock transformers.
 
     `dtype_name` is the type of the activations and the cache: "auto" means float32 on a CPU, and
     the weights' type on a GPU. With `fuse`, a Llama-shaped model on the CPU kernels runs as one
     native call. `quantise` rounds the weights to int8, which only a draft may do. `gpu_runtime`
-    replaces the device's real runtime.
+    replaces the device's real runtime. Every pass records its hidden states in `taps`.
     """
     context = context_length(checkpoint.config, max_length)
     check_placement(checkpoint, device, distributed.size())
@@ -75,11 +77,16 @@ def load_model(
     kernels = None if gpu_runtime else _cpu_kernels(dtype)
     try:
         if kernels:
-            return _load_on_cpu_kernels(checkpoint, kernels, context, fuse=fuse, quantise=quantise)
+            model = _load_on_cpu_kernels(
+                checkpoint, kernels, context, taps, fuse=fuse, quantise=quantise
+            )
+            return replace(model, taps=taps)
         if quantise:
             logger.info("%s is not quantised: only the CPU kernels can do that.", checkpoint.name)
         module = _read_weights(checkpoint, dtype, device)
         weights.copy_out_of_files(_tensors(module))
+        if taps:
+            taps.attach(module)
         model = model_from_module(module, device, context, graphs=graphs, gpu_runtime=gpu_runtime)
         # This comes after some passes, because a quantizer may widen weights on their first use.
         if fp8.quantization_config(checkpoint.config) and not fp8.count_fp8_weights(module):
@@ -88,7 +95,7 @@ def load_model(
         raise UnsupportedModelError(checkpoint.name, checkpoint.config, str(error)) from error
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{checkpoint.name} does not fit on {device}: {error}") from error
-    return model
+    return replace(model, taps=taps)
 
 
 def check_placement(checkpoint: Checkpoint, device: torch.device, ranks: int = 1) -> None:
@@ -139,7 +146,13 @@ def _cpu_kernels(dtype: torch.dtype) -> Kernels | None:
 
 
 def _load_on_cpu_kernels(
-    checkpoint: Checkpoint, kernels: Kernels, context: int, *, fuse: bool, quantise: bool
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    context: int,
+    taps: Taps | None,
+    *,
+    fuse: bool,
+    quantise: bool,
 ) -> Model:
     """Tries int8 weights, then the fused decoder, then transformers' code, until one passes."""
     device = torch.device("cpu")
@@ -151,6 +164,8 @@ def _load_on_cpu_kernels(
         widen_small_tensors(module)
         # Packing copies the matrices, and the kernels use the other tensors where they lie.
         weights.copy_out_of_files(_vectors_and_embeddings(module))
+        if taps:
+            taps.attach(module)
         with widened_on_use(module):
             probe = Probe(module, device, context)
         packer = Packer(kernels, checkpoint.name, checkpoint.weight_files, quantise=quantise)
