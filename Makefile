@@ -2,6 +2,8 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+# The version that torch's ROCm wheel brings. The tests interpret and compile the kernels with it.
+TRITON := 3.7.1
 NATIVE := $(wildcard common/draftwire_engine/cpu/csrc/* hip_ext/draftwire_accept/csrc/*)
 
 .PHONY: demo test test-slow fuzz lint hip cuda stubs bench clean
@@ -60,5 +62,5 @@ clean:
 
 .venv/installed-dev: .venv/torch pyproject.toml setup.py constraints.txt $(NATIVE)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --quiet triton==3.9.0  # for its interpreter
+	$(BIN)/pip show --quiet triton-rocm 2>/dev/null || $(BIN)/pip install --quiet triton==$(TRITON)
 	touch .venv/installed $@

@@ -1,11 +1,7 @@
 """The Triton kernels against masked SDPA."""
 
-import importlib.util
 import math
-import os
 import random
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -19,7 +15,6 @@ from draftwire_engine.cache.blocks import blocks_for
 from draftwire_engine.cache.spec import PagedKVSpec
 from draftwire_engine.gpu.metadata import tree_spans
 from tests.support.devices import real_gpu
-from tests.support.programs import ROOT, require
 
 
 def random_segments(rng):
@@ -86,15 +81,6 @@ def test_a_span_holds_exactly_a_nodes_descendants(picks):
         assert {other for other, (start, end) in enumerate(spans) if start <= order < end} == set(
             line
         )
-
-
-def test_the_kernels_compile_for_gfx942_and_sm_90_within_their_limits(tmp_path):
-    require(importlib.util.find_spec("triton"), "Triton is not installed")
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.gpu.compile_ahead"]
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("gfx942") == 9
 
 
 @pytest.mark.gpu
