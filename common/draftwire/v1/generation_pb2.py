@@ -26,37 +26,37 @@ from draftwire.v1 import options_pb2 as draftwire_dot_v1_dot_options__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x64raftwire/v1/generation.proto\x12\x0c\x64raftwire.v1\x1a\x1a\x64raftwire/v1/options.proto\x1a\x1egoogle/protobuf/duration.proto\"\x99\x03\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\"\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x12.draftwire.v1.ChatH\x00\x12&\n\x06tokens\x18\x03 \x01(\x0b\x32\x14.draftwire.v1.TokensH\x00\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12/\n\x08stopping\x18\x05 \x01(\x0b\x32\x1d.draftwire.v1.StoppingOptions\x12\x35\n\x0bspeculation\x18\x06 \x01(\x0b\x32 .draftwire.v1.SpeculationOptions\x12$\n\x06resume\x18\x07 \x01(\x0b\x32\x14.draftwire.v1.Resume\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12*\n\tstructure\x18\t \x01(\x0b\x32\x17.draftwire.v1.Structure\x12\x12\n\nprediction\x18\n \x01(\t\x12\r\n\x05model\x18\x0b \x01(\tB\x08\n\x06prompt\"\x91\x01\n\tStructure\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x15\n\x0bjson_object\x18\x02 \x01(\x08H\x00\x12\x0f\n\x05regex\x18\x03 \x01(\tH\x00\x12(\n\x07\x63hoices\x18\x04 \x01(\x0b\x32\x15.draftwire.v1.ChoicesH\x00\x12\x13\n\x0b\x62\x65st_effort\x18\x05 \x01(\x08\x42\x06\n\x04\x66orm\"\x18\n\x07\x43hoices\x12\r\n\x05texts\x18\x01 \x03(\t\"\xd7\x01\n\x04\x43hat\x12+\n\x08messages\x18\x01 \x03(\x0b\x32\x19.draftwire.v1.ChatMessage\x12\r\n\x05tools\x18\x02 \x03(\t\x12-\n\x0btool_choice\x18\x03 \x01(\x0e\x32\x18.draftwire.v1.ToolChoice\x12\x11\n\ttool_name\x18\x04 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x17\n\x0ftemplate_kwargs\x18\x06 \x01(\tB\x16\n\x14_parallel_tool_calls\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\x8f\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12*\n\ntool_calls\x18\x04 \x03(\x0b\x32\x16.draftwire.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x11\n\treasoning\x18\x06 \x01(\t\"\x15\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"k\n\x06Resume\x12\x18\n\x10output_token_ids\x18\x01 \x03(\x05\x12\x12\n\ntext_bytes\x18\x02 \x01(\x03\x12\x19\n\x11model_fingerprint\x18\x03 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\x05\"\xdc\x02\n\x10GenerateResponse\x12,\n\x05start\x18\x01 \x01(\x0b\x32\x1d.draftwire.v1.GenerationStart\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.draftwire.v1.TokenLogprob\x12.\n\x06\x66inish\x18\x05 \x01(\x0b\x32\x1e.draftwire.v1.GenerationFinish\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x06 \x01(\x05\x12\x1b\n\x13\x61\x63\x63\x65pted_text_bytes\x18\x07 \x01(\x05\x12\x11\n\treasoning\x18\x08 \x01(\t\x12*\n\ntool_calls\x18\t \x03(\x0b\x32\x16.draftwire.v1.ToolCall\x12\x16\n\x0e\x64rafted_tokens\x18\n \x01(\x05\x12\x0e\n\x06passes\x18\x0b \x01(\x05\"\xa8\x01\n\x0fGenerationStart\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12/\n\x08sampling\x18\x03 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12\x19\n\x11model_fingerprint\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\r\n\x05model\x18\x06 \x01(\t\"\x91\x03\n\x10GenerationFinish\x12*\n\x06reason\x18\x01 \x01(\x0e\x32\x1a.draftwire.v1.FinishReason\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x15\n\routput_tokens\x18\x04 \x01(\x05\x12\x15\n\rtarget_passes\x18\x05 \x01(\x05\x12\x16\n\x0e\x64rafted_tokens\x18\x06 \x01(\x05\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x07 \x01(\x05\x12\x13\n\x0bstop_string\x18\x08 \x01(\t\x12.\n\x0bverify_time\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\x12,\n\twait_time\x18\n \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\tfailovers\x18\x0b \x01(\x05\x12\x10\n\x08\x66\x61llback\x18\x0c \x01(\t\x12\x18\n\x10reasoning_tokens\x18\r \x01(\x05\x12\x12\n\ntool_calls\x18\x0e \x01(\x05*Y\n\nToolChoice\x12\x1b\n\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n\x10TOOL_CHOICE_NONE\x10\x01\x12\x18\n\x14TOOL_CHOICE_REQUIRED\x10\x02\x32`\n\x11GenerationService\x12K\n\x08Generate\x12\x1d.draftwire.v1.GenerateRequest\x1a\x1e.draftwire.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x64raftwire/v1/generation.proto\x12\x0c\x64raftwire.v1\x1a\x1a\x64raftwire/v1/options.proto\x1a\x1egoogle/protobuf/duration.proto\"\xcb\x03\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\"\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x12.draftwire.v1.ChatH\x00\x12&\n\x06tokens\x18\x03 \x01(\x0b\x32\x14.draftwire.v1.TokensH\x00\x12/\n\x08sampling\x18\x04 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12/\n\x08stopping\x18\x05 \x01(\x0b\x32\x1d.draftwire.v1.StoppingOptions\x12\x35\n\x0bspeculation\x18\x06 \x01(\x0b\x32 .draftwire.v1.SpeculationOptions\x12$\n\x06resume\x18\x07 \x01(\x0b\x32\x14.draftwire.v1.Resume\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12*\n\tstructure\x18\t \x01(\x0b\x32\x17.draftwire.v1.Structure\x12\x12\n\nprediction\x18\n \x01(\t\x12\r\n\x05model\x18\x0b \x01(\t\x12\x1c\n\x0fprompt_logprobs\x18\x0c \x01(\x05H\x01\x88\x01\x01\x42\x08\n\x06promptB\x12\n\x10_prompt_logprobs\"\x91\x01\n\tStructure\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x15\n\x0bjson_object\x18\x02 \x01(\x08H\x00\x12\x0f\n\x05regex\x18\x03 \x01(\tH\x00\x12(\n\x07\x63hoices\x18\x04 \x01(\x0b\x32\x15.draftwire.v1.ChoicesH\x00\x12\x13\n\x0b\x62\x65st_effort\x18\x05 \x01(\x08\x42\x06\n\x04\x66orm\"\x18\n\x07\x43hoices\x12\r\n\x05texts\x18\x01 \x03(\t\"\xd7\x01\n\x04\x43hat\x12+\n\x08messages\x18\x01 \x03(\x0b\x32\x19.draftwire.v1.ChatMessage\x12\r\n\x05tools\x18\x02 \x03(\t\x12-\n\x0btool_choice\x18\x03 \x01(\x0e\x32\x18.draftwire.v1.ToolChoice\x12\x11\n\ttool_name\x18\x04 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x17\n\x0ftemplate_kwargs\x18\x06 \x01(\tB\x16\n\x14_parallel_tool_calls\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\x8f\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12*\n\ntool_calls\x18\x04 \x03(\x0b\x32\x16.draftwire.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x11\n\treasoning\x18\x06 \x01(\t\"\x15\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\x84\x01\n\x06Resume\x12\x18\n\x10output_token_ids\x18\x01 \x03(\x05\x12\x12\n\ntext_bytes\x18\x02 \x01(\x03\x12\x19\n\x11model_fingerprint\x18\x03 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\x05\x12\x17\n\x0fprompt_logprobs\x18\x05 \x01(\x05\"\x91\x03\n\x10GenerateResponse\x12,\n\x05start\x18\x01 \x01(\x0b\x32\x1d.draftwire.v1.GenerationStart\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.draftwire.v1.TokenLogprob\x12.\n\x06\x66inish\x18\x05 \x01(\x0b\x32\x1e.draftwire.v1.GenerationFinish\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x06 \x01(\x05\x12\x1b\n\x13\x61\x63\x63\x65pted_text_bytes\x18\x07 \x01(\x05\x12\x11\n\treasoning\x18\x08 \x01(\t\x12*\n\ntool_calls\x18\t \x03(\x0b\x32\x16.draftwire.v1.ToolCall\x12\x16\n\x0e\x64rafted_tokens\x18\n \x01(\x05\x12\x0e\n\x06passes\x18\x0b \x01(\x05\x12\x33\n\x0fprompt_logprobs\x18\x0c \x03(\x0b\x32\x1a.draftwire.v1.TokenLogprob\"\xc1\x01\n\x0fGenerationStart\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12/\n\x08sampling\x18\x03 \x01(\x0b\x32\x1d.draftwire.v1.SamplingOptions\x12\x19\n\x11model_fingerprint\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\r\n\x05model\x18\x06 \x01(\t\x12\x17\n\x0fprompt_logprobs\x18\x07 \x01(\x08\"\x91\x03\n\x10GenerationFinish\x12*\n\x06reason\x18\x01 \x01(\x0e\x32\x1a.draftwire.v1.FinishReason\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x15\n\routput_tokens\x18\x04 \x01(\x05\x12\x15\n\rtarget_passes\x18\x05 \x01(\x05\x12\x16\n\x0e\x64rafted_tokens\x18\x06 \x01(\x05\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x07 \x01(\x05\x12\x13\n\x0bstop_string\x18\x08 \x01(\t\x12.\n\x0bverify_time\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\x12,\n\twait_time\x18\n \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\tfailovers\x18\x0b \x01(\x05\x12\x10\n\x08\x66\x61llback\x18\x0c \x01(\t\x12\x18\n\x10reasoning_tokens\x18\r \x01(\x05\x12\x12\n\ntool_calls\x18\x0e \x01(\x05*Y\n\nToolChoice\x12\x1b\n\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n\x10TOOL_CHOICE_NONE\x10\x01\x12\x18\n\x14TOOL_CHOICE_REQUIRED\x10\x02\x32`\n\x11GenerationService\x12K\n\x08Generate\x12\x1d.draftwire.v1.GenerateRequest\x1a\x1e.draftwire.v1.GenerateResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftwire.v1.generation_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TOOLCHOICE']._serialized_start=2187
-  _globals['_TOOLCHOICE']._serialized_end=2276
+  _globals['_TOOLCHOICE']._serialized_start=2341
+  _globals['_TOOLCHOICE']._serialized_end=2430
   _globals['_GENERATEREQUEST']._serialized_start=108
-  _globals['_GENERATEREQUEST']._serialized_end=517
-  _globals['_STRUCTURE']._serialized_start=520
-  _globals['_STRUCTURE']._serialized_end=665
-  _globals['_CHOICES']._serialized_start=667
-  _globals['_CHOICES']._serialized_end=691
-  _globals['_CHAT']._serialized_start=694
-  _globals['_CHAT']._serialized_end=909
-  _globals['_TOOLCALL']._serialized_start=911
-  _globals['_TOOLCALL']._serialized_end=981
-  _globals['_CHATMESSAGE']._serialized_start=984
-  _globals['_CHATMESSAGE']._serialized_end=1127
-  _globals['_TOKENS']._serialized_start=1129
-  _globals['_TOKENS']._serialized_end=1150
-  _globals['_RESUME']._serialized_start=1152
-  _globals['_RESUME']._serialized_end=1259
-  _globals['_GENERATERESPONSE']._serialized_start=1262
-  _globals['_GENERATERESPONSE']._serialized_end=1610
-  _globals['_GENERATIONSTART']._serialized_start=1613
-  _globals['_GENERATIONSTART']._serialized_end=1781
-  _globals['_GENERATIONFINISH']._serialized_start=1784
-  _globals['_GENERATIONFINISH']._serialized_end=2185
-  _globals['_GENERATIONSERVICE']._serialized_start=2278
-  _globals['_GENERATIONSERVICE']._serialized_end=2374
+  _globals['_GENERATEREQUEST']._serialized_end=567
+  _globals['_STRUCTURE']._serialized_start=570
+  _globals['_STRUCTURE']._serialized_end=715
+  _globals['_CHOICES']._serialized_start=717
+  _globals['_CHOICES']._serialized_end=741
+  _globals['_CHAT']._serialized_start=744
+  _globals['_CHAT']._serialized_end=959
+  _globals['_TOOLCALL']._serialized_start=961
+  _globals['_TOOLCALL']._serialized_end=1031
+  _globals['_CHATMESSAGE']._serialized_start=1034
+  _globals['_CHATMESSAGE']._serialized_end=1177
+  _globals['_TOKENS']._serialized_start=1179
+  _globals['_TOKENS']._serialized_end=1200
+  _globals['_RESUME']._serialized_start=1203
+  _globals['_RESUME']._serialized_end=1335
+  _globals['_GENERATERESPONSE']._serialized_start=1338
+  _globals['_GENERATERESPONSE']._serialized_end=1739
+  _globals['_GENERATIONSTART']._serialized_start=1742
+  _globals['_GENERATIONSTART']._serialized_end=1935
+  _globals['_GENERATIONFINISH']._serialized_start=1938
+  _globals['_GENERATIONFINISH']._serialized_end=2339
+  _globals['_GENERATIONSERVICE']._serialized_start=2432
+  _globals['_GENERATIONSERVICE']._serialized_end=2528
 # @@protoc_insertion_point(module_scope)

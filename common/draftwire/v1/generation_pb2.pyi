@@ -62,6 +62,7 @@ class GenerateRequest(_message.Message):
     STRUCTURE_FIELD_NUMBER: _builtins.int
     PREDICTION_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Text to continue. It is tokenized as it stands, special tokens included."""
     cache_salt: _builtins.str
@@ -75,6 +76,10 @@ class GenerateRequest(_message.Message):
     model: _builtins.str
     """The name of the model that must answer: one of --served-model-name, or else a verifier's
     --target-model. An unknown name is NOT_FOUND. Empty: the newest model that is available.
+    """
+    prompt_logprobs: _builtins.int
+    """0 to 20. When set, each token of the prompt gets its logprob and this many alternatives. The
+    whole prompt is then computed, even if it is in the prefix cache.
     """
     @_builtins.property
     def chat(self) -> Global___Chat:
@@ -118,13 +123,19 @@ class GenerateRequest(_message.Message):
         structure: Global___Structure | None = ...,
         prediction: _builtins.str = ...,
         model: _builtins.str = ...,
+        prompt_logprobs: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "prompt", b"prompt", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping", "structure", b"structure", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "chat", b"chat", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping", "structure", b"structure", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "model", b"model", "prediction", b"prediction", "prompt", b"prompt", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping", "structure", b"structure", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "chat", b"chat", "model", b"model", "prediction", b"prediction", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping", "structure", b"structure", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["text", "chat", "tokens"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_prompt) -> _WhichOneofReturnType_prompt | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
@@ -361,12 +372,15 @@ class Resume(_message.Message):
     TEXT_BYTES_FIELD_NUMBER: _builtins.int
     MODEL_FINGERPRINT_FIELD_NUMBER: _builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     text_bytes: _builtins.int
     """The UTF-8 bytes of text delivered so far. They are not sent again."""
     model_fingerprint: _builtins.str
     """From the first call's `start`. If set, only that model continues the reply, even during a
     rollout; a service that does not know it answers FAILED_PRECONDITION.
     """
+    prompt_logprobs: _builtins.int
+    """How many of the prompt's logprobs were delivered so far. They are not sent again."""
     @_builtins.property
     def output_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every output id delivered so far. They are not sent again, nor are their reasoning and calls."""
@@ -384,10 +398,11 @@ class Resume(_message.Message):
         text_bytes: _builtins.int = ...,
         model_fingerprint: _builtins.str = ...,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        prompt_logprobs: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_fingerprint", b"model_fingerprint", "output_token_ids", b"output_token_ids", "prompt_token_ids", b"prompt_token_ids", "text_bytes", b"text_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_fingerprint", b"model_fingerprint", "output_token_ids", b"output_token_ids", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "text_bytes", b"text_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -412,6 +427,7 @@ class GenerateResponse(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     PASSES_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """New text. It can lag token_ids while a character or a possible stop string is incomplete.
     Special tokens and stop ids have no text.
@@ -446,6 +462,12 @@ class GenerateResponse(_message.Message):
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """New pieces of tool calls. They are not part of text."""
 
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_options_pb2.TokenLogprob]:
+        """The next logprobs of the prompt, if prompt_logprobs was set. There is one for each of its tokens,
+        and all come before the first of token_ids. Nothing predicts the first, so its logprob and rank are 0.
+        """
+
     def __init__(
         self,
         *,
@@ -460,10 +482,11 @@ class GenerateResponse(_message.Message):
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         drafted_tokens: _builtins.int = ...,
         passes: _builtins.int = ...,
+        prompt_logprobs: _abc.Iterable[_options_pb2.TokenLogprob] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_text_bytes", b"accepted_text_bytes", "accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "finish", b"finish", "logprobs", b"logprobs", "passes", b"passes", "reasoning", b"reasoning", "start", b"start", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_text_bytes", b"accepted_text_bytes", "accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "finish", b"finish", "logprobs", b"logprobs", "passes", b"passes", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "start", b"start", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -481,6 +504,7 @@ class GenerationStart(_message.Message):
     MODEL_FINGERPRINT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     """The seed in use."""
     model_fingerprint: _builtins.str
@@ -489,6 +513,8 @@ class GenerationStart(_message.Message):
     """Names this call in both services' logs and spans: its x-request-id header, or a new id."""
     model: _builtins.str
     """The name of the model that answers."""
+    prompt_logprobs: _builtins.bool
+    """The request asked for prompt logprobs, and they will come. An older service leaves it false."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt as the target sees it."""
@@ -506,10 +532,11 @@ class GenerationStart(_message.Message):
         model_fingerprint: _builtins.str = ...,
         request_id: _builtins.str = ...,
         model: _builtins.str = ...,
+        prompt_logprobs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "model_fingerprint", b"model_fingerprint", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "model_fingerprint", b"model_fingerprint", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

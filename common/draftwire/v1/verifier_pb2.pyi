@@ -59,6 +59,7 @@ class GetModelInfoResponse(_message.Message):
     OPEN_STREAMS_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     MAX_OPEN_STREAMS_FIELD_NUMBER: _builtins.int
+    CACHE_USAGE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name or folder that the model was loaded from."""
     fingerprint: _builtins.str
@@ -77,6 +78,8 @@ class GetModelInfoResponse(_message.Message):
     """The Verify streams that are open now, running or queued."""
     max_open_streams: _builtins.int
     """The most streams that may be open. More are refused. An older verifier leaves it at 0."""
+    cache_usage: _builtins.float
+    """The share of the KV cache's blocks that requests hold now, from 0 to 1."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids that end generation."""
@@ -119,10 +122,11 @@ class GetModelInfoResponse(_message.Message):
         open_streams: _builtins.int = ...,
         progress: Global___Progress | None = ...,
         max_open_streams: _builtins.int = ...,
+        cache_usage: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling", "max_wait", b"max_wait", "progress", b"progress", "ready_since", b"ready_since", "runtime", b"runtime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "context_length", b"context_length", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "max_open_streams", b"max_open_streams", "max_running", b"max_running", "max_wait", b"max_wait", "max_window_nodes", b"max_window_nodes", "model", b"model", "open_streams", b"open_streams", "progress", b"progress", "ready_since", b"ready_since", "runtime", b"runtime", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "cache_usage", b"cache_usage", "context_length", b"context_length", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "max_open_streams", b"max_open_streams", "max_running", b"max_running", "max_wait", b"max_wait", "max_window_nodes", b"max_window_nodes", "model", b"model", "open_streams", b"open_streams", "progress", b"progress", "ready_since", b"ready_since", "runtime", b"runtime", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -329,12 +333,22 @@ class VerifyStart(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     HEARTBEAT_INTERVAL_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FROM_FIELD_NUMBER: _builtins.int
     model_fingerprint: _builtins.str
     """If set, a verifier with another fingerprint answers FAILED_PRECONDITION."""
     cache_salt: _builtins.str
     """Requests share cached prefixes only if their salts are equal."""
     grammar: _builtins.str
     """If set, the output follows this grammar, in llguidance's Lark syntax, and then ends with EOS."""
+    prompt_logprobs: _builtins.int
+    """0 to 20. When set, the prompt's logprobs come before the first verdict, each with this many
+    alternatives.
+    """
+    prompt_logprobs_from: _builtins.int
+    """How many of the prompt's tokens, from the front, need no logprob, as when resuming. Only these
+    can come from the prefix cache. The very first token never has a logprob.
+    """
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """At least one id."""
@@ -378,12 +392,16 @@ class VerifyStart(_message.Message):
         cache_salt: _builtins.str = ...,
         heartbeat_interval: _duration_pb2.Duration | None = ...,
         grammar: _builtins.str = ...,
+        prompt_logprobs: _builtins.int | None = ...,
+        prompt_logprobs_from: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat_interval", b"heartbeat_interval", "max_wait", b"max_wait", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "heartbeat_interval", b"heartbeat_interval", "max_wait", b"max_wait", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "grammar", b"grammar", "heartbeat_interval", b"heartbeat_interval", "max_wait", b"max_wait", "model_fingerprint", b"model_fingerprint", "output_token_ids", b"output_token_ids", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "grammar", b"grammar", "heartbeat_interval", b"heartbeat_interval", "max_wait", b"max_wait", "model_fingerprint", b"model_fingerprint", "output_token_ids", b"output_token_ids", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_from", b"prompt_logprobs_from", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
 Global___VerifyStart: _TypeAlias = VerifyStart  # noqa: Y015
 
@@ -450,6 +468,7 @@ class VerifyResponse(_message.Message):
     STARTED_FIELD_NUMBER: _builtins.int
     VERDICT_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def started(self) -> Global___VerifyStarted:
         """The request is valid and queued."""
@@ -462,22 +481,71 @@ class VerifyResponse(_message.Message):
     def heartbeat(self) -> Global___Heartbeat:
         """Nothing was committed, and the verifier is still there."""
 
+    @_builtins.property
+    def prompt_logprobs(self) -> Global___PromptLogprobs:
+        """The next logprobs of the prompt, if they were asked for."""
+
     def __init__(
         self,
         *,
         started: Global___VerifyStarted | None = ...,
         verdict: Global___Verdict | None = ...,
         heartbeat: Global___Heartbeat | None = ...,
+        prompt_logprobs: Global___PromptLogprobs | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "message", b"message", "started", b"started", "verdict", b"verdict"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "message", b"message", "prompt_logprobs", b"prompt_logprobs", "started", b"started", "verdict", b"verdict"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "message", b"message", "started", b"started", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "message", b"message", "prompt_logprobs", b"prompt_logprobs", "started", b"started", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["started", "verdict", "heartbeat"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["started", "verdict", "heartbeat", "prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
 Global___VerifyResponse: _TypeAlias = VerifyResponse  # noqa: Y015
+
+@_typing.final
+class PromptLogprobs(_message.Message):
+    """The logprobs of consecutive tokens of a prompt, under the target's raw logits."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """On VerifyBatch, the generation."""
+    position: _builtins.int
+    """The index of the first of these tokens."""
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each token, its rank among all tokens at its position. The likeliest has 1."""
+
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each token, itself and then its alternatives, the likeliest first."""
+
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The log-probability of each of token_ids."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        position: _builtins.int = ...,
+        ranks: _abc.Iterable[_builtins.int] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "logprobs", b"logprobs", "position", b"position", "ranks", b"ranks", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PromptLogprobs: _TypeAlias = PromptLogprobs  # noqa: Y015
 
 @_typing.final
 class Heartbeat(_message.Message):
@@ -521,8 +589,11 @@ class VerifyStarted(_message.Message):
     MAX_LENGTH_FIELD_NUMBER: _builtins.int
     OUTLOOK_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     max_length: _builtins.int
     """The length, prompt included, at which generation will end."""
+    prompt_logprobs: _builtins.bool
+    """The start asked for prompt logprobs, and they will come. An older verifier leaves it false."""
     @_builtins.property
     def sampling(self) -> _options_pb2.SamplingOptions:
         """The options in use, with defaults and the seed filled in."""
@@ -542,10 +613,11 @@ class VerifyStarted(_message.Message):
         max_length: _builtins.int = ...,
         outlook: Global___Outlook | None = ...,
         progress: Global___Progress | None = ...,
+        prompt_logprobs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["outlook", b"outlook", "progress", b"progress", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_length", b"max_length", "outlook", b"outlook", "progress", b"progress", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_length", b"max_length", "outlook", b"outlook", "progress", b"progress", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -887,6 +959,9 @@ class VerifyBatchResponse(_message.Message):
 
     VERIFIER_ID_FIELD_NUMBER: _builtins.int
     STARTED_FIELD_NUMBER: _builtins.int
+    PREEMPTED_FIELD_NUMBER: _builtins.int
+    ADMITTED_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     VERDICTS_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
@@ -897,6 +972,18 @@ class VerifyBatchResponse(_message.Message):
     @_builtins.property
     def started(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchStarted]:
         """The generations that are valid and queued."""
+
+    @_builtins.property
+    def preempted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The generations that have given up their cache to older ones, and are queued again."""
+
+    @_builtins.property
+    def admitted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The generations that have left the queue, and begin their prefill."""
+
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___PromptLogprobs]:
+        """The next logprobs of prompts."""
 
     @_builtins.property
     def verdicts(self) -> Global___VerdictBatch:
@@ -915,13 +1002,16 @@ class VerifyBatchResponse(_message.Message):
         *,
         verifier_id: _builtins.str = ...,
         started: _abc.Iterable[Global___BatchStarted] | None = ...,
+        preempted: _abc.Iterable[_builtins.int] | None = ...,
+        admitted: _abc.Iterable[_builtins.int] | None = ...,
+        prompt_logprobs: _abc.Iterable[Global___PromptLogprobs] | None = ...,
         verdicts: Global___VerdictBatch | None = ...,
         failures: _abc.Iterable[Global___BatchFailure] | None = ...,
         heartbeat: Global___BatchHeartbeat | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "verdicts", b"verdicts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "heartbeat", b"heartbeat", "started", b"started", "verdicts", b"verdicts", "verifier_id", b"verifier_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "failures", b"failures", "heartbeat", b"heartbeat", "preempted", b"preempted", "prompt_logprobs", b"prompt_logprobs", "started", b"started", "verdicts", b"verdicts", "verifier_id", b"verifier_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
