@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from draftwire_engine.attention import interface
+from draftwire_engine.attention.adapters import adapt_layers
 from draftwire_engine.attention.interface import LayerOptions
 from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.cache.kv_cache import KVCache
@@ -26,7 +26,9 @@ _FP8_TOLERANCE = 0.3
 
 class _AttentionCall(NamedTuple):
     layer_index: int
-    spec: PagedKVSpec
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
     options: LayerOptions
 
 
@@ -47,13 +49,14 @@ class Probe:
         self._prompt = [(index * 37 + 11) % embeddings for index in range(length)]
         self._stock_logits = self._run_stock(module)  # [prompt, vocab_size]
 
+        adapt_layers(module)
         calls = self._trace_attention(module)
         _refuse_unsupported(calls, module.config)
         indices = {call.layer_index for call in calls}
         if len(indices) < len(calls) or interface.NO_LAYER_INDEX in indices:
             interface.number_layers_by_call(module)
             calls = self._trace_attention(module)
-        self.cache_spec = CacheSpec({call.layer_index: call.spec for call in calls})
+        self.cache_spec = CacheSpec({call.layer_index: _spec_of(call, calls) for call in calls})
         self.layer_options = {call.layer_index: call.options for call in calls}
 
     def _run_stock(self, module: Any) -> torch.Tensor:
@@ -78,16 +81,8 @@ class Probe:
             options: LayerOptions,
         ) -> torch.Tensor:
             _, num_heads, rows, _ = query.shape
-            spec = PagedKVSpec(
-                num_heads=num_heads,
-                num_kv_heads=key.shape[1],
-                key_dim=key.shape[3],
-                value_dim=value.shape[3],
-                dtype=key.dtype,
-                sliding_window=options.sliding_window,
-            )
-            calls.append(_AttentionCall(layer_index, spec, options))
-            return query.new_zeros(1, rows, num_heads, spec.value_dim)
+            calls.append(_AttentionCall(layer_index, query, key, value, options))
+            return query.new_zeros(1, rows, num_heads, value.shape[3])
 
         module.set_attn_implementation(interface.IMPLEMENTATION)
         batch = Batch.of([Segment([0], 0, self._prompt[:1], logits_indices=(0,))])
@@ -148,6 +143,32 @@ class Probe:
         return model.forward(cache, Batch.of([neighbour, tree]))
 
 
+def _spec_of(call: _AttentionCall, calls: list[_AttentionCall]) -> PagedKVSpec:
+    """Returns what a layer must cache. Tensors that share memory in its call share it there too."""
+    source = next(other for other in calls if _reads_the_same(call, other))
+    return PagedKVSpec(
+        num_heads=call.query.shape[1],
+        num_kv_heads=call.key.shape[1],
+        key_dim=call.key.shape[3],
+        value_dim=call.value.shape[3],
+        dtype=call.key.dtype,
+        sliding_window=call.options.sliding_window,
+        chunk_size=call.options.chunk_size,
+        latent=call.value.shape[3] < call.key.shape[3] and call.value._base is call.key,
+        source_layer=None if source is call else source.layer_index,
+    )
+
+
+def _reads_the_same(call: _AttentionCall, other: _AttentionCall) -> bool:
+    """Says whether two layers attend to the very same keys and values, equally far back."""
+    return (
+        call.key is other.key
+        and call.value is other.value
+        and call.options.sliding_window == other.options.sliding_window
+        and call.options.chunk_size == other.options.chunk_size
+    )
+
+
 def _centred(logits: torch.Tensor) -> torch.Tensor:
     """Subtracts each row's mean, which has no effect on sampling."""
     return logits.float() - logits.float().mean(-1, keepdim=True)
@@ -156,17 +177,18 @@ def _centred(logits: torch.Tensor) -> torch.Tensor:
 def _refuse_unsupported(calls: list[_AttentionCall], config: Any) -> None:
     if not calls:
         raise UnsupportedFeatureError("its code does not take a custom attention function")
-    # The cache could hold such layers, but the Triton kernels take one tiling for all of them.
-    if len({replace(call.spec, sliding_window=0) for call in calls}) > 1:
-        raise UnsupportedFeatureError("its layers' keys and values differ in shape")
-    if sum(call.spec.sliding_window > 0 for call in calls) < _count_sliding_layers(config):
+    sliding_layers = sum(call.options.sliding_window > 0 for call in calls)
+    if sliding_layers < _count_local_layers(config, "sliding_attention", "sliding_window"):
         raise UnsupportedFeatureError("its sliding window exists only as a mask")
+    chunked_layers = sum(call.options.chunk_size > 0 for call in calls)
+    if chunked_layers < _count_local_layers(config, "chunked_attention", "attention_chunk_size"):
+        raise UnsupportedFeatureError("its attention chunks exist only as a mask")
 
 
-def _count_sliding_layers(config: Any) -> int:
-    """Returns how many layers the configuration gives a window shorter than the context."""
+def _count_local_layers(config: Any, layer_type: str, size_field: str) -> int:
+    """Returns how many layers of a type the configuration limits to less than the context."""
     text = config.get_text_config()
-    window = getattr(text, "sliding_window", None)
-    if not window or window >= text.max_position_embeddings:
+    size = getattr(text, size_field, None)
+    if not size or size >= text.max_position_embeddings:
         return 0
-    return list(getattr(text, "layer_types", None) or ()).count("sliding_attention")
+    return list(getattr(text, "layer_types", None) or ()).count(layer_type)

@@ -1,5 +1,8 @@
 """Each layer declares what it caches, and is known by its index."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -48,6 +51,36 @@ def test_layers_of_different_shapes_take_the_declared_bytes_and_all_move():
     cache.move([(18, 5)])
     for tensor, source in zip(tensors, sources, strict=True):
         assert torch.equal(tensor[0, :, 5], source)
+
+
+def test_a_latent_and_a_shared_cache_are_stored_once():
+    latent = PagedKVSpec(4, 1, 48, 32, torch.float32, latent=True)
+    spec = CacheSpec({0: latent, 1: SMALL, 2: replace(SMALL, source_layer=1)})
+    cache = KVCache(spec, 2, CPU)
+    storages = [tensor.untyped_storage() for layer in cache.layers.values() for tensor in layer]
+    allocated = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    assert allocated == 2 * spec.block_bytes == 32 * (48 + 16 + 16) * 4
+    source = cache.layers[0].keys.normal_()[1, :, 2].clone()
+    cache.move([(18, 5)])
+    assert torch.equal(cache.layers[0].values[0, :, 5], source[:, :32])
+
+
+def test_added_layers_come_behind_the_models():
+    assert MIXED.with_layers([LARGE, SMALL]).layers == {**MIXED.layers, 8: LARGE, 9: SMALL}
+
+
+@pytest.mark.parametrize(
+    ("reach", "expected"),
+    [
+        ({}, [0, 0, 0, 0, 0, 0, 0]),
+        ({"sliding_window": 3}, [0, 0, 0, 1, 2, 3, 4]),
+        ({"chunk_size": 3}, [0, 0, 0, 3, 3, 3, 6]),
+    ],
+)
+def test_a_layer_knows_the_oldest_position_that_it_reads(reach, expected):
+    layer = replace(SMALL, **reach)
+    assert [layer.first_visible(position) for position in range(7)] == expected
+    assert layer.first_visible(np.arange(7)).tolist() == expected
 
 
 def test_attention_writes_only_the_layer_that_it_is_given():

@@ -97,16 +97,21 @@ def test_native_attention_equals_masked_sdpa(kernels):
         kv_heads = rng.randint(1, 3)
         group = rng.choice([1, 3, 4])
         dim = rng.choice([16, 48, 80])
-        options = LayerOptions(0.3, rng.choice([0, 1, 5, 20]), rng.choice([0, 1.5]))
+        latent = rng.random() < 0.25
+        key_dim = dim + (16 if latent else rng.choice([0, 0, 6]))
+        window, chunk = rng.choice([(0, 0), (1, 0), (5, 0), (20, 0), (0, 1), (0, 7), (0, 32)])
+        sinks = rng.choice([None, 4 * torch.randn(kv_heads * group)])
+        options = LayerOptions(0.3, window, rng.choice([0, 1.5]), chunk, sinks)
         batch = Batch.of(random_segments(rng))
-        spec = CacheSpec({0: PagedKVSpec(kv_heads * group, kv_heads, dim, dim, torch.float32)})
+        layer = PagedKVSpec(kv_heads * group, kv_heads, key_dim, dim, torch.float32, latent=latent)
+        spec = CacheSpec({0: layer})
         ours = KVCache(spec, 24, torch.device("cpu"))
         theirs = KVCache(spec, 24, torch.device("cpu"))
         theirs.layers[0].keys.copy_(ours.layers[0].keys.normal_())
         theirs.layers[0].values.copy_(ours.layers[0].values.normal_())
         inputs = [
-            torch.randn(1, len(batch.token_ids), n, dim).transpose(1, 2)
-            for n in (kv_heads * group, kv_heads, kv_heads)
+            torch.randn(1, len(batch.token_ids), *shape).transpose(1, 2)
+            for shape in ((kv_heads * group, key_dim), (kv_heads, key_dim), (kv_heads, dim))
         ]
         torch.testing.assert_close(
             NativeAttention(kernels, ours, batch)(0, *inputs, options),

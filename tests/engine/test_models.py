@@ -151,7 +151,7 @@ def test_float32_weights_are_not_rounded_when_the_config_misnames_them(zoo, tmp_
         ("qwen3_next", {}, "recurrent or hybrid"),
         ("lfm2", {"full_attn_idxs": [0]}, "recurrent or hybrid"),
         ("rwkv", {}, "custom attention"),
-        ("llama4_text", {}, "chunked_attention"),
+        ("deepseek_v32", {}, "only full, sliding and chunked attention"),
         ("t5", {}, "not a decoder-only"),
         ("bloom", {}, "custom attention|max_position_embeddings"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, r"quantised \(gptq\)"),
@@ -165,15 +165,10 @@ def test_unsupported_models_are_refused_by_name_from_their_config_alone(
         Checkpoint.find(str(tmp_path))
 
 
-def test_attention_sinks_are_refused(zoo):
-    with pytest.raises(StartupError, match="s_aux"):
-        load(zoo.model("gpt_oss", num_local_experts=2, num_experts_per_tok=1))
-
-
 def test_a_model_that_differs_from_stock_is_refused_at_load(zoo, monkeypatch):
     monkeypatch.setenv(library.OVERRIDE, "torch")
     monkeypatch.setattr(
-        reference.SegmentMetadata, "mask", lambda self, window: torch.ones_like(self._masks[0])
+        reference.SegmentMetadata, "mask", lambda self, options: torch.ones_like(self._causal_mask)
     )
     with pytest.raises(StartupError, match="differ from stock"):
         load(zoo.model())

@@ -1,5 +1,6 @@
 """Tiny random checkpoints over one small tokenizer."""
 
+import copy
 import json
 import string
 from pathlib import Path
@@ -60,6 +61,80 @@ FAMILIES = {
         "scale_attn_by_inverse_layer_idx": True,
     },
 }
+_ROUTED = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "n_group": 2,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+}
+_LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+# Whatever depends on position does so within a test's few dozen tokens.
+RECENT_FAMILIES = {
+    "gpt_oss": {
+        **_SHAPE,
+        **_LOCAL_EXPERTS,
+        "sliding_window": 8,
+        "swiglu_limit": 1.5,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "original_max_position_embeddings": 16,
+        },
+    },
+    "deepseek_v3": {
+        **_SHAPE,
+        **_ROUTED,
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 32,
+        "q_lora_rank": 24,
+        "qk_rope_head_dim": 16,
+        "qk_nope_head_dim": 20,
+        "v_head_dim": 12,
+    },
+    "gemma4_text": {
+        **_SHAPE,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "sliding_window": 8,
+        "global_head_dim": 32,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 8,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 24,
+        "final_logit_softcapping": 30.0,
+        "tie_word_embeddings": False,
+    },
+    "llama4_text": {
+        **_SHAPE,
+        **_LOCAL_EXPERTS,
+        "intermediate_size_mlp": 56,
+        "interleave_moe_layer_step": 2,
+        "no_rope_layers": [1, 0],
+        "attention_chunk_size": 15,
+        "floor_scale": 4,
+        "attn_scale": 0.5,
+    },
+    "glm4_moe": {**_SHAPE, **_ROUTED, "use_qk_norm": True, "attention_bias": True},
+    "minimax_m2": {**_SHAPE, **_LOCAL_EXPERTS, "rotary_dim": 8},
+    "ministral3": {
+        **_SHAPE,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 64.0,
+            "original_max_position_embeddings": 8,
+            "llama_4_scaling_beta": 0.5,
+        },
+    },
+    "phi3": {**_SHAPE, "sliding_window": 8},
+}
 
 
 def tokenizer(tokens=TOKENS, template=TEMPLATE):
@@ -103,10 +178,15 @@ def _save(
 ):
     """`noise` makes a near copy of the model of that seed: a draft that is often right."""
     ids = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": EOS, "pad_token_id": 0}
-    config = AutoConfig.for_model(family, **{**FAMILIES.get(family, _SHAPE), **ids, **overrides})
+    shape = (FAMILIES | RECENT_FAMILIES).get(family, _SHAPE)
+    config = AutoConfig.for_model(family, **copy.deepcopy({**shape, **ids, **overrides}))
     model = AutoModelForCausalLM.from_config(config)
     weights, changes = (torch.Generator().manual_seed(value) for value in (seed, 1000))
-    for name, parameter in model.named_parameters():
+    # Some trained weights are buffers, such as the bias of DeepSeek's router.
+    buffers = [
+        (name, buffer) for name, buffer in model.named_buffers() if name in model.state_dict()
+    ]
+    for name, parameter in [*model.named_parameters(), *buffers]:
         values = torch.randn(parameter.shape, generator=weights)
         values += noise * torch.randn(parameter.shape, generator=changes)
         is_scale = parameter.ndim == 1 and not name.endswith("bias")

@@ -7,7 +7,7 @@ the call to the backend which came down through the model's keyword arguments.
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -19,6 +19,7 @@ IMPLEMENTATION = "draftwire"
 # What a backend is told for a layer that has no `layer_idx`.
 NO_LAYER_INDEX = -1
 _NUMBERED_BY_CALL = "_draftwire_layers_numbered_by_call"
+_ADAPTER = "_draftwire_adapter"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class LayerOptions:
     scale: float
     sliding_window: int  # 0 for none
     softcap: float  # 0 for none
+    chunk_size: int = 0  # 0 for none
+    # Attention sinks, as [num_heads]: a score for each head that joins its softmax with no value.
+    sinks: torch.Tensor | None = field(default=None, compare=False)
 
 
 class Attention(Protocol):
@@ -43,8 +47,28 @@ class Attention(Protocol):
     ) -> torch.Tensor:
         """Writes the new keys and values to the layer's cache, and attends over that cache.
 
-        Returns [1, rows, num_heads, value_dim].
+        A layer with a `source_layer` has nothing to write. Returns [1, rows, num_heads, value_dim].
         """
+
+
+class Adapter(Protocol):
+    """Stands between one layer and the backend. See `adapters.py`."""
+
+    def __call__(
+        self,
+        attention: Attention,
+        layer_index: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        options: LayerOptions,
+        keywords: dict[str, Any],
+    ) -> torch.Tensor:
+        """Calls `attention` once. `keywords` holds the layer's other keyword arguments."""
+
+
+def set_adapter(layer: torch.nn.Module, adapter: Adapter) -> None:
+    vars(layer)[_ADAPTER] = adapter
 
 
 def with_contiguous_heads(tensor: torch.Tensor) -> torch.Tensor:
@@ -89,20 +113,20 @@ def _dispatch(
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
     paged_attention: Attention | None = None,
-    **_: Any,
+    **keywords: Any,
 ) -> tuple[torch.Tensor, None]:
     """The attention function that transformers calls. It returns no attention weights."""
     if paged_attention is None:
         raise UnsupportedFeatureError("its layers do not pass keyword arguments on to attention")
     if attention_mask is not None:
         raise UnsupportedFeatureError("it builds an attention mask or bias of its own")
-    if s_aux is not None:
-        raise UnsupportedFeatureError("it uses attention sinks (s_aux)")
     layer_index = getattr(module, "layer_idx", None)
     if layer_index is None:
         layer_index = NO_LAYER_INDEX
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    options = LayerOptions(scale, sliding_window or 0, softcap or 0.0)
+    options = LayerOptions(scale, sliding_window or 0, softcap or 0.0, sinks=s_aux)
+    if adapter := vars(module).get(_ADAPTER):
+        return adapter(paged_attention, layer_index, query, key, value, options, keywords), None
     return paged_attention(layer_index, query, key, value, options), None
 
 

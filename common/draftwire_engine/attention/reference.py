@@ -11,6 +11,7 @@ from draftwire_engine.attention.interface import LayerOptions
 from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.cache.blocks import BLOCK_SLOTS, blocks_for
 from draftwire_engine.cache.kv_cache import KVCache
+from draftwire_engine.cache.spec import first_visible
 
 
 class SegmentMetadata:
@@ -34,23 +35,28 @@ class SegmentMetadata:
         visible = torch.ones(rows, segment.end_slot, dtype=torch.bool).tril(segment.first_slot)
         if new_nodes := min(nodes, rows):
             visible[-new_nodes:, segment.trunk :] = ancestry[-new_nodes:]
-        # The masks by sliding window, with 0 for none.
-        self._masks = {0: visible.to(device)}
+        self._causal_mask = visible.to(device)
+        # The masks by sliding window and chunk size.
+        self._masks = {(0, 0): self._causal_mask}
 
         positions = torch.arange(segment.end_slot)
         positions[segment.trunk :] = segment.trunk + ancestry.sum(1) - 1
         self._positions = positions.to(device)  # [slots]
 
-    def mask(self, sliding_window: int) -> torch.Tensor:
+    def mask(self, options: LayerOptions) -> torch.Tensor:
         """Returns which slots each new row sees, as [rows, slots]."""
-        if sliding_window not in self._masks:
-            distance = self._positions[self.segment.first_slot :, None] - self._positions
-            self._masks[sliding_window] = self._masks[0] & (distance < sliding_window)
-        return self._masks[sliding_window]
+        reach = (options.sliding_window, options.chunk_size)
+        if reach not in self._masks:
+            oldest = first_visible(self._positions[self.segment.first_slot :, None], *reach)
+            self._masks[reach] = self._causal_mask & (self._positions >= oldest)
+        return self._masks[reach]
 
-    def write_and_gather(self, cache: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-        """Caches `new` [heads, rows, dim], and returns a copy of all slots, [heads, slots, dim]."""
+    def write(self, cache: torch.Tensor, new: torch.Tensor) -> None:
+        """Caches the new rows' keys or values, [heads, rows, dim]."""
         cache[self._new_blocks, :, self._new_offsets] = new.transpose(0, 1)
+
+    def gather(self, cache: torch.Tensor) -> torch.Tensor:
+        """Returns a copy of the keys or values in all slots, [heads, slots, dim]."""
         return cache[self._blocks].transpose(0, 1).flatten(1, 2)[:, : self.segment.end_slot]
 
 
@@ -61,15 +67,26 @@ def _attend(
     mask: torch.Tensor,  # [rows, slots]
     options: LayerOptions,
 ) -> torch.Tensor:
-    """Returns [num_heads, rows, value_dim]. SDPA has no soft-capping, so that case is written out."""
-    if not options.softcap:
+    """Returns [num_heads, rows, value_dim].
+
+    SDPA has no soft-capping and no sinks. With values narrower than keys, as a latent's are, it would
+    copy both for every query head. Those cases are written out.
+    """
+    if not options.softcap and options.sinks is None and keys.shape[2] == values.shape[2]:
         return F.scaled_dot_product_attention(
             query[None], keys[None], values[None], mask, scale=options.scale, enable_gqa=True
         )[0]
-    grouped = query.unflatten(0, (len(keys), -1))  # [num_kv_heads, group, rows, key_dim]
-    scores = (grouped @ keys[:, None].mT).float() * options.scale
-    scores = (options.softcap * torch.tanh(scores / options.softcap)).where(mask, -math.inf)
-    return (scores.softmax(-1).to(values.dtype) @ values[:, None]).flatten(0, 1)
+    num_heads, rows, key_dim = query.shape
+    num_kv_heads, slots, _ = keys.shape
+    grouped = query.reshape(num_kv_heads, -1, key_dim)  # [num_kv_heads, group * rows, key_dim]
+    scores = (grouped.float() @ keys.float().mT).view(num_heads, rows, slots) * options.scale
+    if options.softcap:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+    scores = scores.where(mask, -math.inf)
+    if options.sinks is not None:
+        scores = torch.cat((scores, options.sinks[:, None, None].expand(-1, rows, 1)), dim=2)
+    weights = scores.softmax(-1)[..., :slots].to(values.dtype)
+    return (weights.reshape(num_kv_heads, -1, slots) @ values).view(num_heads, rows, -1)
 
 
 def _clear_overflowed_guesses(
@@ -104,15 +121,20 @@ class TorchAttention:
         options: LayerOptions,
     ) -> torch.Tensor:
         layer = self._cache.layers[layer_index]
+        spec = self._cache.spec.layers[layer_index]
         outputs = []
         first_row = 0
         for metadata in self._segments:
             segment = metadata.segment
             rows = slice(first_row, first_row + len(segment.token_ids))
             first_row = rows.stop
-            keys = metadata.write_and_gather(layer.keys, key[0, :, rows])
-            values = metadata.write_and_gather(layer.values, value[0, :, rows])
-            mask = metadata.mask(options.sliding_window)
+            if spec.source_layer is None:
+                metadata.write(layer.keys, key[0, :, rows])
+                if not spec.latent:
+                    metadata.write(layer.values, value[0, :, rows])
+            keys = metadata.gather(layer.keys)
+            values = keys[..., : spec.value_dim] if spec.latent else metadata.gather(layer.values)
+            mask = metadata.mask(options)
             if segment.parents:
                 spoiled = _clear_overflowed_guesses(keys, values, mask, segment.trunk)
                 output = _attend(query[0, :, rows], keys, values, mask, options)

@@ -18,7 +18,7 @@ from draftwire_engine.memory import huge_pages
 
 
 class PagedKV(NamedTuple):
-    """One layer's part of the cache."""
+    """One layer's part of the cache. For a latent, `values` is a view of `keys`."""
 
     keys: torch.Tensor  # [blocks, num_kv_heads, BLOCK_SLOTS, key_dim]
     values: torch.Tensor  # [blocks, num_kv_heads, BLOCK_SLOTS, value_dim]
@@ -28,7 +28,7 @@ class KVCache:
     """Holds each layer's tensors in `layers`, by the layer's index.
 
     Layers of one shape are views of one stacked tensor, so that `move` costs a few operations
-    however many layers there are.
+    however many layers there are. A layer with a `source_layer` gets that layer's tensors.
     """
 
     def __init__(self, spec: CacheSpec, block_count: int, device: torch.device) -> None:
@@ -41,18 +41,26 @@ class KVCache:
 
         indices_by_shape: dict[PagedKVSpec, list[int]] = defaultdict(list)
         for layer_index, layer in spec.layers.items():
-            indices_by_shape[replace(layer, sliding_window=0)].append(layer_index)
+            if layer.source_layer is None:
+                indices_by_shape[replace(layer, sliding_window=0, chunk_size=0)].append(layer_index)
         for layer, layer_indices in indices_by_shape.items():
             self._allocate(layer, layer_indices)
+        for layer_index, layer in spec.layers.items():
+            if layer.source_layer is not None:
+                self.layers[layer_index] = self.layers[layer.source_layer]
 
     def _allocate(self, layer: PagedKVSpec, layer_indices: Sequence[int]) -> None:
         outer = (len(layer_indices), self.block_count, layer.num_kv_heads)
-        if self.spec.transposed_keys:
+        if self.spec.transposed_keys and not layer.latent:
             keys = self._zeros((*outer, layer.key_dim, BLOCK_SLOTS), layer.dtype).mT
         else:
             keys = self._zeros((*outer, BLOCK_SLOTS, layer.key_dim), layer.dtype)
-        values = self._zeros((*outer, BLOCK_SLOTS, layer.value_dim), layer.dtype)
-        self._stacks += [keys, values]
+        self._stacks.append(keys)
+        if layer.latent:
+            values = keys[..., : layer.value_dim]
+        else:
+            values = self._zeros((*outer, BLOCK_SLOTS, layer.value_dim), layer.dtype)
+            self._stacks.append(values)
         for position, layer_index in enumerate(layer_indices):
             self.layers[layer_index] = PagedKV(keys[position], values[position])
 

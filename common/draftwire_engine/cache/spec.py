@@ -1,18 +1,33 @@
 """The cache specification: what each layer of a model keeps between forward passes.
 
-A layer is known by its index, which is transformers' `layer_idx`. To add a kind of cache, add its
-spec to `LayerCacheSpec`, have `Probe` record it, and have `KVCache` allocate and move it.
+A layer is known by its index, which is transformers' `layer_idx`. To add a kind of cache, give
+`CacheSpec` an entry for it, have `Probe` record it, and have `KVCache` allocate and move it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Self, TypeAlias, TypeVar
 
 import torch
 
+from draftwire_accept.ragged import Ints
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
+
+Positions = TypeVar("Positions", int, Ints, torch.Tensor)
+
+
+def first_visible(position: Positions, sliding_window: int, chunk_size: int) -> Positions:
+    """Returns the oldest position that a query at `position` attends to.
+
+    A layer has a sliding window, or chunks, or neither.
+    """
+    if sliding_window:
+        return (position + 1 - sliding_window) * (position >= sliding_window)
+    if chunk_size:
+        return position - position % chunk_size
+    return position * 0
 
 
 @dataclass(frozen=True)
@@ -30,12 +45,25 @@ class PagedKVSpec:
     dtype: torch.dtype
     # How many of the latest positions the layer reads, or 0 for all. Older blocks stay allocated.
     sliding_window: int = 0
+    # If not 0, positions are cut into chunks of this size, and a query reads only its own chunk.
+    chunk_size: int = 0
+    # Whether a value is its key's first `value_dim` elements, so that only the key is stored. That
+    # is how latent attention (MLA) is cached, with one key head.
+    latent: bool = False
+    # The earlier layer whose cache this one reads, if it has none of its own.
+    source_layer: int | None = None
+
+    def first_visible(self, position: Positions) -> Positions:
+        """Returns the oldest position that a query at `position` attends to."""
+        return first_visible(position, self.sliding_window, self.chunk_size)
 
     @property
     def block_bytes(self) -> int:
         """The bytes that this layer keeps for one block of tokens."""
-        elements_per_token = self.num_kv_heads * (self.key_dim + self.value_dim)
-        return BLOCK_SLOTS * elements_per_token * self.dtype.itemsize
+        if self.source_layer is not None:
+            return 0
+        stored_dim = self.key_dim if self.latent else self.key_dim + self.value_dim
+        return BLOCK_SLOTS * self.num_kv_heads * stored_dim * self.dtype.itemsize
 
 
 # Every kind of cache that a layer can declare.
@@ -48,7 +76,8 @@ class CacheSpec:
 
     layers: Mapping[int, LayerCacheSpec]
     # Whether a block's keys lie in memory as [key_dim, BLOCK_SLOTS]. The CPU kernel then gets a
-    # vector of scores with no horizontal sum. The Triton kernels need [BLOCK_SLOTS, key_dim].
+    # vector of scores with no horizontal sum. The Triton kernels need [BLOCK_SLOTS, key_dim]. A
+    # latent is also read as a value, so it is never transposed.
     transposed_keys: bool = True
 
     @property
@@ -59,3 +88,13 @@ class CacheSpec:
     @property
     def first_layer(self) -> LayerCacheSpec:
         return self.layers[min(self.layers)]
+
+    @property
+    def next_layer_index(self) -> int:
+        """The index that `with_layers` gives to the first layer that it adds."""
+        return max(self.layers) + 1
+
+    def with_layers(self, extra: Iterable[LayerCacheSpec]) -> Self:
+        """Returns this specification with more layers behind the model's, such as a draft head's."""
+        added = dict(enumerate(extra, start=self.next_layer_index))
+        return replace(self, layers={**self.layers, **added})

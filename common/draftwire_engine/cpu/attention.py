@@ -9,16 +9,22 @@ from draftwire_accept.ragged import starts_of
 from draftwire_engine.attention.interface import LayerOptions, with_contiguous_heads
 from draftwire_engine.batch import Batch
 from draftwire_engine.cache.kv_cache import KVCache
-from draftwire_engine.cache.spec import CacheSpec
-from draftwire_engine.cpu.library import AttentionLayout, BatchLayout, Kernels, Strided
+from draftwire_engine.cache.spec import CacheSpec, PagedKVSpec
+from draftwire_engine.cpu.library import (
+    AttentionLayout,
+    AttentionVariantLayout,
+    BatchLayout,
+    Kernels,
+    Strided,
+)
 
 
 def fits_kernel(kernels: Kernels, spec: CacheSpec) -> bool:
-    """Says whether every layer's keys and values have one size, in whole SIMD vectors."""
-    return all(
-        layer.key_dim == layer.value_dim and layer.key_dim % kernels.lanes == 0
-        for layer in spec.layers.values()
-    )
+    """Says whether what the kernel reads as a value is whole SIMD vectors, in every layer."""
+    layers = spec.layers.values()
+    sizes = [layer.value_dim for layer in layers]
+    sizes += [layer.key_dim for layer in layers if layer.latent]
+    return all(size % kernels.lanes == 0 for size in sizes)
 
 
 class NativeBatch:
@@ -60,6 +66,17 @@ def attention_layout(cache: KVCache, layer_index: int, options: LayerOptions) ->
     )
 
 
+def _variant_layout(spec: PagedKVSpec, options: LayerOptions) -> AttentionVariantLayout:
+    """The loader has made any sinks float32, as it does all vectors."""
+    return AttentionVariantLayout(
+        None if options.sinks is None else options.sinks.data_ptr(),
+        spec.value_dim,
+        options.chunk_size,
+        spec.latent,
+        spec.source_layer is not None,
+    )
+
+
 class NativeAttention:
     """The attention backend for CPUs. The kernel reads the cache in place, in float32."""
 
@@ -76,13 +93,19 @@ class NativeAttention:
         value: torch.Tensor,
         options: LayerOptions,
     ) -> torch.Tensor:
-        _, num_heads, rows, head_dim = query.shape
+        _, num_heads, rows, _ = query.shape
+        spec = self._cache.spec.layers[layer_index]
         layout = attention_layout(self._cache, layer_index, options)
         # This list keeps any copies alive while the kernel reads them.
         inputs = [with_contiguous_heads(tensor) for tensor in (query, key, value)]
         strided = [Strided(x.data_ptr(), x.stride(2), x.stride(1)) for x in inputs]
-        output = query.new_empty(1, rows, num_heads, head_dim)
+        output = query.new_empty(1, rows, num_heads, spec.value_dim)
         self._kernels.attend(
-            layout, self._batch.layout, *strided, output.data_ptr(), torch.get_num_threads()
+            layout,
+            _variant_layout(spec, options),
+            self._batch.layout,
+            *strided,
+            output.data_ptr(),
+            torch.get_num_threads(),
         )
         return output

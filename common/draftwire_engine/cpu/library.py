@@ -48,6 +48,12 @@ class AttentionLayout(ctypes.Structure):
     )
 
 
+class AttentionVariantLayout(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "sinks") + _fields(
+        c_int32, "value_dim chunk_size latent read_only"
+    )
+
+
 class LayerLayout(ctypes.Structure):
     _fields_ = (
         *_fields(MatrixLayout, "qkv attention_out gate_up down"),
@@ -81,7 +87,7 @@ class Kernels:
         # What must be added to int8 weights, where the dot product takes them as unsigned.
         self.int8_offset: int = library.dw_int8_offset()
         self.multiply = library.dw_multiply
-        self.attend = library.dw_attend
+        self.attend = library.dw_attend_variant
         self.rms_norm = library.dw_rms_norm
         self.decode = library.dw_decode
         pointer = c_void_p
@@ -89,6 +95,7 @@ class Kernels:
         self.multiply.argtypes = (POINTER(MatrixLayout), pointer, c_int, pointer, c_int)
         self.attend.argtypes = (
             POINTER(AttentionLayout),
+            POINTER(AttentionVariantLayout),
             batch,
             Strided,
             Strided,

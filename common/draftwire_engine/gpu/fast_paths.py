@@ -72,13 +72,28 @@ def _fuse_norms(model: Model, module: Any, probe: Probe, fast_paths: FastPaths) 
             del layer.forward
 
 
+def _feature_without_kernel(probe: Probe) -> str | None:
+    """Names something in the model's attention that only the reference implements, if anything."""
+    layers = probe.cache_spec.layers.values()
+    if any(options.sinks is not None for options in probe.layer_options.values()):
+        return "attention sinks"
+    if any(layer.chunk_size for layer in layers):
+        return "chunked attention"
+    if any(layer.latent for layer in layers):
+        return "latent attention"
+    if len({replace(layer, sliding_window=0, source_layer=None) for layer in layers}) > 1:
+        return "layers whose heads differ in number or size"
+    return None
+
+
 def _on_triton(reference: Model, module: Any, probe: Probe) -> Model:
     """Returns the model with Triton attention. Raises if the kernels or the whole model differ."""
     from draftwire_engine.gpu.attention import Tiling
     from draftwire_engine.gpu.checks import check_attention
     from draftwire_engine.gpu.forward import EagerForward
 
-    # All layers have the first one's shape, since the probe refuses other models.
+    if feature := _feature_without_kernel(probe):
+        raise MismatchError(f"the Triton kernels do not implement {feature}")
     layer = reference.cache_spec.first_layer
     problem = None
     try:

@@ -12,7 +12,7 @@ from draftwire_engine.quantization import fp8
 
 logger = logging.getLogger(__name__)
 
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 _RECURRENT_TYPES = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba", "recurrent"}
 # How the class names of models end whose head scores or labels text. With tied embeddings, such a
 # checkpoint would load as a language model without any weight missing.
@@ -50,7 +50,9 @@ def unsupported_reason(config: Any, remote_class: Any) -> str | None:
             return (
                 f"it is recurrent or hybrid: its {names} layers cannot roll back a rejected guess"
             )
-        return f"it has {names} layers, and only full and sliding attention are implemented"
+        return (
+            f"it has {names} layers, and only full, sliding and chunked attention are implemented"
+        )
     if not model_class.is_backend_compatible():
         return "its code does not take a custom attention function"
     if reason := fp8.unsupported_format_reason(config):

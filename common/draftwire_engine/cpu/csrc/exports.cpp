@@ -32,6 +32,12 @@ DW_EXPORT void dw_attend(const Attention* layer, const Batch* batch, Strided que
   attend(*layer, *batch, queries, keys, values, out);
 }
 
+DW_EXPORT void dw_attend_variant(const Attention* layer, const AttentionVariant* variant, const Batch* batch,
+                                 Strided queries, Strided keys, Strided values, float* out, int threads) {
+#pragma omp parallel num_threads(threads)
+  attend(*layer, *variant, *batch, queries, keys, values, out);
+}
+
 DW_EXPORT void dw_rms_norm(const float* x, const float* weight, int rows, int width, float epsilon, float* y,
                            int threads) {
 #pragma omp parallel for num_threads(threads) if (rows >= 32)

@@ -50,12 +50,26 @@ struct Attention {
   float scale, softcap;    // softcap is 0 for none
 };
 
+// What some families' attention has, and the fused decoder's never does.
+struct AttentionVariant {
+  const float* sinks;  // [heads] or null: a score that joins the softmax with no value
+  int32_t value_dim;   // the size of a value and of an output, where head_dim is a key's
+  int32_t chunk_size;  // 0 for none; otherwise a query sees only its own chunk of positions
+  int32_t latent;      // keys are stored as values are, and a value is the start of its key
+  int32_t read_only;   // an earlier layer has written this cache
+};
+
 // y[rows, outputs] = x[rows, inputs] * matrix, or += with `accumulate`.
 void multiply(const Matrix& matrix, const float* x, int rows, float* y, bool accumulate);
 
-// Caches the batch's keys and values, then attends into out[rows, heads, head_dim].
-void attend(const Attention& layer, const Batch& batch, Strided queries, Strided keys,
-            Strided values, float* out);
+// Caches the batch's keys and values, then attends into out[rows, heads, value_dim].
+void attend(const Attention& layer, const AttentionVariant& variant, const Batch& batch,
+            Strided queries, Strided keys, Strided values, float* out);
+
+inline void attend(const Attention& layer, const Batch& batch, Strided queries, Strided keys,
+                   Strided values, float* out) {
+  attend(layer, {nullptr, layer.head_dim, 0, false, false}, batch, queries, keys, values, out);
+}
 
 // Normalises one row, on the calling thread alone.
 void rms_norm(const float* x, const float* weight, int width, float epsilon, float* y);
