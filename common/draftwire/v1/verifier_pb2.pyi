@@ -335,6 +335,9 @@ class VerifyStart(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FROM_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     model_fingerprint: _builtins.str
     """If set, a verifier with another fingerprint answers FAILED_PRECONDITION."""
     cache_salt: _builtins.str
@@ -349,6 +352,8 @@ class VerifyStart(_message.Message):
     """How many of the prompt's tokens, from the front, need no logprob, as when resuming. Only these
     can come from the prefix cache. The very first token never has a logprob.
     """
+    priority: _builtins.int
+    """A request with a lower value leaves the queue sooner, and is preempted later."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """At least one id."""
@@ -379,6 +384,14 @@ class VerifyStart(_message.Message):
         Unset: none.
         """
 
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenSequence]:
+        """At most 512 sequences that the output must not have. The token that would complete one is masked."""
+
+    @_builtins.property
+    def thinking_budget(self) -> Global___ThinkingBudget:
+        """If set, the reasoning is closed once it has used its budget."""
+
     def __init__(
         self,
         *,
@@ -394,16 +407,81 @@ class VerifyStart(_message.Message):
         grammar: _builtins.str = ...,
         prompt_logprobs: _builtins.int | None = ...,
         prompt_logprobs_from: _builtins.int = ...,
+        bad_words: _abc.Iterable[Global___TokenSequence] | None = ...,
+        thinking_budget: Global___ThinkingBudget | None = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "heartbeat_interval", b"heartbeat_interval", "max_wait", b"max_wait", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "heartbeat_interval", b"heartbeat_interval", "max_wait", b"max_wait", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "grammar", b"grammar", "heartbeat_interval", b"heartbeat_interval", "max_wait", b"max_wait", "model_fingerprint", b"model_fingerprint", "output_token_ids", b"output_token_ids", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_from", b"prompt_logprobs_from", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "bad_words", b"bad_words", "cache_salt", b"cache_salt", "grammar", b"grammar", "heartbeat_interval", b"heartbeat_interval", "max_wait", b"max_wait", "model_fingerprint", b"model_fingerprint", "output_token_ids", b"output_token_ids", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_from", b"prompt_logprobs_from", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
 Global___VerifyStart: _TypeAlias = VerifyStart  # noqa: Y015
+
+@_typing.final
+class TokenSequence(_message.Message):
+    """Consecutive tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """1 to 64 ids."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenSequence: _TypeAlias = TokenSequence  # noqa: Y015
+
+@_typing.final
+class ThinkingBudget(_message.Message):
+    """A limit on the reasoning with which a reply begins."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    OPEN_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    CLOSE_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    max_tokens: _builtins.int
+    """After this many tokens of reasoning, only close_token_ids may follow. If the grammar or a bad
+    word forbids them there, they follow as soon as they can.
+    """
+    @_builtins.property
+    def open_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """At most 64 ids that open the reasoning, if at most two tokens of the output come before them.
+        Empty: the prompt has opened it.
+        """
+
+    @_builtins.property
+    def close_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The 1 to 64 ids that close it."""
+
+    def __init__(
+        self,
+        *,
+        max_tokens: _builtins.int = ...,
+        open_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        close_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close_token_ids", b"close_token_ids", "max_tokens", b"max_tokens", "open_token_ids", b"open_token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ThinkingBudget: _TypeAlias = ThinkingBudget  # noqa: Y015
 
 @_typing.final
 class Window(_message.Message):
@@ -590,10 +668,13 @@ class VerifyStarted(_message.Message):
     OUTLOOK_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     max_length: _builtins.int
     """The length, prompt included, at which generation will end."""
     prompt_logprobs: _builtins.bool
     """The start asked for prompt logprobs, and they will come. An older verifier leaves it false."""
+    revision: _builtins.int
+    """The revision of this protocol that the verifier implements. It has ignored any later field."""
     @_builtins.property
     def sampling(self) -> _options_pb2.SamplingOptions:
         """The options in use, with defaults and the seed filled in."""
@@ -614,10 +695,11 @@ class VerifyStarted(_message.Message):
         outlook: Global___Outlook | None = ...,
         progress: Global___Progress | None = ...,
         prompt_logprobs: _builtins.bool = ...,
+        revision: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["outlook", b"outlook", "progress", b"progress", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_length", b"max_length", "outlook", b"outlook", "progress", b"progress", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_length", b"max_length", "outlook", b"outlook", "progress", b"progress", "prompt_logprobs", b"prompt_logprobs", "revision", b"revision", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
