@@ -632,6 +632,7 @@ class GenerationFinish(_message.Message):
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    SOURCES_FIELD_NUMBER: _builtins.int
     reason: _options_pb2.FinishReason.ValueType
     """Why it ended."""
     prompt_tokens: _builtins.int
@@ -668,6 +669,12 @@ class GenerationFinish(_message.Message):
     def wait_time(self) -> _duration_pb2.Duration:
         """After the first token, the time between those passes: drafting, network and queueing."""
 
+    @_builtins.property
+    def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___SourceUsage]:
+        """drafted_tokens and accepted_tokens, split by what proposed the guesses. Only sources that had a
+        guess verified are listed. It is empty if either service is older.
+        """
+
     def __init__(
         self,
         *,
@@ -686,13 +693,44 @@ class GenerationFinish(_message.Message):
         reasoning_tokens: _builtins.int = ...,
         tool_calls: _builtins.int = ...,
         stop_token_id: _builtins.int | None = ...,
+        sources: _abc.Iterable[Global___SourceUsage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_stop_token_id", b"_stop_token_id", "stop_token_id", b"stop_token_id", "verify_time", b"verify_time", "wait_time", b"wait_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stop_token_id", b"_stop_token_id", "accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "failovers", b"failovers", "fallback", b"fallback", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "reasoning_tokens", b"reasoning_tokens", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "target_passes", b"target_passes", "tool_calls", b"tool_calls", "verify_time", b"verify_time", "wait_time", b"wait_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stop_token_id", b"_stop_token_id", "accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "failovers", b"failovers", "fallback", b"fallback", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "reasoning_tokens", b"reasoning_tokens", "sources", b"sources", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "target_passes", b"target_passes", "tool_calls", b"tool_calls", "verify_time", b"verify_time", "wait_time", b"wait_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__stop_token_id: _TypeAlias = _typing.Literal["stop_token_id"]  # noqa: Y015
     _WhichOneofArgType__stop_token_id: _TypeAlias = _typing.Literal["_stop_token_id", b"_stop_token_id"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__stop_token_id) -> _WhichOneofReturnType__stop_token_id | None: ...
 
 Global___GenerationFinish: _TypeAlias = GenerationFinish  # noqa: Y015
+
+@_typing.final
+class SourceUsage(_message.Message):
+    """The guesses of one source. A guess that several made counts for the first, and for the head last."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    """"head", "draft_model", "lookup", "prediction", "grammar", "history" or "other"."""
+    drafted_tokens: _builtins.int
+    """Its guesses that the target verified."""
+    accepted_tokens: _builtins.int
+    """Those that became output."""
+    def __init__(
+        self,
+        *,
+        source: _builtins.str = ...,
+        drafted_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "drafted_tokens", b"drafted_tokens", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SourceUsage: _TypeAlias = SourceUsage  # noqa: Y015

@@ -10,6 +10,7 @@ from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -20,6 +21,46 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _GuessSource:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _GuessSourceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_GuessSource.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    GUESS_SOURCE_UNSPECIFIED: _GuessSource.ValueType  # 0
+    """The drafter does not say."""
+    GUESS_SOURCE_HEAD: _GuessSource.ValueType  # 1
+    """The verifier's own draft head. In a window it counts as unspecified."""
+    GUESS_SOURCE_DRAFT_MODEL: _GuessSource.ValueType  # 2
+    """A separate draft model."""
+    GUESS_SOURCE_LOOKUP: _GuessSource.ValueType  # 3
+    """Earlier text of the same request."""
+    GUESS_SOURCE_PREDICTION: _GuessSource.ValueType  # 4
+    """The request's prediction."""
+    GUESS_SOURCE_GRAMMAR: _GuessSource.ValueType  # 5
+    """Text that the request's grammar forces."""
+    GUESS_SOURCE_HISTORY: _GuessSource.ValueType  # 6
+    """Replies to earlier requests."""
+
+class GuessSource(_GuessSource, metaclass=_GuessSourceEnumTypeWrapper):
+    """What proposed a guess."""
+
+GUESS_SOURCE_UNSPECIFIED: GuessSource.ValueType  # 0
+"""The drafter does not say."""
+GUESS_SOURCE_HEAD: GuessSource.ValueType  # 1
+"""The verifier's own draft head. In a window it counts as unspecified."""
+GUESS_SOURCE_DRAFT_MODEL: GuessSource.ValueType  # 2
+"""A separate draft model."""
+GUESS_SOURCE_LOOKUP: GuessSource.ValueType  # 3
+"""Earlier text of the same request."""
+GUESS_SOURCE_PREDICTION: GuessSource.ValueType  # 4
+"""The request's prediction."""
+GUESS_SOURCE_GRAMMAR: GuessSource.ValueType  # 5
+"""Text that the request's grammar forces."""
+GUESS_SOURCE_HISTORY: GuessSource.ValueType  # 6
+"""Replies to earlier requests."""
+Global___GuessSource: _TypeAlias = GuessSource  # noqa: Y015
 
 @_typing.final
 class GetModelInfoRequest(_message.Message):
@@ -60,6 +101,7 @@ class GetModelInfoResponse(_message.Message):
     PROGRESS_FIELD_NUMBER: _builtins.int
     MAX_OPEN_STREAMS_FIELD_NUMBER: _builtins.int
     CACHE_USAGE_FIELD_NUMBER: _builtins.int
+    DRAFT_HEAD_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name or folder that the model was loaded from."""
     fingerprint: _builtins.str
@@ -80,6 +122,8 @@ class GetModelInfoResponse(_message.Message):
     """The most streams that may be open. More are refused. An older verifier leaves it at 0."""
     cache_usage: _builtins.float
     """The share of the KV cache's blocks that requests hold now, from 0 to 1."""
+    draft_head: _builtins.str
+    """The draft head that guesses inside this verifier: its name, its folder or "mtp". Empty: none."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids that end generation."""
@@ -123,10 +167,11 @@ class GetModelInfoResponse(_message.Message):
         progress: Global___Progress | None = ...,
         max_open_streams: _builtins.int = ...,
         cache_usage: _builtins.float = ...,
+        draft_head: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling", "max_wait", b"max_wait", "progress", b"progress", "ready_since", b"ready_since", "runtime", b"runtime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "cache_usage", b"cache_usage", "context_length", b"context_length", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "max_open_streams", b"max_open_streams", "max_running", b"max_running", "max_wait", b"max_wait", "max_window_nodes", b"max_window_nodes", "model", b"model", "open_streams", b"open_streams", "progress", b"progress", "ready_since", b"ready_since", "runtime", b"runtime", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "cache_usage", b"cache_usage", "context_length", b"context_length", "default_sampling", b"default_sampling", "draft_head", b"draft_head", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "max_open_streams", b"max_open_streams", "max_running", b"max_running", "max_wait", b"max_wait", "max_window_nodes", b"max_window_nodes", "model", b"model", "open_streams", b"open_streams", "progress", b"progress", "ready_since", b"ready_since", "runtime", b"runtime", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -497,6 +542,7 @@ class Window(_message.Message):
     CONFIDENCES_FIELD_NUMBER: _builtins.int
     MAX_WAIT_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
+    SOURCES_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     """The index of the first guess; the prompt's first token is 0. At most the committed length."""
     id: _builtins.int
@@ -519,6 +565,10 @@ class Window(_message.Message):
     def max_wait(self) -> _duration_pb2.Duration:
         """Replaces the stream's max_wait. Unset leaves it as it is."""
 
+    @_builtins.property
+    def sources(self) -> _containers.RepeatedScalarFieldContainer[Global___GuessSource.ValueType]:
+        """For each node, what proposed it. It is only for statistics, and may be left empty."""
+
     def __init__(
         self,
         *,
@@ -528,10 +578,11 @@ class Window(_message.Message):
         confidences: _abc.Iterable[_builtins.float] | None = ...,
         max_wait: _duration_pb2.Duration | None = ...,
         id: _builtins.int = ...,
+        sources: _abc.Iterable[Global___GuessSource.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["max_wait", b"max_wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confidences", b"confidences", "id", b"id", "max_wait", b"max_wait", "parents", b"parents", "position", b"position", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confidences", b"confidences", "id", b"id", "max_wait", b"max_wait", "parents", b"parents", "position", b"position", "sources", b"sources", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -725,6 +776,8 @@ class Verdict(_message.Message):
     NEEDS_WINDOW_FIELD_NUMBER: _builtins.int
     WINDOW_ID_FIELD_NUMBER: _builtins.int
     OUTLOOK_FIELD_NUMBER: _builtins.int
+    VERIFIED_SOURCES_FIELD_NUMBER: _builtins.int
+    ACCEPTED_SOURCES_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     """The index of the first token committed here."""
     correction_token_id: _builtins.int
@@ -745,6 +798,10 @@ class Verdict(_message.Message):
     """No usable node is left, so the verifier now waits for up to max_wait."""
     window_id: _builtins.int
     """The id of the newest window received."""
+    verified_sources: _builtins.bytes
+    """A GuessSource in one byte for each verified node. An older verifier leaves it empty."""
+    accepted_sources: _builtins.bytes
+    """The same for each of accepted_token_ids."""
     @_builtins.property
     def accepted_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The guesses that equalled the target's tokens, in order."""
@@ -778,10 +835,12 @@ class Verdict(_message.Message):
         needs_window: _builtins.bool = ...,
         window_id: _builtins.int = ...,
         outlook: Global___Outlook | None = ...,
+        verified_sources: _builtins.bytes = ...,
+        accepted_sources: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_correction_token_id", b"_correction_token_id", "correction_token_id", b"correction_token_id", "outlook", b"outlook", "timings", b"timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_correction_token_id", b"_correction_token_id", "accepted_token_ids", b"accepted_token_ids", "cached_tokens", b"cached_tokens", "correction_token_id", b"correction_token_id", "finish_reason", b"finish_reason", "late", b"late", "logprobs", b"logprobs", "needs_window", b"needs_window", "outlook", b"outlook", "position", b"position", "preemptions", b"preemptions", "timings", b"timings", "trimmed", b"trimmed", "verified_nodes", b"verified_nodes", "window_id", b"window_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_correction_token_id", b"_correction_token_id", "accepted_sources", b"accepted_sources", "accepted_token_ids", b"accepted_token_ids", "cached_tokens", b"cached_tokens", "correction_token_id", b"correction_token_id", "finish_reason", b"finish_reason", "late", b"late", "logprobs", b"logprobs", "needs_window", b"needs_window", "outlook", b"outlook", "position", b"position", "preemptions", b"preemptions", "timings", b"timings", "trimmed", b"trimmed", "verified_nodes", b"verified_nodes", "verified_sources", b"verified_sources", "window_id", b"window_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__correction_token_id: _TypeAlias = _typing.Literal["correction_token_id"]  # noqa: Y015
     _WhichOneofArgType__correction_token_id: _TypeAlias = _typing.Literal["_correction_token_id", b"_correction_token_id"]  # noqa: Y015
@@ -834,12 +893,20 @@ class Outlook(_message.Message):
     PASS_SECONDS_FIELD_NUMBER: _builtins.int
     TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     RUNNING_REQUESTS_FIELD_NUMBER: _builtins.int
+    HEAD_TOKENS_FIELD_NUMBER: _builtins.int
+    HEAD_SECONDS_FIELD_NUMBER: _builtins.int
     tokens_per_second: _builtins.float
     """The tokens a second that a running request can expect. An automatic request's node is verified
     if its chance of being accepted exceeds this times the seconds that it adds.
     """
     running_requests: _builtins.int
     """The requests that share passes now."""
+    head_tokens: _builtins.float
+    """The guesses a pass that the verifier's draft head gets right by itself. 0 if it has none, or the
+    head is resting.
+    """
+    head_seconds: _builtins.float
+    """The seconds for which that head drafts after each pass. A window that comes by then delays nothing."""
     @_builtins.property
     def pass_seconds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Element n: the expected seconds of a pass in which each running request has n guesses."""
@@ -850,10 +917,12 @@ class Outlook(_message.Message):
         pass_seconds: _abc.Iterable[_builtins.float] | None = ...,
         tokens_per_second: _builtins.float = ...,
         running_requests: _builtins.int = ...,
+        head_tokens: _builtins.float = ...,
+        head_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pass_seconds", b"pass_seconds", "running_requests", b"running_requests", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["head_seconds", b"head_seconds", "head_tokens", b"head_tokens", "pass_seconds", b"pass_seconds", "running_requests", b"running_requests", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -983,6 +1052,7 @@ class WindowBatch(_message.Message):
     PARENTS_FIELD_NUMBER: _builtins.int
     CONFIDENCES_FIELD_NUMBER: _builtins.int
     WINDOW_ID_FIELD_NUMBER: _builtins.int
+    SOURCES_FIELD_NUMBER: _builtins.int
     window_id: _builtins.int
     """Any number. Verdicts echo it, as they do Window.id."""
     @_builtins.property
@@ -1013,6 +1083,10 @@ class WindowBatch(_message.Message):
     def confidences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """For each node, the probability that it is accepted if its parent is."""
 
+    @_builtins.property
+    def sources(self) -> _containers.RepeatedScalarFieldContainer[Global___GuessSource.ValueType]:
+        """For each node, what proposed it, or empty."""
+
     def __init__(
         self,
         *,
@@ -1024,10 +1098,11 @@ class WindowBatch(_message.Message):
         parents: _abc.Iterable[_builtins.int] | None = ...,
         confidences: _abc.Iterable[_builtins.float] | None = ...,
         window_id: _builtins.int = ...,
+        sources: _abc.Iterable[Global___GuessSource.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confidences", b"confidences", "ids", b"ids", "max_waits", b"max_waits", "parents", b"parents", "positions", b"positions", "sizes", b"sizes", "token_ids", b"token_ids", "window_id", b"window_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confidences", b"confidences", "ids", b"ids", "max_waits", b"max_waits", "parents", b"parents", "positions", b"positions", "sizes", b"sizes", "sources", b"sources", "token_ids", b"token_ids", "window_id", b"window_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1155,8 +1230,14 @@ class VerdictBatch(_message.Message):
     LOGPROB_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     OUTLOOK_FIELD_NUMBER: _builtins.int
+    VERIFIED_SOURCES_FIELD_NUMBER: _builtins.int
+    ACCEPTED_SOURCES_FIELD_NUMBER: _builtins.int
     pass_seconds: _builtins.float
     """The seconds of the pass, which all share."""
+    verified_sources: _builtins.bytes
+    """A GuessSource in one byte for each verified node of each generation in turn, or empty."""
+    accepted_sources: _builtins.bytes
+    """The same for each accepted guess."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The generations that got tokens."""
@@ -1256,10 +1337,12 @@ class VerdictBatch(_message.Message):
         logprob_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         outlook: Global___Outlook | None = ...,
+        verified_sources: _builtins.bytes = ...,
+        accepted_sources: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["outlook", b"outlook"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reasons", b"finish_reasons", "ids", b"ids", "late", b"late", "logprob_token_ids", b"logprob_token_ids", "logprob_widths", b"logprob_widths", "logprobs", b"logprobs", "needs_window", b"needs_window", "num_accepted", b"num_accepted", "num_tokens", b"num_tokens", "outlook", b"outlook", "pass_seconds", b"pass_seconds", "positions", b"positions", "preemptions", b"preemptions", "seconds_before_pass", b"seconds_before_pass", "token_ids", b"token_ids", "trimmed", b"trimmed", "verified_nodes", b"verified_nodes", "window_ages", b"window_ages", "window_ids", b"window_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_sources", b"accepted_sources", "cached_tokens", b"cached_tokens", "finish_reasons", b"finish_reasons", "ids", b"ids", "late", b"late", "logprob_token_ids", b"logprob_token_ids", "logprob_widths", b"logprob_widths", "logprobs", b"logprobs", "needs_window", b"needs_window", "num_accepted", b"num_accepted", "num_tokens", b"num_tokens", "outlook", b"outlook", "pass_seconds", b"pass_seconds", "positions", b"positions", "preemptions", b"preemptions", "seconds_before_pass", b"seconds_before_pass", "token_ids", b"token_ids", "trimmed", b"trimmed", "verified_nodes", b"verified_nodes", "verified_sources", b"verified_sources", "window_ages", b"window_ages", "window_ids", b"window_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
