@@ -65,6 +65,29 @@ def test_a_replayed_pass_costs_its_graphs_size_and_guesses_fill_the_graph():
     assert on.plan().guesses.sizes[0] == 7
 
 
+@pytest.mark.parametrize(
+    ("seconds", "stalled_pass", "sweeps"), [(0.001, None, 4), (0.2, None, 1), (0.2, 4, 2)]
+)
+def test_slow_passes_are_timed_once_unless_the_table_was_disturbed(seconds, stalled_pass, sweeps):
+    timed_rows = []
+
+    def time_pass(segments):
+        rows = len(segments[0].token_ids)
+        timed_rows.append(rows)
+        return seconds * max(1, rows / 4) * (2 if len(timed_rows) == stalled_pass else 1)
+
+    runner = SimpleNamespace(
+        model=SimpleNamespace(vocab_size=100, context_length=8192),
+        cache=SimpleNamespace(block_count=512),
+        graph_sizes=(),
+        time_pass=time_pass,
+    )
+    costs = measure_costs(runner, max_rows=1024)
+    assert timed_rows.count(2) == sweeps
+    for rows in (1, 3, 6, 12, 100):
+        assert costs.pass_seconds(rows) == pytest.approx(seconds * max(1, rows / 4), rel=0.05)
+
+
 def test_start_up_measures_rows_and_depth():
     def true_seconds(rows, context):
         return cpu_pass(rows) + 1e-5 * rows * context

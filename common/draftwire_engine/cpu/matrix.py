@@ -19,15 +19,38 @@ def _pad(tensor: torch.Tensor, dim: int, multiple: int) -> torch.Tensor:
     return F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dim) + (0, missing)) if missing else tensor
 
 
-def _in_panels(outputs: torch.Tensor, lanes: int, gated: bool) -> torch.Tensor:
-    """Regroups [outputs, ...] as [panels, 2, lanes, ...].
+def _halves_of_panels(outputs: torch.Tensor, lanes: int, gated: bool) -> list[torch.Tensor]:
+    """Regroups [outputs, ...] as two views of [panels, lanes, ...]: the two vectors of each panel.
 
     Gated outputs hold the gate projection and then the up projection. A panel gets a vector of each.
     """
     if gated:
-        halves = [_pad(half, 0, lanes).unflatten(0, (-1, lanes)) for half in outputs.chunk(2)]
-        return torch.stack(halves, dim=1)
-    return torch.unflatten(_pad(outputs, 0, 2 * lanes), 0, (-1, 2, lanes))
+        return [_pad(half, 0, lanes).unflatten(0, (-1, lanes)) for half in outputs.chunk(2)]
+    return list(torch.unflatten(_pad(outputs, 0, 2 * lanes), 0, (-1, 2, lanes)).unbind(1))
+
+
+def _interleave(arena: Arena, halves: list[torch.Tensor]) -> torch.Tensor:
+    """Copies two halves of [panels, lanes, inputs] into the order in which the kernel reads them."""
+    num_panels, lanes, inputs = halves[0].shape
+    panels = arena.zeros(2 * halves[0].numel(), halves[0].dtype)
+    if panels.dtype == torch.bfloat16:
+        # A lane holds two weights, which are widened by a shift and a mask.
+        places = panels.view(num_panels, inputs, lanes, 2).unbind(3)
+    else:
+        places = panels.view(num_panels, inputs, 2, lanes).unbind(2)
+    # torch makes these two transpositions five times as fast as one permutation of the whole.
+    for place, half in zip(places, halves, strict=True):
+        place.copy_(half.transpose(1, 2))
+    return panels
+
+
+def _quantise(half: torch.Tensor, offset: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns 8-bit weights, with four consecutive inputs in each int32, and each output's scale."""
+    scales = half.abs().amax(-1).float().clamp(min=1e-20) / 127
+    levels = (half / scales[..., None]).round_().to(torch.int8).contiguous()
+    # This adds the offset, modulo 256.
+    levels ^= -offset
+    return levels.view(torch.int32), scales
 
 
 class Matrix:
@@ -49,31 +72,21 @@ class Matrix:
         self._multiply = kernels.multiply
         self.outputs = len(weight) // 2 if gated else len(weight)
         self.inputs = weight.shape[1]
-        # [panels, 2, lanes, inputs]
-        panels = _in_panels(_pad(weight, 1, _INPUT_GROUP), kernels.lanes, gated)
-        self._bias = None if bias is None else _in_panels(bias.float(), kernels.lanes, gated)
+        halves = _halves_of_panels(_pad(weight, 1, _INPUT_GROUP), kernels.lanes, gated)
+        self._bias = None
+        if bias is not None:
+            self._bias = torch.stack(_halves_of_panels(bias.float(), kernels.lanes, gated), dim=1)
         self._scales = None
         if quantise:
-            self._scales = panels.abs().amax(-1).float().clamp(min=1e-20) / 127
-            levels = (panels / self._scales[..., None]).round_().to(torch.int8)
-            # This adds the offset, modulo 256.
-            levels ^= -kernels.int8_offset
-            # [panels, inputs / 4, 2, lanes, 4]: a 32-bit lane holds four consecutive inputs.
-            ordered = levels.unflatten(3, (-1, 4)).permute(0, 3, 1, 2, 4)
-        elif weight.dtype == torch.bfloat16:
-            # [panels, inputs, lanes, 2]: a lane holds two weights, widened by a shift and a mask.
-            ordered = panels.permute(0, 3, 2, 1)
-        else:
-            # [panels, inputs, 2, lanes]
-            ordered = panels.permute(0, 3, 1, 2)
-        self._panels = (
-            arena.zeros(ordered.numel(), ordered.dtype).view(ordered.shape).copy_(ordered)
-        )
+            quantised = [_quantise(half, kernels.int8_offset) for half in halves]
+            halves = [levels for levels, _ in quantised]
+            self._scales = torch.stack([scales for _, scales in quantised], dim=1)
+        self._panels = _interleave(arena, halves)
         self.layout = MatrixLayout(
             self._panels.data_ptr(),
             None if self._scales is None else self._scales.data_ptr(),
             None if self._bias is None else self._bias.data_ptr(),
-            _FORMATS[ordered.dtype],
+            _FORMATS[torch.int8 if quantise else weight.dtype],
             self.inputs,
             self.outputs,
             gated,

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 
 import torch
@@ -11,12 +13,14 @@ from torch import nn
 
 from draftwire_engine.cpu.library import Kernels
 from draftwire_engine.cpu.matrix import Matrix
-from draftwire_engine.memory import Arena, MappedFiles
+from draftwire_engine.memory import Arena, MappedFiles, huge_pages
 
 logger = logging.getLogger(__name__)
 
 # The bytes that are packed between releases, and so the most that is held twice.
 _RELEASE_EVERY = 256 << 20
+# The least time between two lines of progress.
+_LOG_SECONDS = 2.0
 
 
 class Packer:
@@ -36,6 +40,8 @@ class Packer:
         self._total_bytes = sum(path.stat().st_size for path in weight_files)
         self._packed_bytes = 0
         self._next_release = 0
+        self._next_log = 0.0
+        self._scratch = torch.empty(0, dtype=torch.uint8)
 
     def pack(
         self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
@@ -43,15 +49,29 @@ class Packer:
         if self._packed_bytes >= self._next_release:
             self._source.release()
             self._next_release = self._packed_bytes + _RELEASE_EVERY
-            percent = min(100, 100 * self._packed_bytes // self._total_bytes)
-            logger.info("Packing %s for %s: %d%%", self._name, self.kernels.name, percent)
+            self._log_progress()
         self._packed_bytes += weight.nbytes
         return Matrix(self.kernels, self._arena, weight, bias, gated=gated, quantise=self._quantise)
+
+    def _log_progress(self) -> None:
+        if time.monotonic() >= self._next_log:
+            self._next_log = time.monotonic() + _LOG_SECONDS
+            percent = min(100, 100 * self._packed_bytes // self._total_bytes)
+            logger.info("Packing %s for %s: %d%%", self._name, self.kernels.name, percent)
 
     def pack_linears(self, *layers: nn.Linear, gated: bool = False) -> Matrix:
         """Packs layers that read the same input as one matrix, with their outputs side by side."""
         if len(layers) == 1:
             return self.pack(layers[0].weight, layers[0].bias)
-        weight = torch.cat([layer.weight for layer in layers])
+        weight = self._joined([layer.weight for layer in layers])
         bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
         return self.pack(weight, bias, gated=gated)
+
+    def _joined(self, weights: list[torch.Tensor]) -> torch.Tensor:
+        """Concatenates weights in a buffer that is reused, since fresh pages cost more than packing."""
+        dtype = reduce(torch.promote_types, (weight.dtype for weight in weights))
+        size = sum(weight.numel() for weight in weights) * dtype.itemsize
+        if size > len(self._scratch):
+            self._scratch = huge_pages(size)
+        joined = self._scratch[:size].view(dtype).view(-1, weights[0].shape[1])
+        return torch.cat([weight.detach() for weight in weights], out=joined)

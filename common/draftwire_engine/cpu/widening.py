@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from draftwire_engine.memory import huge_pages
+
+# A linear layer is widened this many weights at a time, so that they stay in the processor's cache.
+_SLICE_WEIGHTS = 1 << 19
 
 
 def widen_small_tensors(module: Any) -> None:
@@ -36,6 +41,15 @@ def _narrow_parameters(layer: nn.Module) -> list[nn.Parameter]:
     ]
 
 
+def _linear_in_slices(layer: nn.Linear, buffer: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
+    products = [
+        F.linear(input, buffer[: rows.numel()].view(rows.shape).copy_(rows))
+        for rows in layer.weight.split(max(1, _SLICE_WEIGHTS // layer.in_features))
+    ]
+    output = torch.cat(products, dim=-1)
+    return output if layer.bias is None else output + layer.bias
+
+
 @contextmanager
 def widened_on_use(module: nn.Module) -> Iterator[None]:
     """Within the block, each layer's weights are float32 only while that layer runs."""
@@ -44,6 +58,7 @@ def widened_on_use(module: nn.Module) -> Iterator[None]:
     # One buffer serves all layers: faulting in fresh pages for each would take longer than the pass.
     sizes = [parameter.numel() for parameters in narrow.values() for parameter in parameters]
     buffer = huge_pages(max(sizes, default=1) * torch.float32.itemsize).view(torch.float32)
+    slice_buffer = torch.empty(_SLICE_WEIGHTS)
 
     def widen(layer: nn.Module, *_: Any) -> None:
         for parameter in narrow[layer]:
@@ -61,7 +76,14 @@ def widened_on_use(module: nn.Module) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for layer, parameters in narrow.items():
-            if parameters:
+            if not parameters:
+                continue
+            if type(layer) is nn.Linear and "forward" not in vars(layer):
+                vars(layer)["forward"] = partial(_linear_in_slices, layer, slice_buffer)
+                hooks.callback(vars(layer).pop, "forward")
+            elif type(layer) is nn.Embedding:
+                hooks.enter_context(layer.register_forward_hook(lambda _, __, rows: rows.float()))
+            else:
                 hooks.enter_context(layer.register_forward_pre_hook(widen))
                 hooks.enter_context(layer.register_forward_hook(restore))
         yield

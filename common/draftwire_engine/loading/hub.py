@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import re
+import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from draftwire_engine.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+# How often a download is logged, where no terminal shows its progress bar.
+_PROGRESS_SECONDS = 5.0
+# The hub's name for the bar that counts the bytes written to disk.
+_BYTES_BAR = "huggingface_hub.snapshot_download"
 
 
 def fetch(
@@ -29,9 +41,40 @@ def fetch(
         raise StartupError(f"{name} is not a folder, and did not download: {cause}") from error
 
 
+def _progress_bar(model: str) -> type[tqdm]:
+    """Returns a class of progress bars that logs the download of `model` if its bar is hidden."""
+
+    class LoggedBar(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
+            self._is_logged = self.disable and kwargs.get("name") == _BYTES_BAR
+            self._next_log = time.monotonic() + _PROGRESS_SECONDS
+            # Several files download at once, each on a thread.
+            self._counting = threading.Lock()
+
+        def update(self, n: float | None = 1) -> None:
+            if not self._is_logged:
+                super().update(n)
+                return
+            with self._counting:
+                self.n += n or 0
+                if time.monotonic() >= self._next_log:
+                    self._next_log = time.monotonic() + _PROGRESS_SECONDS
+                    # The total covers only the files that have begun.
+                    sizes = (self.n / 1e6, (self.total or 0) / 1e6)
+                    logger.info("Downloading %s: %.0f of at least %.0f MB", model, *sizes)
+
+    return LoggedBar
+
+
 def _download(name: str, revision: str | None, needed: list[str], optional: list[str]) -> str:
     try:
-        return snapshot_download(name, revision=revision, allow_patterns=needed + optional)
+        return snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=needed + optional,
+            tqdm_class=_progress_bar(name),
+        )
     except errors.LocalEntryNotFoundError as unreachable:
         try:
             return snapshot_download(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from draftwire_engine.batch import synthetic_segment
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
@@ -13,6 +14,10 @@ from draftwire_verifier.core.cost_model import CostModel
 
 _MEASURED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 2048)
 _SWEEPS = 4
+# A slow pass varies little. Once timing has taken this long, it goes on only for a disturbed table.
+_ENOUGH_SECONDS = 1.5
+# A table is disturbed if it breaks the shape that every true one has by more than this factor.
+_TOLERANCE = 1.12
 # A pass of at least these rows that takes this many times the cheapest is bound by arithmetic. Larger
 # ones extrapolate from it.
 _MIN_LINEAR_ROWS = 16
@@ -34,21 +39,39 @@ def measure_costs(runner: Runner, max_rows: int) -> CostModel:
     for rows in _MEASURED_ROWS:
         if rows > min(max_rows, longest):
             break
+        if rows > _DEEP_ROWS and rows.bit_count() > 1 and _has_had_enough(samples):
+            continue
         samples[rows] = [timed(rows)]
         cheapest = min(seconds for (seconds,) in samples.values())
         if rows >= _MIN_LINEAR_ROWS and samples[rows][0] > _LINEAR_FROM * cheapest:
             break
     for _ in range(_SWEEPS - 1):
+        if _has_had_enough(samples) and not _is_disturbed(samples):
+            break
         for rows, seconds in samples.items():
             seconds.append(timed(rows))
 
     context = min(_DEEP_CONTEXT, longest - _DEEP_ROWS)
     seconds_per_context_token = 0.0
     if _DEEP_ROWS in samples and context > 0:
-        deep = min(timed(_DEEP_ROWS, context) for _ in range(_SWEEPS - 1))
+        repeats = min(len(samples[_DEEP_ROWS]), _SWEEPS - 1)
+        deep = min(timed(_DEEP_ROWS, context) for _ in range(repeats))
         extra = max(0.0, deep - min(samples[_DEEP_ROWS]))
         seconds_per_context_token = extra / (_DEEP_ROWS * context)
     return CostModel(denoise(samples), seconds_per_context_token, runner.graph_sizes)
+
+
+def _has_had_enough(samples: Mapping[int, Sequence[float]]) -> bool:
+    return sum(map(sum, samples.values())) > _ENOUGH_SECONDS
+
+
+def _is_disturbed(samples: Mapping[int, Sequence[float]]) -> bool:
+    """Returns whether more rows seemed to cost less in all, or more for each row."""
+    best = [(rows, min(seconds)) for rows, seconds in samples.items()]
+    return not all(
+        seconds / _TOLERANCE <= next_seconds <= seconds * _TOLERANCE * next_rows / rows
+        for (rows, seconds), (next_rows, next_seconds) in pairwise(best)
+    )
 
 
 def denoise(samples: Mapping[int, Sequence[float]]) -> dict[int, float]:
