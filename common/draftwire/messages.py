@@ -6,7 +6,7 @@ import difflib
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict, Unpack, cast
 
 from draftwire.errors import InvalidOptionError
@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     top_logprobs: int | None
+    prompt_logprobs: int | None
     logit_bias: Mapping[int, float] | None
     max_tokens: int | None
     min_tokens: int | None
@@ -224,6 +225,7 @@ class Reply:
     finish: pb.GenerationFinish
     reasoning: str
     tool_calls: list[pb.ToolCall]
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
 
     @classmethod
     def join(cls, responses: Iterable[pb.GenerateResponse]) -> Self:
@@ -237,6 +239,7 @@ class Reply:
             finish=pieces[-1].finish,
             reasoning="".join(piece.reasoning for piece in pieces),
             tool_calls=join_calls(call for piece in pieces for call in piece.tool_calls),
+            prompt_logprobs=[logprob for piece in pieces for logprob in piece.prompt_logprobs],
         )
 
     @property

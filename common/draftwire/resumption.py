@@ -13,7 +13,7 @@ from opentelemetry import trace
 from draftwire import tracing
 from draftwire.errors import RequestError
 from draftwire.recovery import Recovery
-from draftwire.v1.generation_pb2 import GenerateRequest, GenerateResponse
+from draftwire.v1.generation_pb2 import GenerateRequest, GenerateResponse, GenerationStart
 
 _METHOD = "draftwire.v1.GenerationService/Generate"
 # How long a new request retries a service that is starting or stopping. A stopping service keeps
@@ -71,6 +71,7 @@ class Resumption:
         """
         request = self.request
         if response.HasField("start"):
+            self._check_prompt_logprobs(response.start)
             was_started = self._started
             self._started = True
             self._attempt_started = True
@@ -80,12 +81,20 @@ class Resumption:
             return not was_started
         request.resume.output_token_ids.extend(response.token_ids)
         request.resume.text_bytes += len(response.text.encode())
-        if response.token_ids:
+        request.resume.prompt_logprobs += len(response.prompt_logprobs)
+        if response.token_ids or response.prompt_logprobs:
             self._recovery.progressed()
         if response.HasField("finish"):
             self.finished = True
             self.code = grpc.StatusCode.OK
         return True
+
+    def _check_prompt_logprobs(self, start: GenerationStart) -> None:
+        """Raises if prompt logprobs are still due, from a service that has ignored the request."""
+        is_due = self.request.resume.prompt_logprobs < len(start.prompt_token_ids)
+        if self.request.HasField("prompt_logprobs") and is_due and not start.prompt_logprobs:
+            self.code = grpc.StatusCode.UNIMPLEMENTED
+            raise RequestError(self.code, "prompt_logprobs: the draft service is too old for them")
 
     def backoff(self, failure: Any) -> float | None:
         """Returns the seconds to wait before the next attempt, or None if `failure` is final."""

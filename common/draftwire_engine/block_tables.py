@@ -47,6 +47,10 @@ class BlockTables:
         """Gives a new sequence an empty table."""
         self._tables[seq] = BlockTable(cache_salt)
 
+    def limit_reuse(self, seq: int, tokens: int | None) -> None:
+        """Lets a sequence take at most `tokens` from the prefix cache. None lifts the limit."""
+        self._tables[seq].max_reused = tokens
+
     def open(self, seq: int, headroom: int = 0) -> bool:
         """Gives an empty table room for its tokens, starting from their longest cached prefix.
 

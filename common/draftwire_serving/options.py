@@ -17,6 +17,7 @@ MAX_SALT_LENGTH = 256
 MAX_STOP_IDS = 1024
 MAX_BIASED_IDS = 1024
 MAX_BIAS = 1e9
+MAX_TOP_LOGPROBS = 20
 # Prose takes about 4 bytes a token, and scripts with long encodings up to 10.
 _PROMPT_BYTES_PER_TOKEN = 12
 # This much text is allowed in any field, and in a prompt however short the context is.
@@ -31,7 +32,7 @@ _SAMPLING_RANGES = {
     "repetition_penalty": (1e-3, 1e3),
     "presence_penalty": (-1e3, 1e3),
     "frequency_penalty": (-1e3, 1e3),
-    "top_logprobs": (0, 20),
+    "top_logprobs": (0, MAX_TOP_LOGPROBS),
 }
 
 
@@ -150,6 +151,18 @@ def check_salt(cache_salt: str) -> None:
 def check_can_end(start: VerifyStart) -> None:
     if start.grammar and start.stopping.ignore_eos:
         raise InvalidFieldError("stopping.ignore_eos", "a reply that follows a grammar must end")
+
+
+def check_prompt_logprobs(start: VerifyStart, resume_field: str = "prompt_logprobs_from") -> None:
+    """Checks the request for prompt logprobs. `resume_field` says how many are not wanted again."""
+    if not start.HasField("prompt_logprobs"):
+        return
+    check_range("prompt_logprobs", start.prompt_logprobs, 0, MAX_TOP_LOGPROBS)
+    prompt_length = len(start.prompt_token_ids)
+    check_range(resume_field, start.prompt_logprobs_from, 0, prompt_length)
+    if start.output_token_ids and max(start.prompt_logprobs_from, 1) < prompt_length:
+        problem = "a prompt's logprobs come before the output, so it must be the prompt's length"
+        raise InvalidFieldError(resume_field, problem)
 
 
 def node_limit(speculation: SpeculationOptions) -> int | None:

@@ -81,6 +81,7 @@ def start_message(prompt, output=(), **options):
         stopping=request.stopping,
         speculation=request.speculation,
         cache_salt=request.cache_salt,
+        prompt_logprobs=options.get("prompt_logprobs"),
     )
 
 
@@ -90,6 +91,7 @@ class Run:
     drafter: object = None
     verdicts: list = field(default_factory=list)
     error: RequestError | None = None
+    prompt_logprobs: list = field(default_factory=list)
 
     @property
     def length(self):
@@ -129,6 +131,8 @@ class Bench:
 
     def _deliver(self, output):
         runs = {run.request.request_id: run for run in self.runs}
+        for piece in output.prompt_logprobs:
+            runs[piece.request_id].prompt_logprobs.append(piece)
         if verdicts := output.verdicts:
             outlook = output.cost_model.outlook(1)
             for row, request_id in enumerate(verdicts.request_ids):

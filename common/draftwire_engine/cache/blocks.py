@@ -22,11 +22,6 @@ def blocks_for(slots: int) -> int:
     return -(-slots // BLOCK_SLOTS)
 
 
-def _shareable_blocks(token_ids: TokenIds) -> int:
-    """The last token never comes from the cache, because its logits are needed."""
-    return (len(token_ids) - 1) // BLOCK_SLOTS
-
-
 @dataclass(eq=False)
 class BlockTable:
     """The blocks of one sequence. It remembers their hashes, so the sequence may only grow."""
@@ -36,7 +31,14 @@ class BlockTable:
     blocks: list[int] = field(default_factory=list)
     # The number of leading slots that hold the keys and values of committed tokens.
     computed: int = 0
+    # If set, the logits of the rows from here on are needed, so they do not come from the cache.
+    max_reused: int | None = None
     _digests: list[bytes] = field(default_factory=list)
+
+    def reusable_blocks(self, token_ids: TokenIds) -> int:
+        """Returns how many blocks may come from the cache. The last token's logits are always needed."""
+        tokens = len(token_ids) - 1 if self.max_reused is None else self.max_reused
+        return tokens // BLOCK_SLOTS
 
     def digest(self, token_ids: TokenIds, index: int) -> bytes:
         """Returns the hash of block `index`, which covers the salt and every token up to its end."""
@@ -50,7 +52,7 @@ class BlockTable:
     def next_digest(self, token_ids: TokenIds) -> bytes | None:
         """Returns the hash of the first block that is not yet computed, if that could be shared."""
         index = self.computed // BLOCK_SLOTS
-        return self.digest(token_ids, index) if index < _shareable_blocks(token_ids) else None
+        return self.digest(token_ids, index) if index < self.reusable_blocks(token_ids) else None
 
 
 class BlockAllocator:
@@ -80,7 +82,7 @@ class BlockAllocator:
         Returns False, and changes nothing, unless `headroom` blocks would be left.
         """
         hits = []
-        for index in range(_shareable_blocks(token_ids)):
+        for index in range(table.reusable_blocks(token_ids)):
             block = self._block_of.get(table.digest(token_ids, index))
             if block is None:
                 break

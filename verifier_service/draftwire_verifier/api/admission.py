@@ -36,6 +36,7 @@ def admit(
     options.check_size("grammar", len(start.grammar))
     start.sampling.CopyFrom(options.resolve_sampling(start.sampling, info))
     max_length = options.check_start(start, info)
+    options.check_prompt_logprobs(start)
     if to_seconds(start.max_wait) < 0:
         raise InvalidFieldError("max_wait", "must not be negative")
     return NewRequest(
@@ -49,6 +50,8 @@ def admit(
         max_wait=min(to_seconds(start.max_wait), to_seconds(info.max_wait)),
         cache_salt=start.cache_salt,
         grammar_min_tokens=start.stopping.min_tokens if start.grammar else 0,
+        prompt_logprobs=start.prompt_logprobs if start.HasField("prompt_logprobs") else None,
+        prompt_logprobs_from=max(start.prompt_logprobs_from, 1),
     )
 
 

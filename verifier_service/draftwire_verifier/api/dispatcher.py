@@ -102,6 +102,9 @@ class Dispatcher:
         generations = self._generations
         self._cache_usage = output.cache_usage
         self._cost_model = output.cost_model or self._cost_model
+        for piece in output.prompt_logprobs:
+            if generation := generations.get(piece.request_id):
+                generation.send_prompt_logprobs(piece)
         if output.verdicts:
             self._dispatch_verdicts(output.verdicts)
         for failure in output.failures:
@@ -112,10 +115,12 @@ class Dispatcher:
             if generation := generations.get(request_id):
                 generation.is_queued = True
                 generation.record.preemptions += 1
+                generation.carrier.send_preempted(generation)
         for admission in output.admitted:
             if generation := generations.get(admission.request_id):
                 generation.is_queued = False
                 generation.record.admitted(admission)
+                generation.carrier.send_admitted(generation)
 
     def _dispatch_verdicts(self, verdicts: Verdicts) -> None:
         known = self._generations

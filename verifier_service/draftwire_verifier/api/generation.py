@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 import grpc
 
 from draftwire.errors import InvalidFieldError, RequestError
+from draftwire.v1.verifier_pb2 import PromptLogprobs as PromptLogprobsMessage
 from draftwire.v1.verifier_pb2 import VerifyStart, VerifyStarted
 from draftwire_serving import wire
 from draftwire_serving.telemetry.calls import Call
@@ -18,7 +19,7 @@ from draftwire_speculation.pricing import Outlook
 from draftwire_speculation.windows import Verdicts
 from draftwire_verifier.api.admission import admit, finish_reason_on_arrival
 from draftwire_verifier.api.metrics import GenerationRecord
-from draftwire_verifier.core.records import Failure, FailureCause, NewRequest
+from draftwire_verifier.core.records import Failure, FailureCause, NewRequest, PromptLogprobs
 
 if TYPE_CHECKING:
     from draftwire_verifier.api.dispatcher import Dispatcher
@@ -32,6 +33,14 @@ class Carrier(Protocol):
 
     async def send_started(self, generation: Generation, started: VerifyStarted) -> None:
         """Returns once the message is written."""
+
+    def send_preempted(self, generation: Generation) -> None: ...
+
+    def send_admitted(self, generation: Generation) -> None: ...
+
+    def send_prompt_logprobs(
+        self, generation: Generation, piece: PromptLogprobsMessage
+    ) -> None: ...
 
     def send_verdicts(
         self, generations: Sequence[Generation], verdicts: Verdicts, outlook: Outlook
@@ -63,6 +72,7 @@ class Generation:
         self._dispatcher = dispatcher
         self._start = start
         self._start_length = len(start.prompt_token_ids) + len(start.output_token_ids)
+        self._prompt_logprobs_from = max(start.prompt_logprobs_from, 1)
         self._error: RequestError | None = None
         self._left_engine = asyncio.Event()
 
@@ -99,8 +109,12 @@ class Generation:
         return check() if self.length <= _INLINE_TOKENS else await asyncio.to_thread(check)
 
     def _resumed(self, request: NewRequest) -> NewRequest:
-        request_id = self._dispatcher.new_request_id()
-        return replace(request, request_id=request_id, token_ids=self.token_ids)
+        return replace(
+            request,
+            request_id=self._dispatcher.new_request_id(),
+            token_ids=self.token_ids,
+            prompt_logprobs_from=self._prompt_logprobs_from,
+        )
 
     async def _stay_in_engine(self, request: NewRequest, is_first_stay: bool) -> None:
         """Returns when the generation has ended or been paused."""
@@ -126,6 +140,7 @@ class Generation:
             max_length=request.max_length,
             outlook=wire.outlook_message(self._dispatcher.outlook()),
             progress=self._dispatcher.progress(),
+            prompt_logprobs=request.prompt_logprobs is not None,
         )
 
     async def _decode(self, request: NewRequest) -> None:
@@ -140,6 +155,17 @@ class Generation:
         self.request_id = request.request_id
         self._left_engine.clear()
         await self._left_engine.wait()
+
+    def send_prompt_logprobs(self, piece: PromptLogprobs) -> None:
+        self._prompt_logprobs_from = piece.position + len(piece.ranks)
+        message = PromptLogprobsMessage(
+            id=self.wire_id,
+            position=piece.position,
+            ranks=piece.ranks.tolist(),
+            token_ids=piece.token_ids.ravel().tolist(),
+            logprobs=piece.values.ravel().tolist(),
+        )
+        self.carrier.send_prompt_logprobs(self, message)
 
     def stop_waiting(self) -> None:
         """Its drafter has half-closed the call. The last window still counts, but no other will come."""

@@ -38,6 +38,8 @@ _WATCH_SECONDS = 0.1
 _STARTS_AT_ONCE = 64
 # A message may have a window for each open generation, and for so many that have just ended.
 _SPARE_WINDOWS = 4096
+# A piece of a prompt's logprobs has up to 50 KiB, so this many keep a message well within its limit.
+_PIECES_AT_ONCE = 64
 # gRPC allows a call's metadata this much, and a start's metadata stands in for that.
 _MAX_METADATA_BYTES = 16 << 10
 
@@ -45,6 +47,10 @@ _MAX_METADATA_BYTES = 16 << 10
 def _check_metadata(start: pb.BatchStart) -> None:
     if start.ByteSize() - start.start.ByteSize() > _MAX_METADATA_BYTES:
         raise InvalidFieldError("starts.metadata", f"the limit is {_MAX_METADATA_BYTES} bytes")
+
+
+def _has_verdicts(message: pb.VerifyBatchResponse) -> bool:
+    return message.HasField("verdicts")
 
 
 class _Open(NamedTuple):
@@ -183,10 +189,15 @@ class VerifyBatch:
             if generation := generations[index]:
                 generation.fail(error)
 
-    def _next_message(self) -> pb.VerifyBatchResponse:
-        """Returns the last message that waits, so that what happens together leaves together."""
+    def _next_message(
+        self, is_closed: Callable[[pb.VerifyBatchResponse], object] = lambda last: False
+    ) -> pb.VerifyBatchResponse:
+        """Returns the last message that waits, so that what happens together leaves together.
+
+        A new one begins if that `is_closed`, as when it has a part that would apply too late.
+        """
         message = self._outbox.last
-        if message is None or len(message.failures) >= _STARTS_AT_ONCE:
+        if message is None or len(message.failures) >= _STARTS_AT_ONCE or is_closed(message):
             message = pb.VerifyBatchResponse()
             self._outbox.put(message)
         return message
@@ -195,13 +206,24 @@ class VerifyBatch:
         self._next_message().started.add(id=generation.wire_id, started=started)
         await self._outbox.wait_until_written()
 
+    def send_preempted(self, generation: Generation) -> None:
+        message = self._next_message(lambda last: last.admitted or _has_verdicts(last))
+        message.preempted.append(generation.wire_id)
+
+    def send_admitted(self, generation: Generation) -> None:
+        self._next_message(_has_verdicts).admitted.append(generation.wire_id)
+
+    def send_prompt_logprobs(self, generation: Generation, piece: pb.PromptLogprobs) -> None:
+        message = self._next_message(lambda last: len(last.prompt_logprobs) >= _PIECES_AT_ONCE)
+        message.prompt_logprobs.append(piece)
+        if self._outbox.is_full:
+            generation.leave_engine()
+
     def send_verdicts(
         self, generations: Sequence[Generation], verdicts: Verdicts, outlook: Outlook
     ) -> None:
-        if (last := self._outbox.last) and last.HasField("verdicts"):
-            self._outbox.put(pb.VerifyBatchResponse())
         wire_ids = [generation.wire_id for generation in generations]
-        wire.write_verdicts(self._next_message().verdicts, wire_ids, verdicts, outlook)
+        wire.write_verdicts(self._next_message(_has_verdicts).verdicts, wire_ids, verdicts, outlook)
         if self._outbox.is_full:
             for generation in generations:
                 generation.leave_engine()

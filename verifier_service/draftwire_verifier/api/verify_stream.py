@@ -125,12 +125,25 @@ class VerifyStream:
         await self._outbox.wait_until_written()
         self._has_started.set()
 
+    def send_preempted(self, generation: Generation) -> None:
+        """`Verify` has no message for this. Its verdicts count the preemptions."""
+
+    def send_admitted(self, generation: Generation) -> None:
+        """`Verify` has no message for this. Its heartbeats say whether the request is queued."""
+
+    def send_prompt_logprobs(self, generation: Generation, piece: pb.PromptLogprobs) -> None:
+        self._put_output(generation, pb.VerifyResponse(prompt_logprobs=piece))
+
     def send_verdicts(
         self, generations: Sequence[Generation], verdicts: Verdicts, outlook: Outlook
     ) -> None:
-        self._outbox.put(pb.VerifyResponse(verdict=wire.verdict_message(verdicts, 0, outlook)))
+        verdict = wire.verdict_message(verdicts, 0, outlook)
+        self._put_output(generations[0], pb.VerifyResponse(verdict=verdict))
+
+    def _put_output(self, generation: Generation, message: pb.VerifyResponse) -> None:
+        self._outbox.put(message)
         if self._outbox.is_full:
-            generations[0].leave_engine()
+            generation.leave_engine()
 
     async def wait_until_read(self) -> None:
         await self._outbox.wait_until_written()

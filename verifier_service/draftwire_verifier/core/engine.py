@@ -146,6 +146,9 @@ class Engine:
     def _accept(self, launched: _LaunchedPass, sampling: SamplingBatch | None) -> Acceptance | None:
         """Chooses the pass's tokens and walks each window, or returns None if it only prefilled."""
         logits = launched.pending.result().logits_for(self._vocab_size)
+        plan = launched.plan
+        logits, scored = self.scheduler.prompt_scorer.score(plan.seqs, plan.trunk_rows, logits)
+        self._output.prompt_logprobs += scored
         return self.runner.backend.accept_batch(logits, sampling) if sampling else None
 
     def _launch(self, plan: Plan, batch: Batch, planned_at: float) -> _LaunchedPass:
@@ -219,7 +222,7 @@ class Engine:
     def flush(self) -> None:
         """Does what was put off until the device is busy or idle: publishing, and learning."""
         output = self._output
-        if self._must_publish or output.admitted or output.preempted:
+        if self._must_publish or output.admitted or output.preempted or output.prompt_logprobs:
             self._output = StepOutput()
             self._must_publish = False
             output.cache_usage = self.scheduler.tables.usage
@@ -279,6 +282,7 @@ class Engine:
     def _add(self, request: NewRequest, grammar: Grammar | None, arrived: float) -> None:
         seq = self.sequences.add(request, grammar, arrived)
         self.scheduler.add(seq, request.cache_salt)
+        self.scheduler.prompt_scorer.add(seq, request)
 
     def _cancel(self, request_ids: Sequence[int]) -> None:
         for request_id in request_ids:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from draftwire_accept import SamplingParams
+from draftwire_accept.ragged import Floats, Ints
 from draftwire_speculation.windows import Verdicts
 from draftwire_verifier.core.cost_model import CostModel
 
@@ -30,6 +31,8 @@ class NewRequest:
     cache_salt: str = ""
     separate_hardware: bool = False  # its drafter can compute while the target does
     grammar_min_tokens: int = 0  # with a grammar, its masks apply min_tokens
+    prompt_logprobs: int | None = None  # the alternatives for each prompt token; None scores none
+    prompt_logprobs_from: int = 1  # the first position to score; the first token has no logprob
 
 
 class FinishReason(enum.IntEnum):
@@ -62,10 +65,21 @@ class Admission(NamedTuple):
     cached_tokens: int
 
 
+class PromptLogprobs(NamedTuple):
+    """The logprobs of consecutive tokens of a prompt. Each row has the token, then its alternatives."""
+
+    request_id: int
+    position: int  # of the first token
+    token_ids: Ints  # [tokens, 1 + alternatives]
+    values: Floats  # [tokens, 1 + alternatives]
+    ranks: Ints  # [tokens], 1 for the likeliest token
+
+
 @dataclass
 class StepOutput:
     """All that has happened since the last output. Its parts apply in the order of the fields."""
 
+    prompt_logprobs: list[PromptLogprobs] = field(default_factory=list)
     verdicts: Verdicts | None = None
     failures: list[Failure] = field(default_factory=list)
     preempted: list[int] = field(default_factory=list)  # request ids, back in the queue

@@ -13,6 +13,7 @@ from draftwire_engine.block_tables import BlockTables
 from draftwire_speculation.forest import likeliest_first, ranks_within
 from draftwire_speculation.pricing import best_size
 from draftwire_verifier.core.cost_model import CostModel
+from draftwire_verifier.core.prompt_logprobs import PromptScorer
 from draftwire_verifier.core.records import Admission, StepOutput
 from draftwire_verifier.core.sequences import AUTOMATIC, Sequences, Status
 
@@ -60,6 +61,7 @@ class Scheduler:
     ) -> None:
         self.sequences = sequences
         self.tables = BlockTables(block_count, sequences.inputs)
+        self.prompt_scorer = PromptScorer(self.tables)
         self.cost_model = cost_model
         self.max_running = max_running
         self.queued: deque[int] = deque()
@@ -75,6 +77,7 @@ class Scheduler:
             self.queued.remove(seq)
         self.running = self.running[self.running != seq]
         self.tables.release(seq)
+        self.prompt_scorer.remove(seq)
         self.sequences.remove(seq)
 
     def ready(self, now: float) -> Ints:
@@ -94,7 +97,8 @@ class Scheduler:
 
     def batch_for(self, plan: Plan) -> Batch:
         batch = self.tables.batch(plan.seqs, plan.trunk_rows, plan.guesses)
-        return batch.with_logits_for_trees(plan.do_sample)
+        batch = batch.with_logits_for_trees(plan.do_sample)
+        return self.prompt_scorer.with_prompt_logits(batch, plan.seqs, plan.trunk_rows)
 
     def schedule_ahead(self, decoding: Ints) -> Plan | None:
         """Plans a pass while one of other requests runs, or none if that would need a preemption."""
@@ -170,6 +174,7 @@ class Scheduler:
         budget = self._prefill_budget(num_decoding, rows_taken, context)
 
         uncomputed = self.tables.num_uncomputed(prefilling)
+        uncomputed = self.prompt_scorer.limit_rows(prefilling, uncomputed)
         rows = np.zeros_like(uncomputed)
         rows[0] = min(uncomputed[0], budget // 2)
         shortest_first = uncomputed.argsort(kind="stable")
