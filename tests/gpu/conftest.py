@@ -10,6 +10,7 @@ from draftwire_engine.gpu.runtime import GpuRuntime
 from draftwire_engine.loading import loader
 from draftwire_engine.runner import Runner
 from tests.support.devices import Tape, real_gpu
+from tests.support.interpreter import mend_interpreter
 from tests.support.programs import require
 
 
@@ -20,6 +21,7 @@ def device(request, monkeypatch):
     if torch.cuda.is_available():
         pytest.skip("Triton compiles for the GPU in this process")
     require(importlib.util.find_spec("triton"), "Triton is not installed")
+    mend_interpreter()
     library = request.getfixturevalue("stand_in_library")
     stand_in = GpuRuntime(
         make_recorder=lambda: Tape.record,
