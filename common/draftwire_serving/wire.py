@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from draftwire.v1 import verifier_pb2 as pb
 from draftwire.v1.options_pb2 import FinishReason, TopLogprob
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, Runtime, VerifyStart
 from draftwire_accept import SamplingParams, TokenLogprobs
-from draftwire_accept.ragged import Floats, Ints
+from draftwire_accept.ragged import Floats, Ints, padded, unpadded
 from draftwire_engine.runner import RuntimeInfo
 from draftwire_speculation.forest import MAX_NODES
 from draftwire_speculation.pricing import PRICED_GUESSES, Outlook
@@ -114,6 +114,7 @@ def write_windows(message: pb.WindowBatch, windows: Windows) -> None:
     message.token_ids.extend(trees.token_ids.tolist())
     message.parents.extend(trees.parents.tolist())
     message.confidences.extend(windows.guesses.p_given_parent.tolist())
+    message.sources.extend(windows.guesses.sources.tolist())
     message.window_id = windows.window_id
 
 
@@ -125,6 +126,7 @@ def window_message(windows: Windows) -> pb.Window:
         token_ids=windows.guesses.token_ids.tolist(),
         parents=windows.guesses.parents.tolist(),
         confidences=windows.guesses.p_given_parent.tolist(),
+        sources=windows.guesses.sources.tolist(),
         max_wait=None if math.isnan(max_wait) else to_duration(max_wait),
         id=windows.window_id,
     )
@@ -133,12 +135,11 @@ def window_message(windows: Windows) -> pb.Window:
 def write_verdicts(
     message: pb.VerdictBatch, ids: Sequence[int], verdicts: Verdicts, outlook: Outlook
 ) -> None:
-    is_token = np.arange(verdicts.token_ids.shape[1]) < verdicts.num_tokens[:, None]
     message.ids.extend(ids)
     message.positions.extend(verdicts.positions.tolist())
     message.num_tokens.extend(verdicts.num_tokens.tolist())
     message.num_accepted.extend(verdicts.num_accepted.tolist())
-    message.token_ids.extend(verdicts.token_ids[is_token].tolist())
+    message.token_ids.extend(unpadded(verdicts.token_ids, verdicts.num_tokens).tolist())
     message.verified_nodes.extend(verdicts.num_verified.tolist())
     message.finish_reasons.extend(verdicts.finish_reasons.tolist())
     message.needs_window.extend(verdicts.needs_window.tolist())
@@ -154,7 +155,19 @@ def write_verdicts(
         message.logprob_widths.extend(logprobs.widths.tolist())
         message.logprob_token_ids.extend(logprobs.token_ids.tolist())
         message.logprobs.extend(logprobs.values.tolist())
+    if verdicts.verified_sources is not None and verdicts.accepted_sources is not None:
+        message.verified_sources = unpadded(
+            verdicts.verified_sources, verdicts.num_verified
+        ).tobytes()
+        message.accepted_sources = unpadded(
+            verdicts.accepted_sources, verdicts.num_accepted
+        ).tobytes()
     message.outlook.CopyFrom(outlook_message(outlook))
+
+
+def _read_sources(sources: bytes, counts: Ints) -> Ints:
+    _require(len(sources) == counts.sum(), "the sources do not fit the guesses")
+    return padded(np.frombuffer(sources, np.uint8), counts)
 
 
 def _read_logprobs(
@@ -203,19 +216,16 @@ def read_verdicts(message: pb.VerdictBatch, vocabulary_size: int = ANY_VOCABULAR
     """Raises `MalformedMessageError` unless the arrays fit each other and the vocabulary."""
     num_tokens = to_ints(message.num_tokens)
     committed = to_ints(message.token_ids)
-    counts = num_tokens.tolist()
     # A pass commits at most a whole window and the target's own token.
     _require(
-        _all_below(num_tokens, MAX_NODES + 2) and sum(counts) == len(committed),
+        _all_below(num_tokens, MAX_NODES + 2) and num_tokens.sum() == len(committed),
         "the verdicts' tokens do not fit their counts",
     )
     _require(_all_below(committed, vocabulary_size), "a token id is outside the vocabulary")
-    token_ids = np.zeros((len(counts), max([1, *counts])), np.int64)
-    token_ids[np.arange(token_ids.shape[1]) < num_tokens[:, None]] = committed
     verdicts = Verdicts(
         request_ids=list(message.ids),
         positions=to_ints(message.positions),
-        token_ids=token_ids,
+        token_ids=padded(committed, num_tokens),
         num_tokens=num_tokens,
         num_accepted=to_ints(message.num_accepted),
         num_verified=to_ints(message.verified_nodes),
@@ -232,7 +242,13 @@ def read_verdicts(message: pb.VerdictBatch, vocabulary_size: int = ANY_VOCABULAR
         logprobs=_read_logprobs(message, num_tokens, vocabulary_size),
     )
     _check_verdicts(verdicts)
-    return verdicts
+    if not message.verified_sources:
+        return verdicts
+    return replace(
+        verdicts,
+        verified_sources=_read_sources(message.verified_sources, verdicts.num_verified),
+        accepted_sources=_read_sources(message.accepted_sources, verdicts.num_accepted),
+    )
 
 
 def verdict_message(verdicts: Verdicts, row: int, outlook: Outlook) -> pb.Verdict:
@@ -259,6 +275,11 @@ def verdict_message(verdicts: Verdicts, row: int, outlook: Outlook) -> pb.Verdic
         window_id=int(verdicts.window_ids[row]),
         outlook=outlook_message(outlook),
     )
+    if verdicts.verified_sources is not None and verdicts.accepted_sources is not None:
+        message.verified_sources = verdicts.verified_sources[
+            row, : message.verified_nodes
+        ].tobytes()
+        message.accepted_sources = verdicts.accepted_sources[row, :num_accepted].tobytes()
     if verdicts.logprobs:
         for (token_id, logprob), *top in verdicts.logprobs.by_token(verdicts.num_tokens)[row]:
             alternatives = [TopLogprob(token_id=other, logprob=value) for other, value in top]
@@ -299,4 +320,6 @@ def verdict_as_batch(verdict: pb.Verdict, generation_id: int) -> pb.VerdictBatch
         logprob_token_ids=[entry.token_id for entry in logprobs],
         logprobs=[entry.logprob for entry in logprobs],
         outlook=verdict.outlook,
+        verified_sources=verdict.verified_sources,
+        accepted_sources=verdict.accepted_sources,
     )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import enum
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,27 @@ from draftwire_accept.ragged import NO_INTS, Bools, Floats, Ints, PackedTrees, s
 
 MAX_NODES = 256
 """The most guesses in one window."""
+
+
+class Source(enum.IntEnum):
+    """What proposed a guess. The values are those of `draftwire.v1.GuessSource`.
+
+    A guess that several sources make counts for the first to make it, and the draft service's come
+    before the head's. So each source is credited with what it adds.
+    """
+
+    OTHER = 0  # a drafter that does not say
+    HEAD = 1
+    DRAFT_MODEL = 2
+    LOOKUP = 3
+    PREDICTION = 4
+    GRAMMAR = 5
+    HISTORY = 6
+
+    @property
+    def label(self) -> str:
+        """Its name in metrics, traces and replies."""
+        return self.name.lower()
 
 
 def along_paths(
@@ -57,6 +79,11 @@ class Forest:
     token_ids: Ints
     depths: Ints  # 0 for a top node
     p_given_parent: Floats  # the probability that the node is accepted if its parent is
+    sources: Ints = field(default_factory=lambda: NO_INTS)  # values of `Source`; OTHER if left out
+
+    def __post_init__(self) -> None:
+        if not len(self.sources):
+            self.sources = np.zeros(len(self.tree_ids), np.int64)
 
     def __len__(self) -> int:
         return len(self.tree_ids)
@@ -66,12 +93,14 @@ class Forest:
         return Forest(NO_INTS, NO_INTS, NO_INTS, NO_INTS, np.zeros(0))
 
     @staticmethod
-    def unpack(sizes: Ints, token_ids: Ints, parents: Ints, p_given_parent: Floats) -> Forest:
+    def unpack(
+        sizes: Ints, token_ids: Ints, parents: Ints, p_given_parent: Floats, sources: Ints = NO_INTS
+    ) -> Forest:
         """Reads trees that lie end to end, with parents numbered within each tree."""
         trees, _ = spread(sizes)
         parents = np.where(parents < 0, -1, parents + starts_of(sizes)[trees])
         depths = along_paths(parents, np.ones(len(parents), np.int64), np.add, 0) - 1
-        return Forest(trees, parents, token_ids, depths, p_given_parent)
+        return Forest(trees, parents, token_ids, depths, p_given_parent, sources)
 
     def pack(self, num_trees: int) -> PackedTrees:
         """The reverse of `unpack`. The nodes must be sorted by tree."""
@@ -81,7 +110,7 @@ class Forest:
             raise ValueError("a guess has lost its parent")
         sizes = np.bincount(self.tree_ids, minlength=num_trees)
         parents = np.where(self.parents < 0, -1, self.parents - starts_of(sizes)[self.tree_ids])
-        return PackedTrees(sizes, self.token_ids, parents, self.depths)
+        return PackedTrees(sizes, self.token_ids, parents, self.depths, self.sources)
 
     def p_path(self) -> Floats:
         """Returns the probability that each node is accepted, together with all its ancestors.

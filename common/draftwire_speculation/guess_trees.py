@@ -10,6 +10,7 @@ from draftwire_accept import InputBatch
 from draftwire_accept.ragged import Bools, Floats, Ints
 from draftwire_speculation import jit, tree_kernels
 from draftwire_speculation.calibration import STARTING_WEIGHTS
+from draftwire_speculation.forest import Source
 from draftwire_speculation.nodes import NODE, Nodes
 
 MAX_BRANCHES = 8
@@ -100,7 +101,7 @@ class GuessTrees:
         self._rescore(parents)
 
     def add_continuations(
-        self, parents: Ints, token_ids: Ints, counts: Ints, match_lengths: Ints
+        self, parents: Ints, token_ids: Ints, counts: Ints, match_lengths: Ints, source: Source
     ) -> None:
         """Adds a chain below each of `parents`: text that followed a match of `match_lengths` tokens.
 
@@ -117,11 +118,12 @@ class GuessTrees:
             token_ids,
             counts,
             match_lengths,
+            int(source),
         )
         self._rescore(parents)
 
     def add_listed_continuations(
-        self, continuations: Sequence[tuple[int, Sequence[int], int]]
+        self, continuations: Sequence[tuple[int, Sequence[int], int]], source: Source
     ) -> None:
         """Adds continuations that are given as (node, token ids, match length)."""
         if not continuations:
@@ -131,7 +133,7 @@ class GuessTrees:
         token_ids = np.zeros((len(chains), counts.max()), np.int64)
         for row, chain in enumerate(chains):
             token_ids[row, : len(chain)] = chain
-        self.add_continuations(np.array(nodes), token_ids, counts, np.array(match_lengths))
+        self.add_continuations(np.array(nodes), token_ids, counts, np.array(match_lengths), source)
 
     def forbid(self, nodes: Ints) -> None:
         """Keeps guesses, and all below them, out of every window."""

@@ -28,6 +28,8 @@ NODE = np.dtype(
         # The probability that it is accepted if its parent is, and together with all its ancestors.
         ("p_given_parent", np.float64),
         ("p_path", np.float64),
+        # The `Source` that added it.
+        ("source", np.uint8),
         # The token would end the request, so nothing follows it.
         ("ends", np.bool_),
         # The request's grammar does not allow it.

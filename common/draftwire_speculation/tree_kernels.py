@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from draftwire_accept.ragged import Bools, Floats, Ints
+from draftwire_speculation.forest import Source
 from draftwire_speculation.jit import FloatTable, IntTable, TokenTable, inner, kernel
 from draftwire_speculation.nodes import Nodes
 
@@ -29,6 +30,7 @@ _LEARNING_RATE = 0.02
 _MAX_TOKENS_A_STEP = 16
 # A continuation ends where its path becomes less likely than this.
 _NEGLIGIBLE = 0.004
+_DRAFT_MODEL = int(Source.DRAFT_MODEL)
 
 
 @inner
@@ -60,7 +62,9 @@ def _link(nodes: Nodes, index: int) -> None:
 
 
 @inner
-def _add_child(nodes: Nodes, sizes: Ints, ending_ids: IntTable, parent: int, token_id: int) -> int:
+def _add_child(
+    nodes: Nodes, sizes: Ints, ending_ids: IntTable, parent: int, token_id: int, source: int
+) -> int:
     """Returns the new node, or -1 if its tree is full."""
     width = len(nodes) // len(sizes)
     seq = parent // width
@@ -69,6 +73,7 @@ def _add_child(nodes: Nodes, sizes: Ints, ending_ids: IntTable, parent: int, tok
     index: int = seq * width + sizes[seq]
     sizes[seq] += 1
     _reset(nodes[index], token_id, parent, nodes[parent]["depth"] + 1)
+    nodes[index]["source"] = source
     _link(nodes, index)
     for ending_id in ending_ids[seq]:
         nodes[index]["ends"] |= ending_id == token_id
@@ -190,7 +195,9 @@ def add_candidates(
                 break
             child = _child_with(nodes, parent, token_ids[row, rank])
             if child < 0:
-                child = _add_child(nodes, sizes, ending_ids, parent, token_ids[row, rank])
+                child = _add_child(
+                    nodes, sizes, ending_ids, parent, token_ids[row, rank], _DRAFT_MODEL
+                )
             if child >= 0:
                 _set_rank(nodes[child], logprob, rank == 0, weights)
 
@@ -216,6 +223,7 @@ def add_continuations(
     token_ids: IntTable,
     counts: Ints,
     match_lengths: Ints,
+    source: int,
 ) -> None:
     for row, top in enumerate(parents):
         if _longest_match_below(nodes, top) >= match_lengths[row]:
@@ -226,7 +234,7 @@ def add_continuations(
         for offset in range(min(counts[row], room)):
             child = _child_with(nodes, parent, token_ids[row, offset])
             if child < 0:
-                child = _add_child(nodes, sizes, ending_ids, parent, token_ids[row, offset])
+                child = _add_child(nodes, sizes, ending_ids, parent, token_ids[row, offset], source)
             if child < 0:
                 break
             node = nodes[child]

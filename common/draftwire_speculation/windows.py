@@ -59,6 +59,10 @@ class Verdicts:
     seconds_before_pass: Floats  # since the request's previous verdict
     pass_seconds: float
     logprobs: TokenLogprobs | None = None
+    # A `Source` in one byte for each verified guess, and for each accepted one, as padded rows.
+    # They are None if no guess was verified, or the verifier does not say.
+    verified_sources: Ints | None = None
+    accepted_sources: Ints | None = None
 
     @staticmethod
     def without_tokens(position: int, finish_reason: int) -> Verdicts:

@@ -30,6 +30,19 @@ def spread(sizes: Ints) -> tuple[Ints, Ints]:
     return owners, np.arange(len(owners)) - starts_of(sizes)[owners]
 
 
+def padded(values: NDArray[Any], sizes: Ints) -> NDArray[Any]:
+    """Returns the lists as the rows of a table, which has at least one column and zeros elsewhere."""
+    table = np.zeros((len(sizes), sizes.max(initial=1)), values.dtype)
+    table[np.arange(table.shape[1]) < sizes[:, None]] = values
+    return table
+
+
+def unpadded(table: NDArray[Any], sizes: Ints) -> NDArray[Any]:
+    """The reverse of `padded`."""
+    values: NDArray[Any] = table[np.arange(table.shape[1]) < sizes[:, None]]
+    return values
+
+
 def widened(table: NDArray[Any], columns: int, rows_in_use: int) -> NDArray[Any]:
     """Returns `table`, or a copy with at least `columns` columns. Pages that stay zero cost nothing."""
     if columns <= table.shape[1]:
@@ -47,6 +60,7 @@ class PackedTrees:
     token_ids: Ints  # [nodes]
     parents: Ints  # [nodes], numbered within each tree; -1 is the last committed token
     depths: Ints  # [nodes], how many guesses come before each
+    sources: Ints | None = None  # [nodes], what proposed each. Acceptance does not read it.
 
     @classmethod
     def empty(cls, sequences: int) -> Self:

@@ -107,8 +107,8 @@ def assert_sound(verdicts, outlook):
         assert len(token_ids) == verdicts.num_tokens[row] >= verdicts.num_accepted[row] >= 0
         assert token_ids or verdicts.finish_reasons[row]
         assert all(0 <= token_id < VOCABULARY for token_id in token_ids)
-    assert len(outlook.pass_seconds) == PRICED_GUESSES + 1
-    numbers = [*outlook.pass_seconds, outlook.tokens_per_second, verdicts.pass_seconds]
+    assert len(outlook.step_seconds) == PRICED_GUESSES + 1
+    numbers = [*outlook.step_seconds, outlook.tokens_per_second, verdicts.pass_seconds]
     assert all(0 <= number < math.inf for number in numbers)
     assert outlook.running_requests >= 1
 

@@ -7,6 +7,7 @@ import numpy as np
 from draftwire_accept import InputBatch
 from draftwire_accept.ragged import Ints
 from draftwire_engine.grammar import Grammar
+from draftwire_speculation.forest import Source
 from draftwire_speculation.guess_trees import GuessTrees
 from draftwire_speculation.proposer import ProposalContext
 from draftwire_speculation.tree_kernels import LONGEST_MATCH
@@ -71,7 +72,7 @@ class GrammarProposer:
             room = trees.max_depths[trees.seqs_of(np.array(node))] - trees.nodes["depth"][node]
             if token_ids := _forced_tokens(state, room):
                 forced.append((node, token_ids, LONGEST_MATCH))
-        trees.add_listed_continuations(forced)
+        trees.add_listed_continuations(forced, Source.GRAMMAR)
 
     @staticmethod
     def _check_matches(trees: GuessTrees, states: dict[int, Grammar]) -> None:

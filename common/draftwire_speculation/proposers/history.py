@@ -9,6 +9,7 @@ import numpy as np
 
 from draftwire_accept import InputBatch
 from draftwire_accept.ragged import Ints
+from draftwire_speculation.forest import Source
 from draftwire_speculation.guess_trees import GuessTrees
 from draftwire_speculation.jit import IntTable, Positions, inner, kernel
 from draftwire_speculation.proposer import ProposalContext
@@ -96,7 +97,7 @@ class HistoryProposer:
             trees.suffixes(nodes, LONGEST_MATCH),
             int(trees.max_depths[seqs].max()),
         )
-        trees.add_continuations(nodes, token_ids, counts, match_lengths)
+        trees.add_continuations(nodes, token_ids, counts, match_lengths, Source.HISTORY)
 
 
 @inner

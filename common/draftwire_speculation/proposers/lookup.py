@@ -6,6 +6,7 @@ import numpy as np
 
 from draftwire_accept import InputBatch
 from draftwire_accept.ragged import Ints
+from draftwire_speculation.forest import Source
 from draftwire_speculation.guess_trees import GuessTrees
 from draftwire_speculation.jit import IntTable, Positions, TokenTable, inner, kernel
 from draftwire_speculation.nodes import Nodes
@@ -50,7 +51,7 @@ class LookupProposer:
             nodes,
             trees.suffixes(nodes, LONGEST_MATCH),
         )
-        trees.add_continuations(nodes, token_ids, counts, match_lengths)
+        trees.add_continuations(nodes, token_ids, counts, match_lengths, Source.LOOKUP)
 
 
 @inner

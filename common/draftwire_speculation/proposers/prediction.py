@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from draftwire_accept import InputBatch
 from draftwire_accept.ragged import Ints
+from draftwire_speculation.forest import Source
 from draftwire_speculation.guess_trees import GuessTrees
 from draftwire_speculation.proposer import ProposalContext
 from draftwire_speculation.tree_kernels import LONGEST_MATCH
@@ -110,4 +111,4 @@ class PredictionProposer:
                 end = place.next_index + trees.max_depths[seq]
                 rest = prediction.token_ids[place.next_index : end]
                 continuations.append((node, rest, place.match_length))
-        trees.add_listed_continuations(continuations)
+        trees.add_listed_continuations(continuations, Source.PREDICTION)

@@ -42,7 +42,9 @@ class WindowSender:
         An empty window goes only where it ends a wait, or changes the request's max_wait.
         """
         streams = self._streams
-        guesses = Forest(*shaping.offer(self._trees.nodes, self._trees.sizes, seqs, nodes))
+        trees = self._trees
+        sources = trees.nodes["source"][nodes]
+        guesses = Forest(*shaping.offer(trees.nodes, trees.sizes, seqs, nodes), sources)
         says_something = is_awaited | (max_waits != streams.max_waits[seqs])
         says_something[guesses.tree_ids] = True
         streams.max_waits[seqs] = max_waits

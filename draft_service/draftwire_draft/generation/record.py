@@ -108,6 +108,10 @@ class GenerationRecord:
                 "draftwire.accepted": finish.accepted_tokens,
             }
         )
+        for usage in finish.sources:
+            span = self._call.span
+            span.set_attribute(f"draftwire.proposed.{usage.source}", usage.drafted_tokens)
+            span.set_attribute(f"draftwire.accepted.{usage.source}", usage.accepted_tokens)
 
     def close(self, code: grpc.StatusCode) -> None:
         self._rounds.flush()

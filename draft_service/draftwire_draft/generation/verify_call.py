@@ -6,7 +6,7 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, Protocol
@@ -18,6 +18,7 @@ from draftwire import transport
 from draftwire.durations import to_duration, to_seconds
 from draftwire.errors import RequestError
 from draftwire.v1 import verifier_pb2 as pb
+from draftwire_accept.ragged import Ints
 from draftwire_draft.fleet.replica import Replica
 from draftwire_draft.fleet.routing import AFFINITY_HEADER
 from draftwire_draft.generation.interruptions import Cause, Interruption, classify, classify_rpc
@@ -81,8 +82,21 @@ def commits_of(verdicts: Verdicts) -> list[Commit]:
             verdicts.seconds_before_pass.tolist(),
             repeat(verdicts.pass_seconds),
             logprobs.by_token(verdicts.num_tokens) if logprobs else repeat(()),
+            _as_bytes(verdicts.verified_sources, verdicts.num_verified),
+            _as_bytes(verdicts.accepted_sources, verdicts.num_accepted),
         )
     )
+
+
+def _as_bytes(table: Ints | None, counts: Ints) -> Iterable[bytes]:
+    """Returns the first `counts` bytes of each row."""
+    if table is None:
+        return repeat(b"")
+    data = table.tobytes()
+    starts = range(0, len(data), table.shape[1])
+    return [
+        data[start : start + count] for start, count in zip(starts, counts.tolist(), strict=True)
+    ]
 
 
 class VerifyCall(ABC):

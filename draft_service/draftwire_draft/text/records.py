@@ -23,6 +23,9 @@ class Commit(NamedTuple):
     seconds_before_pass: float = 0.0
     pass_seconds: float = 0.0
     logprobs: Sequence[Scores] = ()  # one for each token, if the request asked for them
+    # A `Source` for each verified guess, and for each accepted one. An older verifier gives none.
+    verified_sources: bytes = b""
+    accepted_sources: bytes = b""
 
 
 class Logprob(NamedTuple):

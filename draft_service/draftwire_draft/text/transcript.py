@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from draftwire.durations import to_duration
 from draftwire.errors import InvalidFieldError
 from draftwire.messages import join_calls
-from draftwire.v1.generation_pb2 import GenerationFinish
+from draftwire.v1.generation_pb2 import GenerationFinish, SourceUsage
 from draftwire.v1.options_pb2 import FINISH_REASON_STOP, FinishReason
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart
 from draftwire_draft.text.chat.calls import CallParser
@@ -16,6 +16,7 @@ from draftwire_draft.text.chat.reasoning import THINK, Markers, ReasoningSplitte
 from draftwire_draft.text.detokenizer import Detokenizer, TokenTexts
 from draftwire_draft.text.records import Commit, Logprob, Response, Scores
 from draftwire_draft.text.stop_strings import StopMatcher
+from draftwire_speculation.forest import Source
 
 # The pieces of a resumed reply's calls take far more memory than its text, so they are dropped this often.
 _REPLAYED_AT_ONCE = 256
@@ -53,6 +54,20 @@ class _Usage:
     accepted_tokens: int = 0
     verify_seconds: float = 0.0
     wait_seconds: float = 0.0
+    # A byte for each guess, which is cheaper in every pass than a count for each source.
+    verified_sources: bytearray = field(default_factory=bytearray)
+    accepted_sources: bytearray = field(default_factory=bytearray)
+
+    def by_source(self) -> list[SourceUsage]:
+        return [
+            SourceUsage(
+                source=source.label,
+                drafted_tokens=count,
+                accepted_tokens=self.accepted_sources.count(source),
+            )
+            for source in Source
+            if (count := self.verified_sources.count(source))
+        ]
 
 
 class Transcript:
@@ -266,6 +281,9 @@ class Transcript:
         usage.target_passes += 1
         usage.drafted_tokens += commit.num_verified
         usage.accepted_tokens += num_accepted
+        if commit.verified_sources:
+            usage.verified_sources += commit.verified_sources
+            usage.accepted_sources += commit.accepted_sources[:num_accepted]
 
     def _finish(self) -> GenerationFinish:
         usage = self._usage
@@ -281,6 +299,7 @@ class Transcript:
             target_passes=usage.target_passes,
             drafted_tokens=usage.drafted_tokens,
             accepted_tokens=usage.accepted_tokens,
+            sources=usage.by_source(),
             verify_time=to_duration(usage.verify_seconds),
             wait_time=to_duration(usage.wait_seconds),
         )

@@ -7,15 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from opentelemetry.metrics import Meter, NoOpMeter
+from opentelemetry.metrics import Counter, Meter, NoOpMeter
 
+from draftwire_accept.ragged import Ints, unpadded
 from draftwire_serving.telemetry.calls import Call
 from draftwire_serving.telemetry.instruments import counter, gauge, gauges, seconds
 from draftwire_serving.telemetry.spans import Rounds
+from draftwire_speculation.forest import Source
 from draftwire_speculation.windows import Verdicts
 from draftwire_verifier.core.records import Admission, NewRequest
 
 _POSITIONS = [str(position) for position in range(16)]
+_SOURCES = [source.label for source in Source]
 _WINDOW_SIZES = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128)
 
 
@@ -23,6 +26,13 @@ class EngineLoad(NamedTuple):
     num_running: int
     num_queued: int
     cache_usage: float
+
+
+def _count_sources(instrument: Counter, sources: Ints | None, counts: Ints) -> None:
+    if sources is not None:
+        for source, total in enumerate(np.bincount(unpadded(sources, counts)).tolist()):
+            if total:
+                instrument.add(total, {"source": _SOURCES[source]})
 
 
 class VerifierMetrics:
@@ -41,6 +51,20 @@ class VerifierMetrics:
         self.drafted = counter(meter, "draftwire.spec.draft_tokens", "{token}", "Guesses verified.")
         self.accepted = counter(
             meter, "draftwire.spec.accepted_tokens", "{token}", "Guesses that became output."
+        )
+        self.drafted_by_source = counter(
+            meter,
+            "draftwire.spec.source.draft_tokens",
+            "{token}",
+            "Guesses verified, by what proposed them.",
+            source=_SOURCES,
+        )
+        self.accepted_by_source = counter(
+            meter,
+            "draftwire.spec.source.accepted_tokens",
+            "{token}",
+            "Guesses that became output, by what proposed them.",
+            source=_SOURCES,
         )
         self.accepted_at = counter(
             meter,
@@ -108,6 +132,8 @@ class VerifierMetrics:
         self.drafts.add(int(np.count_nonzero(verdicts.num_verified)))
         self.drafted.add(int(verdicts.num_verified.sum()))
         self.accepted.add(int(verdicts.num_accepted.sum()))
+        _count_sources(self.drafted_by_source, verdicts.verified_sources, verdicts.num_verified)
+        _count_sources(self.accepted_by_source, verdicts.accepted_sources, verdicts.num_accepted)
         for depth, position in enumerate(_POSITIONS[: verdicts.num_accepted.max()]):
             self.accepted_at.add(int((verdicts.num_accepted > depth).sum()), {"position": position})
 

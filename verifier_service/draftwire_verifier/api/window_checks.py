@@ -12,7 +12,7 @@ from draftwire.errors import InvalidFieldError
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, Window, WindowBatch
 from draftwire_accept.ragged import Bools, Ints, spread
 from draftwire_serving.wire import to_floats, to_ints
-from draftwire_speculation.forest import MAX_NODES, Forest
+from draftwire_speculation.forest import MAX_NODES, Forest, Source
 from draftwire_speculation.windows import Windows
 
 _TOO_MANY_NODES = f"has more nodes than the limit of {MAX_NODES}"
@@ -39,6 +39,7 @@ def as_batch(window: Window, generation_id: int) -> WindowBatch:
         token_ids=window.token_ids,
         parents=window.parents or range(-1, count - 1),
         confidences=window.confidences or [1.0] * count,
+        sources=window.sources,
         window_id=window.id,
     )
 
@@ -56,6 +57,16 @@ def check_shape(batch: WindowBatch) -> None:
     for name in ("token_ids", "parents", "confidences"):
         if (count := len(getattr(batch, name))) != nodes:
             raise InvalidFieldError(f"window.{name}", f"has {count} values for {nodes} nodes")
+    if (count := len(batch.sources)) not in (0, nodes):
+        raise InvalidFieldError("window.sources", f"has {count} values for {nodes} nodes")
+
+
+def _sources_of(batch: WindowBatch, nodes: int) -> Ints:
+    """Only the verifier's own guesses are the head's, and a newer drafter may have other sources."""
+    if not batch.sources:
+        return np.zeros(nodes, np.int64)
+    sources = to_ints(batch.sources)
+    return np.where((sources > int(Source.HEAD)) & (sources < len(Source)), sources, 0)
 
 
 def check_windows(
@@ -73,6 +84,7 @@ def check_windows(
     parents = to_ints(batch.parents)
     confidences = to_floats(batch.confidences)
     owners, nodes = spread(sizes)
+    sources = _sources_of(batch, len(nodes))
     errors: dict[int, InvalidFieldError] = {}
 
     def refuse(is_bad: Bools, field: str, problem: str, windows: Ints | None = None) -> None:
@@ -104,9 +116,11 @@ def check_windows(
         is_sound = np.ones(len(sizes), bool)
         is_sound[list(errors)] = False
         kept = is_sound[owners]
-        guesses = Forest.unpack(sizes * is_sound, token_ids[kept], parents[kept], confidences[kept])
+        guesses = Forest.unpack(
+            sizes * is_sound, token_ids[kept], parents[kept], confidences[kept], sources[kept]
+        )
     else:
-        guesses = Forest.unpack(sizes, token_ids, parents, confidences)
+        guesses = Forest.unpack(sizes, token_ids, parents, confidences, sources)
     max_waits = np.minimum(max_waits, to_seconds(info.max_wait))
     windows = Windows(
         request_ids, positions, max_waits, guesses, batch.window_id, has_probabilities

@@ -9,7 +9,7 @@ import numpy as np
 
 from draftwire_accept import Acceptance
 from draftwire_accept import Failure as RowFailure
-from draftwire_accept.ragged import Bools, Floats, Ints
+from draftwire_accept.ragged import Bools, Floats, Ints, padded
 from draftwire_engine.block_tables import BlockTables
 from draftwire_engine.runner import Runner
 from draftwire_speculation.windows import Verdicts
@@ -31,6 +31,9 @@ class Commit:
     num_verified: Ints
     trimmed: Bools
     finish_reasons: Ints
+    # As in `Verdicts`.
+    verified_sources: Ints | None
+    accepted_sources: Ints | None
 
     @property
     def has_failed(self) -> Bools:
@@ -51,6 +54,12 @@ def commit_tokens(sequences: Sequences, plan: Plan, acceptance: Acceptance, now:
     num_verified = plan.guesses.sizes[plan.do_sample]
     trimmed = num_verified < sequences.window_sizes(seqs)
     num_tokens, reasons = sequences.commit(seqs, acceptance.token_ids, acceptance.num_tokens, now)
+    verified_sources = accepted_sources = None
+    if plan.guesses.sources is not None and num_verified.any():
+        verified_sources = padded(plan.guesses.sources.astype(np.uint8), num_verified)
+        # Past a request's accepted guesses, `nodes` may hold anything.
+        nodes = acceptance.nodes.clip(0, verified_sources.shape[1] - 1)
+        accepted_sources = verified_sources[np.arange(len(seqs))[:, None], nodes]
     return Commit(
         seqs=seqs,
         acceptance=acceptance,
@@ -61,6 +70,8 @@ def commit_tokens(sequences: Sequences, plan: Plan, acceptance: Acceptance, now:
         num_verified=num_verified,
         trimmed=trimmed,
         finish_reasons=reasons,
+        verified_sources=verified_sources,
+        accepted_sources=accepted_sources,
     )
 
 
@@ -105,6 +116,8 @@ def verdicts_of(
         seconds_before_pass=pass_started - commit.previous_commits,
         pass_seconds=pass_ended - pass_started,
         logprobs=logprobs and logprobs.cut(acceptance.num_tokens, commit.num_tokens),
+        verified_sources=commit.verified_sources,
+        accepted_sources=commit.accepted_sources,
     )
     return verdicts if commit.num_tokens.all() else verdicts.take(commit.num_tokens.nonzero()[0])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from dataclasses import replace
 
 import numpy as np
 
@@ -152,9 +153,7 @@ class Sequences:
         is_replaced[seqs] = True
         self.windows = self.windows.keep(~is_replaced[self.windows.tree_ids])
         parents = np.where(guesses.parents < 0, -1, guesses.parents + len(self.windows))
-        self.windows.extend(
-            Forest(guess_seqs, parents, guesses.token_ids, guesses.depths, guesses.p_given_parent)
-        )
+        self.windows.extend(replace(guesses, tree_ids=guess_seqs, parents=parents))
 
     def commit(self, seqs: Ints, token_ids: Ints, counts: Ints, now: float) -> tuple[Ints, Ints]:
         """Appends each request's tokens, up to one that ends it. This is the only place output grows.
