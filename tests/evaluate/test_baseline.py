@@ -76,6 +76,33 @@ def test_tokens_that_were_held_back_do_not_count_towards_the_rate():
         timed(call)
 
 
+def test_a_strict_server_gets_only_openais_fields():
+    bodies = []
+
+    def open_strictly(route, body):
+        bodies.append(body)
+        if "cache_salt" in body:
+            raise BaselineError("unknown field", 400)
+        event = {"choices": [{"text": "a"}], "usage": {"completion_tokens": 1, "prompt_tokens": 1}}
+        return nullcontext([b"data: " + json.dumps(event).encode()])
+
+    baseline = Baseline(SimpleNamespace(open=open_strictly), "model")
+    baseline.generate({"prompt": "a", "top_p": 0.5, "top_k": 0, "cache_salt": "s"})
+    assert (bodies[0]["top_k"], bodies[0]["cache_salt"]) == (-1, "s")
+    assert bodies[1].keys() == {"prompt", "top_p", "model", "stream", "stream_options"}
+    assert not baseline.takes_extensions
+
+
+def test_vllms_counters_are_summed_over_its_engines(url):
+    metrics = b"""# TYPE vllm:spec_decode_num_accepted_tokens_total counter
+vllm:spec_decode_num_accepted_tokens_total{engine="0"} 5.0
+vllm:spec_decode_num_accepted_tokens_total{engine="1"} 2.0
+vllm:spec_decode_num_draft_tokens_total{engine="0"} 20.0"""
+    server = SimpleNamespace(open=lambda route: nullcontext(metrics.splitlines()))
+    assert Baseline(server, "model").speculation_counts() == {"accepted": 7, "drafted": 20}
+    assert Baseline(Server(url), "model").speculation_counts() is None
+
+
 def test_ctrl_c_does_not_wait_for_a_stalled_batch():
     program = """
 import threading

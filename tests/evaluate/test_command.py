@@ -5,13 +5,14 @@ import json
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import psutil
 import pytest
 from click.testing import CliRunner
 
 from draftwire import Client
-from draftwire_cli.evaluate import measure
+from draftwire_cli.evaluate import load, load_trial, measure
 from draftwire_cli.evaluate.records import Record
 from draftwire_cli.evaluate.samples import sample_from
 from draftwire_cli.evaluate.sides import of_deployment
@@ -89,6 +90,54 @@ async def test_a_deployment_beside_a_baseline_with_a_gate(deployed, tmp_path):
     assert [side["name"] for side in findings["sides"]] == ["plain", "as deployed", "baseline"]
 
 
+async def test_a_teams_own_rate_goal_and_sampling_over_http(deployed, tmp_path):
+    request = {"model": "m", "messages": [{"role": "user", "content": "One"}]}
+    log = [request | {"max_tokens": 3, "top_k": 2}, request | {"use_beam_search": True}]
+    (tmp_path / "log.json").write_text(json.dumps(log))
+    url = f"http://{deployed.http_address}/v1"
+    flags = [f"--address={deployed.address}", "--token=key", f"--http-url={url}"]
+    flags += [f"--baseline-url={url}", "--baseline-token=key", "--json=out.json"]
+    flags += ["--prompts=log.json", "--logged-sampling", "--temperature=1", "--top-p=0.8"]
+    flags += ["--concurrency=1", "--max-tokens=4", "--request-rate=100", "--load-seconds=0.1"]
+    # No request can meet this goal, so there is no search.
+    flags += ["--goal-first-token=0.000001"]
+    result = await asyncio.to_thread(
+        subprocess.run, [*COMMAND, *flags], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert "At 100 requests a second" in result.stdout
+    assert "It refuses use_beam_search in 1" in result.stdout
+    findings = json.loads((tmp_path / "out.json").read_text())
+    assert findings["sampling"] == {"top_p": 0.8}
+    assert len(findings["sides"]) == 3
+    for side in findings["sides"]:
+        assert side["equal_replies"] == 2
+        assert side["under_load"]["at_rate"]["requests"] == 20
+        assert side["under_load"]["at_rate"]["meets_goal"] is False
+        assert side["under_load"]["requests_per_second_within_goal"] == 0
+
+
+async def test_each_request_has_its_own_sampling_and_a_search_ends(pair, monkeypatch):
+    generate = measure.generate
+    sent = []
+
+    def observed(client, prompt, **options):
+        sent.append((options["top_k"], options["top_p"], options["max_tokens"]))
+        return generate(client, prompt, **options)
+
+    monkeypatch.setattr(measure, "generate", observed)
+    monkeypatch.setattr(load_trial, "MAX_SEARCH_RUNS", 2)
+    monkeypatch.setattr(load, "MAX_SEARCH_RUNS", 2)
+    sample = replace(sample_from(Record(1, "Hello")), options={"top_k": 3, "max_tokens": 2})
+    with Client(pair.draft.address) as client:
+        trial = Trial(of_deployment(client, ""), [sample], 1, 8, False, {"top_k": 9, "top_p": 0.5})
+        under_load = load_trial.LoadTrial(trial, load.LoadPlan(None, load.Goal(3600), 0.01))
+        await asyncio.to_thread(trial.run, [], lambda step: None)
+        await asyncio.to_thread(under_load.run, lambda step: None)
+    assert set(sent[-80:]) == {(3, 0.5, 2)}
+    assert under_load.figures("plain").may_take_more
+
+
 @pytest.mark.parametrize("temperature", [0, 0.7])
 async def test_a_planted_difference_is_located_with_its_margin(
     pair, oracle, monkeypatch, temperature
@@ -143,6 +192,9 @@ async def test_a_target_with_no_chat_template_continues_each_prompt_as_text(zoo)
         (["--target-model=m", "--prompts=bad.jsonl", "--json=bad.jsonl"], "named twice"),
         (["--target-model=m", "--prompts=bad.jsonl"], "bad.jsonl: line 2: it is not JSON"),
         (["--target-model=m", "--baseline-url=ftp://a"], "must be an http"),
+        (["--target-model=m", "--load-seconds=5"], "--load-seconds does not apply"),
+        (["--target-model=m", "--logged-sampling"], "--logged-sampling does not apply"),
+        (["--target-model=m", "--request-rate=nan"], "is not above 0"),
     ],
 )
 def test_bad_input_is_refused_before_any_model_loads(tmp_path, monkeypatch, flags, complaint):

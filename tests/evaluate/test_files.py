@@ -284,7 +284,7 @@ def test_fields_beside_a_list_of_prompts_apply_to_each(tmp_path):
 def test_empty_records_are_skipped_with_a_note_unless_all_are(tmp_path, gap):
     path = tmp_path / "a.jsonl"
     path.write_text(lines([{"prompt": "a"}, gap, {"prompt": "b"}]))
-    samples, (note,) = _samples({"prompts": path, "max_prompts": 9})
+    samples, (note,), _ = _samples({"prompts": path, "max_prompts": 9, "logged_sampling": False})
     assert [sample.text for sample in samples] == ["a", "b"]
     assert note.startswith("Skipped 1 of 3 records as empty. The first is on line 2: ")
     path.write_text(lines([gap, gap]))

@@ -8,12 +8,13 @@ import pytest
 from draftwire import GenerateResponse
 from draftwire.v1.generation_pb2 import GenerationFinish
 from draftwire_cli.evaluate import report
+from draftwire_cli.evaluate.divergence import Divergence
 from draftwire_cli.evaluate.findings import conclude
 from draftwire_cli.evaluate.measure import Timing, speed_up, token_seconds
 from draftwire_cli.evaluate.records import Record
 from draftwire_cli.evaluate.samples import sample_from
 from draftwire_cli.evaluate.sides import Sides
-from draftwire_cli.evaluate.trial import Divergence, Trial
+from draftwire_cli.evaluate.trial import Trial
 
 HOSTILE = '</p><script>alert(1)</script><img src="x">{{ 1 + 1 }}'
 
@@ -110,6 +111,20 @@ def test_rounding_is_told_from_a_fault(dtype, margin, fault):
     assert side.fault == fault
     assert side.pays == (not fault)
     assert side.equal_replies == 2
+
+
+@pytest.mark.parametrize(("dtype", "fault"), [("bfloat16", False), ("float32", True)])
+def test_a_wide_margin_under_a_filter_is_a_fault_only_in_float32(dtype, fault):
+    trial = trial_of(dtype=dtype, lookup=[2, 2, 2])
+    trial.divergences["lookup"] = [Divergence(1, 4, 5, 6, 2.0, is_filtered=True)]
+    assert conclude(trial, complete=True).sides[1].fault == fault
+
+
+def test_a_baselines_acceptance_comes_from_its_counters():
+    trial = trial_of(baseline=[2])
+    trial.baseline_counts.update(drafted=20, accepted=8)
+    side = conclude(trial, complete=True).sides[1]
+    assert (side.acceptance, side.tokens_per_pass) == (0.4, 3)
 
 
 def test_prompts_replies_and_names_stay_text_in_a_report_that_fetches_nothing():

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
 import httpx2
+from prometheus_client.parser import text_string_to_metric_families
 
 from draftwire import GenerateResponse
 from draftwire_cli.evaluate.http import http_client
@@ -19,8 +21,13 @@ from draftwire_cli.evaluate.measure import Timing, token_seconds
 # A loaded server on a CPU can take minutes over a long prompt.
 _TIMEOUT_SECONDS = 600
 _QUOTED_ERROR_BYTES = 300
-# These are not OpenAI's, but servers apply them by default, so we turn them off where we can.
-_NEUTRAL_SAMPLING = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
+# These fields are vLLM's and not OpenAI's, so a strict server refuses them.
+_EXTENSIONS = ("top_k", "min_p", "repetition_penalty", "cache_salt")
+# vLLM's counters of speculation, by our names for them.
+_COUNTERS = {
+    "vllm:spec_decode_num_draft_tokens_total": "drafted",
+    "vllm:spec_decode_num_accepted_tokens_total": "accepted",
+}
 # Reading a reply of an unexpected shape raises one of these.
 _SHAPE_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
 
@@ -154,12 +161,12 @@ class _StreamedReply:
 
 
 class Baseline:
-    """One model on another server. `is_neutral` is False if the server refuses vLLM's fields."""
+    """One model behind an OpenAI API. `takes_extensions` is False if it refuses vLLM's fields."""
 
     def __init__(self, server: Server, model: str | None) -> None:
         self._server = server
-        self.model = model or self._only_model()
-        self.is_neutral = True
+        self.model = self._only_model() if model is None else model
+        self.takes_extensions = True
         self._has_answered = False
 
     def _only_model(self) -> str:
@@ -169,30 +176,55 @@ class Baseline:
             raise BaselineError(f"it serves {len(names)} models; name one with --baseline-model")
         return names[0]
 
-    def generate(self, body: Mapping[str, Any]) -> Timing:
+    def speculation_counts(self) -> Counter[str] | None:
+        """Returns the server's totals of drafted and accepted tokens, if it has metrics."""
+        counts: Counter[str] = Counter()
+        try:
+            with self._server.open("/metrics") as lines:
+                for family in text_string_to_metric_families(b"\n".join(lines).decode()):
+                    for sample in family.samples:
+                        if sample.name in _COUNTERS:
+                            counts[_COUNTERS[sample.name]] += int(sample.value)
+        except BaselineError:
+            return None
+        return counts
+
+    def generate(
+        self, body: Mapping[str, Any], on_event: Callable[[object], None] | None = None
+    ) -> Timing:
         """Times one request. If the very first is refused, it is tried with OpenAI's fields alone."""
         try:
-            timing = self._generate({**body, **_NEUTRAL_SAMPLING} if self.is_neutral else body)
+            timing = self._generate(body, on_event)
         except BaselineError as error:
             if self._has_answered or error.status not in (400, 422):
                 raise
-            self.is_neutral = False
-            timing = self._generate(body)
+            self.takes_extensions = False
+            timing = self._generate(body, on_event)
         self._has_answered = True
         return timing
 
-    def _generate(self, body: Mapping[str, Any]) -> Timing:
-        route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    def _streaming(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the body to send, which asks for a stream with its usage."""
         stream_options = {"include_usage": True}
-        if self.is_neutral:
-            stream_options["continuous_usage_stats"] = True
-        body = {**body, "model": self.model, "stream": True, "stream_options": stream_options}
+        sent = {**body, "model": self.model, "stream": True, "stream_options": stream_options}
+        if not self.takes_extensions:
+            return {name: value for name, value in sent.items() if name not in _EXTENSIONS}
+        stream_options["continuous_usage_stats"] = True
+        # Every server takes -1 for no limit, while older ones refuse 0.
+        return sent | {"top_k": sent.get("top_k") or -1}
+
+    def _generate(
+        self, body: Mapping[str, Any], on_event: Callable[[object], None] | None
+    ) -> Timing:
+        route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         reply = _StreamedReply(sent=time.perf_counter())
-        with self._server.open(route, body) as lines:
+        with self._server.open(route, self._streaming(body)) as lines:
             for arrival, event in events(lines):
                 if "error" in event:
                     raise BaselineError(f"{route}: {event['error']}")
                 reply.add(arrival, event)
+                if on_event:
+                    on_event(event)
             if not (reply.arrivals and "usage" in reply.latest):
                 raise BaselineError(f"{route}: its stream had no tokens or no usage")
             return reply.timing()

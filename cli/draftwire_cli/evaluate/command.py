@@ -12,8 +12,12 @@ import click
 from click.core import ParameterSource
 
 from draftwire_cli import flags
+from draftwire_cli.evaluate.records import SAMPLING_NAMES
 from draftwire_cli.generate import take_credentials
 
+# No rate, goal or duration is larger. It keeps a run's list of arrivals small.
+_LARGEST_NUMBER = 3600
+_PENALTY = click.FloatRange(-2, 2)
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 # The flags that apply with --address. The others configure services that we start ourselves.
 _WITH_A_DEPLOYMENT = {
@@ -22,14 +26,20 @@ _WITH_A_DEPLOYMENT = {
     "baseline_token",
     "baseline_url",
     "concurrency",
+    "goal_each_token",
+    "goal_first_token",
     "html",
+    "http_url",
     "json_path",
+    "load_seconds",
+    "logged_sampling",
     "max_prompts",
     "max_tokens",
     "min_speedup",
     "prompts",
     "raw",
-    "temperature",
+    "request_rate",
+    *SAMPLING_NAMES,
 }
 
 
@@ -41,6 +51,12 @@ def _levels(text: str) -> list[int]:
     return [level for level in levels if level > 1]
 
 
+def _positive(text: str | float) -> float:
+    if not 0 < float(text) <= _LARGEST_NUMBER:
+        raise ValueError(f"{text!r} is not above 0 and at most {_LARGEST_NUMBER}")
+    return float(text)
+
+
 def _check_flags(context: click.Context, values: dict[str, Any], access: set[str]) -> None:
     """Refuses flags that would have no effect, and outputs that cannot be written."""
     given = {
@@ -50,7 +66,13 @@ def _check_flags(context: click.Context, values: dict[str, Any], access: set[str
         raise click.UsageError("give --target-model, or the --address of a deployment")
     misplaced = given - _WITH_A_DEPLOYMENT - access if values["address"] else given & access
     if not values["baseline_url"]:
-        misplaced |= given & {"baseline_model", "baseline_token"}
+        misplaced |= given & {"baseline_model", "baseline_token", "http_url"}
+    if not values["address"]:
+        misplaced |= given & {"http_url"}
+    if not any(values[name] for name in ("request_rate", "goal_first_token", "goal_each_token")):
+        misplaced |= given & {"load_seconds"}
+    if not values["prompts"]:
+        misplaced |= given & {"logged_sampling"}
     for name in sorted(misplaced):
         raise click.UsageError(
             f"--{name.replace('_', '-')} does not apply with the other flags given"
@@ -83,15 +105,54 @@ def _check_flags(context: click.Context, values: dict[str, Any], access: set[str
 )
 @flags.flag("--raw", is_flag=True, help="Continue each prompt as text, without the chat template.")
 @flags.flag("--temperature", type=click.FloatRange(0, 100), default=0.0, help="For every side.")
+@flags.flag("--top-p", type=click.FloatRange(0, 1, min_open=True), help="Unset: off.")
+@flags.flag("--top-k", type=click.IntRange(min=1), help="Unset: off.")
+@flags.flag("--min-p", type=click.FloatRange(0, 1), help="Unset: off.")
+@flags.flag("--repetition-penalty", type=_positive, metavar="NUMBER", help="Unset: off.")
+@flags.flag("--presence-penalty", type=_PENALTY, help="Unset: off.")
+@flags.flag("--frequency-penalty", type=_PENALTY, help="Unset: off.")
+@flags.flag(
+    "--logged-sampling",
+    is_flag=True,
+    help="Use each logged request's own sampling settings and max_tokens, where it has them.",
+)
 @flags.flag("--max-tokens", type=click.IntRange(min=2), default=64, help="The longest reply.")
 @flags.flag(
     "--concurrency", type=_levels, metavar="N[,...]", default="1,4,16", help="Streams at once."
+)
+@flags.flag(
+    "--request-rate",
+    type=_positive,
+    metavar="PER_SECOND",
+    help="Also time each side while requests arrive at this rate.",
+)
+@flags.flag(
+    "--goal-first-token",
+    type=_positive,
+    metavar="SECONDS",
+    help="Find the highest rate at which 90% of requests have their first token within this.",
+)
+@flags.flag(
+    "--goal-each-token",
+    type=_positive,
+    metavar="SECONDS",
+    help="The same, for a request's mean wait for each later token.",
+)
+@flags.flag(
+    "--load-seconds",
+    type=_positive,
+    metavar="SECONDS",
+    default=30.0,
+    help="For how long requests arrive at each rate. At least 20 are sent.",
 )
 @flags.flag("--baseline-url", metavar="URL", help="Add this OpenAI-compatible server to the run.")
 @flags.flag(
     "--baseline-model", metavar="NAME", help="Its model. Unset: the only one that it lists."
 )
 @flags.flag("--baseline-token", help="Its API key.")
+@flags.flag(
+    "--http-url", metavar="URL", help="The deployment's OpenAI API, to time it as the baseline is."
+)
 @flags.flag("--json", "json_path", type=_OUTPUT, help="Write the figures here.")
 @flags.flag("--html", type=_OUTPUT, default="draftwire-report.html", help="Write the report here.")
 @flags.flag(

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from draftwire_cli.evaluate.divergence import Divergence
+from draftwire_cli.evaluate.load import LoadPlan
+from draftwire_cli.evaluate.load_trial import LoadTrial, UnderLoad
+from draftwire_cli.evaluate.logged import ApiCheck
 from draftwire_cli.evaluate.measure import Timing, decode_rate, quantile, speed_up
 from draftwire_cli.evaluate.sides import BASELINE, DEPLOYED, LOOKUP, PLAIN
-from draftwire_cli.evaluate.trial import Divergence, Trial
+from draftwire_cli.evaluate.trial import Trial
 
 # A smaller gain is too near the noise of this kind of measurement to pay for a second service.
 WORTHWHILE = 1.1
@@ -37,6 +41,8 @@ class Side:
     tokens_per_second: float
     # The rate that another server reports for itself.
     own_tokens_per_second: float | None
+    # Beside a baseline, the rate through the OpenAI API.
+    http_tokens_per_second: float | None
     # The median time to the first token.
     first_token_seconds: float
     token_seconds_median: float | None
@@ -59,6 +65,7 @@ class Side:
     divergences: list[Divergence]
     # Whether a reply differs from plain decoding by more than rounding explains.
     fault: bool
+    under_load: UnderLoad | None = None
     pays: bool = False
     verdict: str = ""
 
@@ -72,6 +79,10 @@ class Findings:
     prompts: int
     temperature: float
     max_tokens: int
+    # The filters and penalties that the flags turned on.
+    sampling: dict[str, float]
+    load: LoadPlan | None
+    api_check: ApiCheck | None
     complete: bool
     sides: list[Side]
     refused: dict[str, str]
@@ -147,6 +158,21 @@ def _gain_ends_at(
     return None
 
 
+def _tokens_per_pass(timings: Sequence[Timing], accepted_tokens: int) -> float | None:
+    """Returns another server's tokens a pass. Each pass gives one token that was not a guess."""
+    tokens = sum(timing.later_tokens for timing in timings)
+    return _ratio(tokens, max(0, tokens - accepted_tokens))
+
+
+def _is_fault(found: Divergence, dtype: str) -> bool:
+    """Returns whether a difference is more than rounding explains, as far as its margin can tell."""
+    if found.margin is None:
+        return True
+    if found.is_filtered and dtype != "float32":
+        return False
+    return found.margin > _ROUNDING_MARGINS[dtype]
+
+
 def _side(trial: Trial, name: str) -> Side:
     pairs = _pairs(trial, name, PLAIN)
     timings = [timing for timing, _ in pairs]
@@ -163,11 +189,17 @@ def _side(trial: Trial, name: str) -> Side:
             plain_throughput[streams] = decode_rate(by_side[PLAIN])
 
     divergences = trial.divergences.get(name, [])
-    limit = _ROUNDING_MARGINS[trial.sides.dtype]
+    differing = len(divergences)
+    over_http = trial.alone_over_http.get(name, [])
     if name == BASELINE:
         differing = sum(_wording(timing) != _wording(plain) for timing, plain in pairs)
-    else:
-        differing = len(divergences)
+        over_http = timings if trial.alone_over_http else []
+        counts = trial.baseline_counts
+        overall = replace(
+            overall,
+            acceptance=_ratio(counts["accepted"], counts["drafted"]),
+            tokens_per_pass=_tokens_per_pass(timings, counts["accepted"]) if counts else None,
+        )
 
     return Side(
         name=name,
@@ -176,6 +208,7 @@ def _side(trial: Trial, name: str) -> Side:
             sum(timing.later_tokens for timing in timings),
             sum(timing.reported_seconds or 0 for timing in timings),
         ),
+        http_tokens_per_second=decode_rate(over_http) or None,
         first_token_seconds=quantile([timing.first_token - timing.sent for timing in timings], 0.5),
         token_seconds_median=quantile(seconds, 0.5) if seconds else None,
         token_seconds_p99=quantile(seconds, 0.99) if seconds else None,
@@ -191,7 +224,7 @@ def _side(trial: Trial, name: str) -> Side:
         equal_replies=len(pairs) - differing,
         replies=len(pairs),
         divergences=divergences,
-        fault=any(found.margin is None or found.margin > limit for found in divergences),
+        fault=any(_is_fault(found, trial.sides.dtype) for found in divergences),
     )
 
 
@@ -216,7 +249,10 @@ def _judge(trial: Trial, side: Side) -> tuple[bool, str]:
         return False, "Do not use: it adds nothing clear to the lookup, which needs no model."
     most = max(side.throughput)
     if side.gain_ends_at:
-        return True, f"Pays under light load. The gain has ended at {side.gain_ends_at} streams."
+        return True, (
+            f"Pays under light load. At {side.gain_ends_at} streams it is under {WORTHWHILE} times "
+            "as fast as plain decoding."
+        )
     return (
         True,
         f"Pays, at up to {most} streams, the most that were tried." if most > 1 else "Pays.",
@@ -239,10 +275,30 @@ def _recommend(best: Side | None, prompts: int) -> str:
     return f"{advice}: {best.speed_up:.2f} times the speed of plain decoding ({doubt})."
 
 
-def conclude(trial: Trial, complete: bool) -> Findings:
+def _gain_at_rate(best: Side | None) -> str:
+    """Returns a sentence on the recommended side at the user's request rate, if that was measured."""
+    load = best.under_load if best else None
+    if not (load and load.at_rate):
+        return ""
+    opening = f" At {load.at_rate.requests_per_second:g} requests a second"
+    if load.at_rate.overloaded:
+        return f"{opening}, one pair does not keep up."
+    if load.speed_up is None:
+        return f"{opening} it keeps up, and plain decoding does not."
+    ending = "." if load.speed_up >= WORTHWHILE else ", which is no clear gain."
+    return f"{opening}, a whole reply is {load.speed_up:.2f} times as fast{ending}"
+
+
+def conclude(
+    trial: Trial,
+    complete: bool,
+    load_trial: LoadTrial | None = None,
+    api_check: ApiCheck | None = None,
+) -> Findings:
     """Computes every side's figures, judges the candidates, and recommends the fastest that pays."""
     sides = [_side(trial, name) for name in trial.names if _pairs(trial, name, PLAIN)]
     for side in sides:
+        side.under_load = load_trial.figures(side.name) if load_trial else None
         if side.name not in (PLAIN, BASELINE):
             side.pays, side.verdict = _judge(trial, side)
     best = max(
@@ -261,10 +317,13 @@ def conclude(trial: Trial, complete: bool) -> Findings:
         prompts=len(trial.alone),
         temperature=trial.temperature,
         max_tokens=trial.max_tokens,
+        sampling=dict(trial.sampling),
+        load=load_trial.plan if load_trial else None,
+        api_check=api_check,
         complete=complete,
         sides=sides,
         refused=trial.sides.refused,
         recommended=best.name if best else None,
-        recommendation=_recommend(best, len(trial.alone)),
+        recommendation=_recommend(best, len(trial.alone)) + _gain_at_rate(best),
         notes=trial.notes + sorted(fallbacks),
     )

@@ -18,6 +18,7 @@ T = TypeVar("T")
 # The bootstrap draws this many samples, which leaves 50 in each tail of a 95% interval.
 _RESAMPLES = 2000
 FEWEST_FOR_AN_INTERVAL = 3
+_SIGNAL_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,11 @@ def together(side: Callable[[T], Timing], items: Sequence[T]) -> Timing:
     """Runs `side` on all the items at once, and returns one timing for the batch."""
     # Unlike an executor's threads, this pool's do not hold up Ctrl-C.
     with ThreadPool(len(items)) as pool:
-        runs = pool.map(side, items, chunksize=1)
+        batch = pool.map_async(side, items, chunksize=1)
+        # A signal that the kernel gives to another thread does not end a wait with no timeout.
+        while not batch.ready():
+            batch.wait(_SIGNAL_POLL_SECONDS)
+        runs = batch.get()
     return Timing(
         prompt_tokens=sum(run.prompt_tokens for run in runs),
         outputs=[output for run in runs for output in run.outputs],

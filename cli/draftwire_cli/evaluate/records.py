@@ -16,6 +16,16 @@ MATERIAL_NAMES = ("input", "context", "text", "question", "query")
 # "instructions" is the name in OpenAI's Responses API.
 SYSTEM_NAMES = ("system", "system_prompt", "instructions")
 CATEGORY_NAMES = ("category", "task", "topic")
+# The settings that have both a flag and a field in a logged request.
+SAMPLING_NAMES = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 # The fields that a table can fill, since they hold plain text.
 COLUMN_NAMES = {*TEXT_NAMES, *MATERIAL_NAMES, *SYSTEM_NAMES, *CATEGORY_NAMES}
 

@@ -2,46 +2,52 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import random
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import asdict, replace
 from typing import Any
 
 import click
 import grpc
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-from rich.table import Column, Table
-from rich.text import Text
 
 from draftwire import Client, Credentials
-from draftwire_cli.evaluate import report, sides, tables
+from draftwire_cli.evaluate import logged, report, sides
 from draftwire_cli.evaluate.baseline import Baseline, BaselineError, Server
+from draftwire_cli.evaluate.display import Display, show
 from draftwire_cli.evaluate.files import BUILT_IN, read_samples
 from draftwire_cli.evaluate.findings import Findings, conclude
-from draftwire_cli.evaluate.records import EmptyRecordError, PromptsError
+from draftwire_cli.evaluate.load import Goal, LoadPlan
+from draftwire_cli.evaluate.load_trial import LoadTrial
+from draftwire_cli.evaluate.records import SAMPLING_NAMES, EmptyRecordError, PromptsError
 from draftwire_cli.evaluate.samples import Sample
 from draftwire_cli.evaluate.trial import Trial
 from draftwire_cli.generate import failure
-from draftwire_cli.service_logs import LogEntry
 from draftwire_cli.terminal import printable
 
 # This is the shell's status for a process that SIGINT ended.
 _INTERRUPTED = 130
 
 
-def _samples(values: Mapping[str, Any]) -> tuple[list[Sample], list[str]]:
-    """Returns the prompts to measure, and notes about them for the user."""
+def _with_logged_sampling(sample: Sample) -> Sample:
+    not_replayed = sample.not_replayed.difference(logged.LOGGED_NAMES)
+    return replace(sample, options=logged.logged_options(sample), not_replayed=not_replayed)
+
+
+def _samples(values: Mapping[str, Any]) -> tuple[list[Sample], list[str], logged.ApiCheck | None]:
+    """Returns the prompts to measure, notes about them, and whether our API takes them all."""
     path = values["prompts"] or BUILT_IN
     most = values["max_prompts"]
     notes = []
     gaps: list[EmptyRecordError] = []
     try:
         samples = read_samples(path, gaps.append)
+        if values["logged_sampling"]:
+            samples = list(map(_with_logged_sampling, samples))
     except PromptsError as error:
         raise click.ClickException(printable(f"{path}: {error}")) from None
+    api_check = logged.check_against_api(samples)
     if path == BUILT_IN:
         notes.append("These are our own prompts. Yours will tell you more: see --prompts.")
     if gaps:
@@ -54,114 +60,100 @@ def _samples(values: Mapping[str, Any]) -> tuple[list[Sample], list[str]]:
         samples = random.Random(0).sample(samples, most)
     if unused := sorted({name for sample in samples for name in sample.not_replayed}):
         notes.append(f"These fields of the file were not used: {', '.join(unused)}.")
-    return samples, notes
+    if not set(unused).isdisjoint(logged.LOGGED_NAMES):
+        notes.append("To use the file's sampling settings, add --logged-sampling.")
+    if values["logged_sampling"]:
+        count = sum(bool(sample.options) for sample in samples)
+        notes.append(f"{count} of {len(samples)} prompts had sampling settings of their own.")
+    return samples, notes, api_check
 
 
-class _Display:
-    """Shows progress: as a bar on a terminal, and elsewhere as a line for each step."""
-
-    def __init__(self, stack: ExitStack) -> None:
-        self._console = Console(stderr=True, highlight=False, soft_wrap=True)
-        description = TextColumn("{task.description}", markup=False)
-        columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), description
-        self._bar = stack.enter_context(Progress(*columns, console=self._console, transient=True))
-        self._task = self._bar.add_task("Starting the services", total=None)
-        self._measuring = False
-
-    def log(self, entry: LogEntry) -> None:
-        if not entry.is_progress:
-            self._console.print(Text(printable(entry.message), "yellow"))
-        elif not self._measuring:
-            self._bar.update(self._task, description=printable(entry.message))
-
-    def begin(self, steps: int) -> None:
-        self._measuring = True
-        self._bar.update(self._task, total=steps + 1, description="Warming up")
-
-    def advance(self, description: str) -> None:
-        self._bar.update(self._task, advance=1, description=printable(description))
-        if not self._console.is_terminal:
-            self._console.print(Text(printable(description)))
+def _load_plan(values: Mapping[str, Any]) -> LoadPlan | None:
+    limits = values["goal_first_token"], values["goal_each_token"]
+    goal = Goal(*limits) if any(limits) else None
+    if not (goal or values["request_rate"]):
+        return None
+    return LoadPlan(values["request_rate"], goal, values["load_seconds"])
 
 
-def _show(findings: Findings) -> None:
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        # A log has no edge to wrap at.
-        console.width = 200
-    for title, header, rows in tables.tables(findings):
-        columns = (
-            Column(Text(printable(label)), justify="right" if label else "left", overflow="fold")
-            for label in header
+def _server(flag: str, url: str, token: str | None) -> Server:
+    try:
+        return Server(url, token)
+    except BaselineError as error:
+        raise click.UsageError(f"{flag}: {error}") from None
+
+
+def _start_sides(
+    values: Mapping[str, Any], credentials: Credentials, stack: ExitStack, display: Display
+) -> sides.Sides:
+    """Starts or connects to all that is compared. The baseline is asked first, as that is quick."""
+    models = [name for name in dict.fromkeys(values["drafts"]) if name != sides.LOOKUP]
+    if clash := {sides.PLAIN, sides.BASELINE, sides.DEPLOYED} & set(models):
+        raise click.UsageError(f"write a folder called {min(clash)} as ./{min(clash)}")
+    baseline = None
+    if url := values["baseline_url"]:
+        server = _server("--baseline-url", url, values["baseline_token"])
+        baseline = Baseline(server, values["baseline_model"])
+    if address := values["address"]:
+        token = dict(credentials.metadata()).get("authorization", "").removeprefix("Bearer ")
+        http = _server("--http-url", values["http_url"], token) if values["http_url"] else None
+        compared = sides.of_deployment(
+            stack.enter_context(Client(address, credentials)), address, http
         )
-        table = Table(*columns, box=None, pad_edge=False)
-        for row in rows:
-            table.add_row(*(Text(printable(cell)) for cell in row))
-        console.print(Text(f"\n{title}", "bold"), table, sep="\n")
-    console.print()
-    for remark in tables.remarks(findings):
-        console.print(Text(printable(remark)), soft_wrap=True)
-    console.print(Text(f"\n{printable(findings.recommendation)}", "bold"), soft_wrap=True)
+    else:
+        compared = sides.start_local(values, models, stack, display.log)
+    compared.baseline = baseline
+    return compared
 
 
-def _publish(trial: Trial, complete: bool, values: Mapping[str, Any]) -> Findings:
-    findings = conclude(trial, complete)
-    _show(findings)
+def _publish(findings: Findings, trial: Trial, values: Mapping[str, Any]) -> None:
+    show(findings)
     try:
         if values["json_path"]:
-            values["json_path"].write_text(
-                json.dumps(dataclasses.asdict(findings), indent=1) + "\n"
-            )
+            values["json_path"].write_text(json.dumps(asdict(findings), indent=1) + "\n")
         values["html"].write_text(report.render(findings, trial), "utf-8")
     except OSError as error:
         raise click.ClickException(str(error)) from error
     click.echo(f"The report is in {values['html']}.")
-    return findings
 
 
 def run(values: Mapping[str, Any], credentials: Credentials) -> int:
     """Runs the trial and returns the exit status. If it is cut short, it publishes what it has."""
-    samples, notes = _samples(values)
-    models = [name for name in dict.fromkeys(values["drafts"]) if name != sides.LOOKUP]
-    if clash := {sides.PLAIN, sides.BASELINE, sides.DEPLOYED} & set(models):
-        raise click.UsageError(f"write a folder called {min(clash)} as ./{min(clash)}")
+    samples, notes, api_check = _samples(values)
+    sampling = {name: values[name] for name in SAMPLING_NAMES if values[name] is not None}
+    temperature = sampling.pop("temperature")
+    levels = values["concurrency"]
     trial: Trial | None = None
+    load_trial: LoadTrial | None = None
     ending: Exception | None = None
     try:
         with ExitStack() as stack:
-            url = values["baseline_url"]
-            baseline = url and Baseline(
-                Server(url, values["baseline_token"]), values["baseline_model"]
-            )
-            display = _Display(stack)
-            if address := values["address"]:
-                compared = sides.of_deployment(
-                    stack.enter_context(Client(address, credentials)), address
-                )
-            else:
-                compared = sides.start_local(values, models, stack, display.log)
-            compared.baseline = baseline
+            display = Display(stack)
+            compared = _start_sides(values, credentials, stack, display)
+            max_tokens = values["max_tokens"]
             trial = Trial(
-                compared,
-                samples,
-                values["temperature"],
-                values["max_tokens"],
-                values["raw"],
-                notes=notes,
+                compared, samples, temperature, max_tokens, values["raw"], sampling, notes=notes
             )
-            display.begin(trial.steps(values["concurrency"]))
-            trial.run(values["concurrency"], display.advance)
+            if plan := _load_plan(values):
+                load_trial = LoadTrial(trial, plan)
+            display.begin(trial.steps(levels) + (load_trial.steps if load_trial else 0))
+            trial.run(levels, display.advance)
+            if load_trial:
+                load_trial.run(display.advance)
     except KeyboardInterrupt:
         ending = click.exceptions.Exit(_INTERRUPTED)
     except BaselineError as error:
-        ending = click.ClickException(printable(f"--baseline-url: {error}"))
+        ending = click.ClickException(
+            printable(f"{error}" if trial else f"--baseline-url: {error}")
+        )
     except grpc.RpcError as error:
         ending = failure(error, values["address"] or "the services")
 
     if ending and not (trial and trial.alone):
         raise ending
     assert trial
-    findings = _publish(trial, not ending, values)
+    findings = conclude(trial, not ending, load_trial, api_check)
+    _publish(findings, trial, values)
     if ending:
         raise ending
     named = values["drafts"] or (sides.LOOKUP, sides.DEPLOYED)

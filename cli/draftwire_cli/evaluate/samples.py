@@ -30,7 +30,7 @@ from draftwire_draft.api.openai.requests import chat_requests
 from draftwire_draft.api.openai.schema import ChatBody
 from draftwire_draft.text.chat.tools import Tools
 
-# Of a logged request, these shape the reply. Sampling and length come from the command's flags.
+# Of a logged request, these shape the reply. `logged` reads its sampling and length.
 _CHAT_ONLY = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
 _REPLY_FORM = (
     "response_format",
@@ -59,8 +59,11 @@ class Sample:
     category: str
     line: int = field(compare=False)
     request: GenerateRequest = field(compare=False)
+    record: Record = field(compare=False)
     # The names of the record's fields that the request leaves out.
     not_replayed: frozenset[str] = field(default=frozenset(), compare=False)
+    # Its own sampling settings and `max_tokens`, where they are to be used.
+    options: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def text(self) -> str:
@@ -165,15 +168,13 @@ def _take_system(line: int, fields: dict[str, Any], messages: list[dict[str, Any
             raise PromptsError(line, f'"{name}" differs from its other system message')
 
 
-def _request(line: int, body: dict[str, Any]) -> GenerateRequest:
-    """Returns the request that the HTTP API would make of `body`."""
+def request_from(body: dict[str, Any]) -> GenerateRequest:
+    """Returns the first request that the HTTP API would make of `body`, or raises as it would."""
     try:
-        (request,) = chat_requests(ChatBody.model_validate(body), _ANY_CONTEXT)
-        Tools.of(request.chat)
+        request, *_ = chat_requests(ChatBody.model_validate(body), _ANY_CONTEXT)
     except ValidationError as error:
-        raise PromptsError(line, str(from_validation(error))) from None
-    except InvalidFieldError as error:
-        raise PromptsError(line, str(error)) from None
+        raise from_validation(error) from None
+    Tools.of(request.chat)
     return request
 
 
@@ -204,7 +205,11 @@ def sample_from(record: Record) -> Sample:
     _take_system(line, fields, messages)
     body = {"messages": messages}
     body |= {key: fields.pop(key) for key in (*_CHAT_ONLY, *_REPLY_FORM) if key in fields}
-    request = _request(line, body)
+    try:
+        request = request_from(body)
+    except InvalidFieldError as error:
+        raise PromptsError(line, str(error)) from None
     category = next((label_of(fields.pop(key)) for key in CATEGORY_NAMES if key in fields), "")
     unused = [name for name, value in fields.items() if _worth_a_note(name, value, request)]
-    return Sample(body, category, line, request, frozenset([*unused, *record.other_columns]))
+    not_replayed = frozenset([*unused, *record.other_columns])
+    return Sample(body, category, line, request, record, not_replayed)

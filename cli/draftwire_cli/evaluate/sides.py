@@ -11,7 +11,7 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from draftwire import Client
-from draftwire_cli.evaluate.baseline import Baseline
+from draftwire_cli.evaluate.baseline import Baseline, Server
 from draftwire_cli.evaluate.http import http_client
 from draftwire_cli.pair import Service, free_address, pair_configs
 from draftwire_cli.service_logs import LogEntry
@@ -23,6 +23,8 @@ LOOKUP = "lookup"
 DEPLOYED = "as deployed"
 BASELINE = "baseline"
 
+# Our HTTP API answers a request that names no model.
+_ANY_MODEL = ""
 _SCRAPE_SECONDS = 30
 _MEMORY_METRICS = ("process_resident_memory_bytes", "draftwire_device_memory")
 
@@ -34,6 +36,8 @@ class Sides:
     # PLAIN comes first, and then the candidates.
     clients: dict[str, Client] = field(default_factory=dict)
     baseline: Baseline | None = None
+    # Beside a baseline, the HTTP API of each of `clients`.
+    over_http: dict[str, Baseline] = field(default_factory=dict)
     # The candidates that cannot draft for the target, and why.
     refused: dict[str, str] = field(default_factory=dict)
     metrics_addresses: dict[str, str] = field(default_factory=dict)
@@ -63,9 +67,12 @@ def scrape(address: str) -> dict[str, float]:
     return values
 
 
-def of_deployment(client: Client, address: str) -> Sides:
+def of_deployment(client: Client, address: str, http: Server | None = None) -> Sides:
     """Returns the sides of a running deployment: without speculation, and as it is configured."""
-    return Sides({PLAIN: client, DEPLOYED: client}, target=f"the deployment at {address}")
+    sides = Sides({PLAIN: client, DEPLOYED: client}, target=f"the deployment at {address}")
+    if http:
+        sides.over_http = dict.fromkeys(sides.clients, Baseline(http, _ANY_MODEL))
+    return sides
 
 
 def _unsuitable_drafts(config: VerifierConfig, models: Sequence[str]) -> dict[str, str]:
@@ -131,7 +138,8 @@ def start_local(
     # They start one at a time, since each times its model as it starts.
     for name, config in configs.items():
         log = _ServiceLog(on_log)
-        config = replace(config, listen=free_address(), metrics_listen=free_address())
+        http = free_address() if values["baseline_url"] else None
+        config = replace(config, listen=free_address(), metrics_listen=free_address(), http=http)
         service = stack.enter_context(Service(config, log_format="json", on_log=log))
         try:
             service.wait_ready(verifier)
@@ -143,5 +151,9 @@ def start_local(
             continue
         sides.clients[name] = stack.enter_context(Client(service.address))
         sides.metrics_addresses[name] = str(config.metrics_listen)
+        if http:
+            sides.over_http[name] = Baseline(Server(f"http://{http}"), _ANY_MODEL)
+    if sides.over_http:
+        sides.over_http[PLAIN] = sides.over_http[LOOKUP]
     sides.clients = {PLAIN: sides.clients[LOOKUP], **sides.clients}
     return sides

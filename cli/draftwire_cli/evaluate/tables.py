@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from draftwire_cli.evaluate.findings import Category, Findings, Side
+from draftwire_cli.evaluate.load import GOAL_SHARE, LoadResult
+from draftwire_cli.evaluate.load_trial import UnderLoad
+from draftwire_cli.evaluate.logged import ApiCheck
 from draftwire_cli.evaluate.sides import BASELINE, DEPLOYED, LOOKUP, PLAIN
 
 
@@ -17,6 +20,10 @@ class Table(NamedTuple):
 
 def _shown(value: float | None, form: str, scale: float = 1) -> str:
     return "-" if value is None else form.format(value * scale)
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return _shown(seconds, "{:.0f} ms", 1e3)
 
 
 def _interval(side: Side) -> str:
@@ -32,7 +39,8 @@ _FIGURES: dict[str, Callable[[Side], str]] = {
     "  95% interval": _interval,
     "Tokens a second": lambda side: f"{side.tokens_per_second:.1f}",
     "  by the server's own clock": lambda side: _shown(side.own_tokens_per_second, "{:.1f}"),
-    "First token, median": lambda side: _shown(side.first_token_seconds, "{:.0f} ms", 1e3),
+    "  over HTTP": lambda side: _shown(side.http_tokens_per_second, "{:.1f}"),
+    "First token, median": lambda side: _milliseconds(side.first_token_seconds),
     "Each token, median": lambda side: _shown(side.token_seconds_median, "{:.1f} ms", 1e3),
     "Each token, p99": lambda side: _shown(side.token_seconds_p99, "{:.1f} ms", 1e3),
     "Tokens a target pass": lambda side: _shown(side.tokens_per_pass, "{:.2f}"),
@@ -41,6 +49,52 @@ _FIGURES: dict[str, Callable[[Side], str]] = {
     "Added memory": lambda side: _shown(side.added_memory_bytes, "{:.0f} MiB", 2**-20),
     "Replies equal to plain": lambda side: f"{side.equal_replies} of {side.replies}",
 }
+
+_AT_RATE: dict[str, Callable[[LoadResult], str]] = {
+    "Keeps up": lambda result: "no" if result.overloaded else "yes",
+    "Meets the goal": lambda result: {True: "yes", False: "no", None: "-"}[result.meets_goal],
+    "Whole reply, mean": lambda result: _milliseconds(result.reply_seconds_mean),
+    "First token, median": lambda result: _milliseconds(result.first_token_seconds_median),
+    "First token, p90": lambda result: _milliseconds(result.first_token_seconds_p90),
+    "Each token, median": lambda result: _shown(result.token_seconds_median, "{:.1f} ms", 1e3),
+    "Each token, p90": lambda result: _shown(result.token_seconds_p90, "{:.1f} ms", 1e3),
+}
+
+
+def _capacity(load: UnderLoad) -> str:
+    return ("at least " if load.may_take_more else "") + _shown(
+        load.requests_per_second_within_goal, "{:.3g}"
+    )
+
+
+def _without_empty_rows(title: str, names: Iterable[str], rows: list[list[str]]) -> Table:
+    return Table(title, ["", *names], [row for row in rows if set(row[1:]) != {"-"}])
+
+
+def _load_tables(findings: Findings) -> Iterator[Table]:
+    short = short_names(findings)
+    loads = {short[side.name]: side.under_load for side in findings.sides if side.under_load}
+    if results := {name: load.at_rate for name, load in loads.items() if load.at_rate}:
+        rows = [["Speed-up", *(_shown(loads[name].speed_up, "{:.2f}") for name in results)]]
+        rows += [[label, *map(figure, results.values())] for label, figure in _AT_RATE.items()]
+        rate = next(iter(results.values())).requests_per_second
+        yield _without_empty_rows(f"At {rate:g} requests a second", results, rows)
+    if any(load.requests_per_second_within_goal is not None for load in loads.values()):
+        replicas = (_shown(load.replicas_needed, "{:.0f}") for load in loads.values())
+        rows = [
+            ["Requests a second", *map(_capacity, loads.values())],
+            ["Replicas for your rate", *replicas],
+        ]
+        yield _without_empty_rows(f"With {GOAL_SHARE:.0%} of requests within the goal", loads, rows)
+
+
+def _api_remarks(check: ApiCheck) -> Iterator[str]:
+    yield f"Our HTTP API takes the fields of {check.accepted} of the {check.requests} logged requests."
+    for field in check.refused_fields:
+        yield (
+            f"It refuses {field.name} in {field.requests}, first on line {field.first_line} "
+            f"({field.problem})."
+        )
 
 
 def short_names(findings: Findings) -> dict[str, str]:
@@ -56,13 +110,14 @@ def tables(findings: Findings) -> Iterator[Table]:
     if not sides:
         return
     rows = [[label, *map(figure, sides)] for label, figure in _FIGURES.items()]
-    yield Table("One stream", ["", *short.values()], [row for row in rows if set(row[1:]) != {"-"}])
+    yield _without_empty_rows("One stream", short.values(), rows)
     levels = sides[0].throughput
     if len(levels) > 1:
         rows = [
             [str(n), *(_shown(side.throughput.get(n), "{:.1f}") for side in sides)] for n in levels
         ]
         yield Table("Tokens a second, by streams at once", ["", *short.values()], rows)
+    yield from _load_tables(findings)
     guessing = [side for side in sides if side.acceptance_by_position]
     if not guessing:
         return
@@ -85,6 +140,8 @@ def remarks(findings: Findings) -> Iterator[str]:
     if not findings.complete:
         yield f"The run was cut short. These figures cover {findings.prompts} prompts."
     yield from findings.notes
+    if findings.api_check:
+        yield from _api_remarks(findings.api_check)
     for side in findings.sides:
         for found in side.divergences[:3]:
             margin = (
@@ -96,7 +153,12 @@ def remarks(findings: Findings) -> Iterator[str]:
                 f"{side.name}, line {found.line}: token {found.position} is id {found.token} and not "
                 f"{found.plain_token}; {margin}."
             )
-        if side.divergences and not side.fault:
+        if not side.fault and any(found.is_filtered for found in side.divergences):
+            yield (
+                f"{side.name}: with filters or penalties, a margin does not show whether rounding "
+                "explains a difference. Run without them to check."
+            )
+        elif side.divergences and not side.fault:
             yield f"{side.name}: every difference is a near-tie that rounding can flip."
         if side.verdict:
             yield f"{side.name}: {side.verdict}"

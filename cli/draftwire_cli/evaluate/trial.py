@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import grpc
 
-from draftwire import GenerateRequest, Resume
+from draftwire import GenerateRequest
 from draftwire.errors import InvalidFieldError, Reason, RequestError
-from draftwire_cli.evaluate import measure
+from draftwire_cli.evaluate import divergence, measure
 from draftwire_cli.evaluate.baseline import BaselineError
+from draftwire_cli.evaluate.divergence import NEUTRAL_SAMPLING, Divergence
 from draftwire_cli.evaluate.measure import Timing
 from draftwire_cli.evaluate.records import Record
 from draftwire_cli.evaluate.samples import Sample, sample_from
@@ -23,24 +25,8 @@ from draftwire_cli.evaluate.sides import BASELINE, PLAIN, Sides
 BATCHES_AT_A_LEVEL = 2
 _WARM_UP = sample_from(Record(0, "Count from one to twenty in words."))
 _SEED = 0
-# A logit bias this large makes the target choose the token.
-_FORCING_BIAS = 1e6
-# Below this temperature the target is greedy, and adds no noise.
-_GREEDY_TEMPERATURE = 1e-5
-# This stands for the token after a reply's last.
-_END = -1
 
-
-@dataclass(frozen=True)
-class Divergence:
-    """The first position in a reply at which a side's token differs from plain decoding's."""
-
-    line: int
-    position: int
-    plain_token: int
-    token: int
-    # The gap between the two tokens' scores, or None if one of them was not allowed there.
-    margin: float | None
+OnPiece = Callable[[object], None] | None
 
 
 def _lacks_chat_template(failure: grpc.RpcError) -> bool:
@@ -61,8 +47,14 @@ class Trial:
     temperature: float
     max_tokens: int
     raw: bool
+    # The filters and penalties that the flags turn on. A sample's own options take precedence.
+    sampling: Mapping[str, float] = field(default_factory=dict)
     # Each prompt with its single-stream timings, by side.
     alone: list[tuple[Sample, dict[str, Timing]]] = field(default_factory=list)
+    # Our sides' single-stream timings over HTTP, which is how a baseline is timed.
+    alone_over_http: dict[str, list[Timing]] = field(default_factory=dict)
+    # How far the baseline's counters of speculation rose during its single streams.
+    baseline_counts: Counter[str] = field(default_factory=Counter)
     # The batches' timings, by the number of streams and then by side.
     at_once: dict[int, dict[str, list[Timing]]] = field(default_factory=dict)
     divergences: dict[str, list[Divergence]] = field(default_factory=dict)
@@ -86,6 +78,18 @@ class Trial:
             for level in levels:
                 self._run_at_once(level, advance)
 
+    def time_under_load(
+        self, name: str, sample: Sample, salt: str, on_piece: OnPiece = None, **overrides: Any
+    ) -> Timing:
+        """Times one of many requests. Beside a baseline, our sides are called over HTTP as it is."""
+        generate = self._over_http if name in self.sides.over_http else self._generate
+        return generate(name, sample, on_piece, cache_salt=salt, **overrides)
+
+    def _options(self, sample: Sample) -> dict[str, Any]:
+        """Returns a request's options. A filter or penalty that the user did not set is off."""
+        common = {"temperature": self.temperature, "max_tokens": self.max_tokens, "seed": _SEED}
+        return {**NEUTRAL_SAMPLING, **common, **self.sampling, **sample.options}
+
     def _request(self, sample: Sample) -> GenerateRequest:
         if not self.raw:
             return sample.request
@@ -94,24 +98,31 @@ class Trial:
             text=sample.text, structure=request.structure, prediction=request.prediction
         )
 
-    def _generate(self, name: str, sample: Sample, **overrides: Any) -> Timing:
-        """Times one side on one prompt, with filters and penalties off whatever the model's defaults."""
-        options: dict[str, Any] = {
-            "temperature": self.temperature,
-            "max_tokens": self.max_tokens,
-            "seed": _SEED,
-            "top_p": 1,
-        }
-        if name == BASELINE and self.sides.baseline:
-            prompt = sample.raw_body if self.raw else sample.body
-            return self.sides.baseline.generate(
-                prompt | options | {"max_tokens": overrides.get("max_tokens", self.max_tokens)}
-            )
-        options |= {"top_k": 0, "min_p": 0, "repetition_penalty": 1, **overrides}
-        window = 0 if name == PLAIN else None
+    def _generate(
+        self, name: str, sample: Sample, on_piece: OnPiece = None, **overrides: Any
+    ) -> Timing:
+        """Times one side on one prompt: ours over gRPC, and the baseline over HTTP."""
+        if name == BASELINE:
+            return self._over_http(name, sample, on_piece, **overrides)
         return measure.generate(
-            self.sides.clients[name], self._request(sample), max_draft_tokens=window, **options
+            self.sides.clients[name],
+            self._request(sample),
+            on_response=on_piece,
+            max_draft_tokens=0 if name == PLAIN else None,
+            **self._options(sample) | overrides,
         )
+
+    def _over_http(
+        self, name: str, sample: Sample, on_piece: OnPiece = None, **overrides: Any
+    ) -> Timing:
+        server = self.sides.baseline if name == BASELINE else self.sides.over_http[name]
+        assert server
+        prompt = sample.raw_body if self.raw else sample.body
+        window = {"max_draft_tokens": 0} if name == PLAIN else {}
+        try:
+            return server.generate(prompt | self._options(sample) | window | overrides, on_piece)
+        except BaselineError as error:
+            raise BaselineError(f"{name}, over HTTP: {error}", error.status) from error
 
     def _warm_up(self) -> None:
         try:
@@ -128,65 +139,58 @@ class Trial:
         ):
             self.notes.append("Of a conversation, only the last message was used.")
         for name in self.names:
-            self._generate(name, _WARM_UP, max_tokens=16)
-        if self.sides.baseline and not self.sides.baseline.is_neutral:
+            self._generate(name, _WARM_UP, max_tokens=16, cache_salt=secrets.token_hex(8))
+        for name in self.sides.over_http:
+            self._over_http(name, _WARM_UP, max_tokens=2)
+        if self.sides.baseline and not self.sides.baseline.takes_extensions:
             self.notes.append(
-                "The baseline refused top_k, min_p and repetition_penalty, so its defaults apply."
+                "The baseline refused top_k, min_p, repetition_penalty and cache_salt, so its "
+                "defaults apply, and it may have found a prompt cached."
+            )
+        if self.sides.baseline and not self.sides.over_http:
+            self.notes.append(
+                "The deployment was timed over gRPC, and the baseline over HTTP; see --http-url."
             )
 
     def _run_alone(self, number: int, sample: Sample, advance: Callable[[str], None]) -> None:
-        """Times each side on one prompt. Each has a new salt, so that none finds the prompt cached."""
+        """Times each side on one prompt."""
         timings = {}
         for name in measure.in_turn(self.names, number):
             advance(f"prompt {number + 1} of {len(self.samples)}: {name}")
             try:
-                timings[name] = self._generate(name, sample, cache_salt=secrets.token_hex(8))
+                timings[name] = self._time_alone(name, sample)
+                if name in self.sides.over_http:
+                    timing = self._over_http(name, sample, cache_salt=secrets.token_hex(8))
+                    self.alone_over_http.setdefault(name, []).append(timing)
             except BaselineError as error:
-                self.notes.append(f"The baseline failed on line {sample.line}: {error}")
+                self.notes.append(f"A request failed on line {sample.line}: {error}")
             except grpc.RpcError as error:
                 if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
                     raise
                 self.notes.append(f"Line {sample.line} was left out: {error.details()}")
                 return
-        for name in self.sides.clients:
-            if timings[name].outputs != timings[PLAIN].outputs:
-                found = self._locate(sample, timings[PLAIN], timings[name])
-                self.divergences.setdefault(name, []).append(found)
+        self._compare_with_plain(sample, timings)
         self.added_bytes = self.sides.added_bytes()
         self.alone.append((sample, timings))
 
-    def _locate(self, sample: Sample, plain: Timing, other: Timing) -> Divergence:
-        """Finds two replies' first difference, and asks the target for both tokens' scores there."""
-        truth = [*plain.outputs[0], _END]
-        output = [*other.outputs[0], _END]
-        position = 0
-        while truth[position] == output[position]:
-            position += 1
-        tokens = truth[position], output[position]
-        if _END in tokens:
-            return Divergence(sample.line, position, *tokens, None)
+    def _time_alone(self, name: str, sample: Sample) -> Timing:
+        """Times one request under a new salt, so that it does not find its prompt cached."""
+        baseline = self.sides.baseline if name == BASELINE else None
+        before = baseline.speculation_counts() if baseline else None
+        timing = self._generate(name, sample, cache_salt=secrets.token_hex(8))
+        if baseline and before is not None and (after := baseline.speculation_counts()):
+            self.baseline_counts += after - before
+        return timing
 
-        resume = Resume(output_token_ids=truth[:position])
-        options: dict[str, Any] = {"resume": resume, "max_tokens": position + 1, "top_logprobs": 0}
-        # A bias forces each token in turn, and logprobs come from the logits before the bias.
-        forced = (
-            self._generate(PLAIN, sample, logit_bias={token: _FORCING_BIAS}, **options)
-            for token in tokens
-        )
-        first, second = (timing.responses[-1].logprobs[0] for timing in forced)
-        if (first.token_id, second.token_id) != tokens:
-            return Divergence(sample.line, position, *tokens, None)
-        margin = first.logprob - second.logprob
-        if self.temperature >= _GREEDY_TEMPERATURE:
-            import torch
-
-            from draftwire_accept.noise import gumbel
-
-            noise = gumbel(
-                _SEED, 0, plain.prompt_tokens + position, max(tokens) + 1, torch.device("cpu")
-            )
-            margin += self.temperature * float(noise[tokens[0]] - noise[tokens[1]])
-        return Divergence(sample.line, position, *tokens, abs(margin))
+    def _compare_with_plain(self, sample: Sample, timings: Mapping[str, Timing]) -> None:
+        generate_plainly = partial(self._generate, PLAIN, sample)
+        for name in self.sides.clients:
+            if timings[name].outputs != timings[PLAIN].outputs:
+                options = self._options(sample)
+                found = divergence.locate(
+                    sample.line, timings[PLAIN], timings[name], options, generate_plainly
+                )
+                self.divergences.setdefault(name, []).append(found)
 
     def _run_at_once(self, level: int, advance: Callable[[str], None]) -> None:
         """Times each side on batches of `level` streams, after a short run that caches the prompts."""
@@ -194,20 +198,27 @@ class Trial:
         timings: dict[str, list[Timing]] = {}
         for number in range(BATCHES_AT_A_LEVEL):
             batch = [usable[(number * level + index) % len(usable)] for index in range(level)]
+            # A new salt keeps a deployment's history lookup from guessing an earlier batch's replies.
+            salt = secrets.token_hex(8)
             for name in measure.in_turn(self.names, number):
                 advance(f"{level} streams at once: {name}")
+                generate = partial(self.time_under_load, name, salt=salt)
                 try:
-                    measure.together(
-                        partial(self._generate, name, max_tokens=min(3, self.max_tokens)), batch
-                    )
-                    timings.setdefault(name, []).append(
-                        measure.together(partial(self._generate, name), batch)
-                    )
-                except BaselineError as error:
-                    self.notes.append(f"The baseline failed with {level} streams: {error}")
-                except grpc.RpcError as error:
-                    if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
+                    measure.together(partial(generate, max_tokens=min(3, self.max_tokens)), batch)
+                    timings.setdefault(name, []).append(measure.together(generate, batch))
+                except (BaselineError, grpc.RpcError) as error:
+                    if name == BASELINE:
+                        self.notes.append(f"A request failed with {level} streams: {error}")
+                        continue
+                    if not is_refusal_for_load(error):
                         raise
-                    self.notes.append(f"{level} streams were not measured: {error.details()}")
+                    cause = error.details() if isinstance(error, grpc.RpcError) else error
+                    self.notes.append(f"{level} streams were not measured: {cause}")
                     return
         self.at_once[level] = timings
+
+
+def is_refusal_for_load(error: BaselineError | grpc.RpcError) -> bool:
+    if isinstance(error, BaselineError):
+        return error.status in (429, 503)
+    return error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
