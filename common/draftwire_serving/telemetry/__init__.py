@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from opentelemetry.metrics import Meter, NoOpMeter
 from opentelemetry.trace import NoOpTracer, Tracer
 
+WORKERS_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+"""Names a folder in which prometheus_client keeps its values, so that processes can sum them."""
+
 
 @dataclass(frozen=True)
 class Telemetry:

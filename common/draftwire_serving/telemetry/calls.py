@@ -51,6 +51,15 @@ class Call:
         self.span.set_attribute("draftwire.request_id", self.request_id)
         self.context = trace.set_span_in_context(self.span, parent)
         self.timeline = spans.Timeline(self.tracer, self.span)
+        # Each of its generations adds an account of itself here when it ends.
+        self.generations: list[logs.Fields] = []
+
+    @property
+    def log_fields(self) -> logs.Fields:
+        """Describes the generation that ended last, since that is the one that the caller waited for."""
+        if len(self.generations) > 1:
+            return {**self.generations[-1], "choices": len(self.generations)}
+        return self.generations[0] if self.generations else {}
 
     @property
     def time_left(self) -> float | None:
@@ -167,6 +176,10 @@ class Calls:
                     code.name,
                     seconds,
                     f": {failure.for_logs}" if isinstance(failure, RequestError) else "",
+                    extra={
+                        "fields": call.log_fields,
+                        "json_fields": {"status": code.name, "total_s": round(seconds, 3)},
+                    },
                 )
                 # Its traceback refers to this frame, and that cycle would keep the request alive.
                 failure = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import re
 import select
 import threading
 from collections import deque
@@ -24,6 +25,11 @@ _FLUSH_SECONDS = 0.25
 # How long the process's exit waits for the last lines.
 _CLOSE_SECONDS = 2.0
 
+Fields = Mapping[str, str | float]
+"""A line's values by name. Log them with `extra={"fields": ...}`, or as `json_fields` if the
+message already has them in words."""
+
+_PLAIN_VALUE = re.compile(r"[\w.,:/@+\[\]-]+")
 _IDS: ContextVar[Mapping[str, str]] = ContextVar("ids", default=MappingProxyType({}))
 
 
@@ -41,15 +47,22 @@ def tagged(request_id: str, span: Span) -> Iterator[None]:
         _IDS.reset(before)
 
 
+def _quoted(value: str | float) -> str:
+    """Quotes a value unless it is one plain word, so that it cannot pass for other fields or lines."""
+    return str(value) if _PLAIN_VALUE.fullmatch(str(value)) else json.dumps(value)
+
+
 class TextFormatter(logging.Formatter):
-    """Writes a line for people, with the call's ids as `key=value` at its end."""
+    """Writes a line for people, with its fields and the call's ids as `key=value` at its end."""
 
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(levelname)s %(name)s: %(message)s")
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         ids = "".join(f" {key}={value}" for key, value in _IDS.get().items())
-        return super().formatMessage(record) + ids
+        fields: Fields = getattr(record, "fields", {})
+        values = "".join(f" {key}={_quoted(value)}" for key, value in fields.items())
+        return super().formatMessage(record) + values + ids
 
 
 class JsonFormatter(logging.Formatter):
@@ -61,6 +74,8 @@ class JsonFormatter(logging.Formatter):
             "level": record.levelname,
             "logger": record.name,
             "message": record.getMessage(),
+            **getattr(record, "json_fields", {}),
+            **getattr(record, "fields", {}),
             **_IDS.get(),
         }
         if record.exc_info:
