@@ -7,7 +7,7 @@ import pytest
 
 from draftwire import GenerateResponse
 from draftwire.v1.generation_pb2 import GenerationFinish
-from draftwire_cli.evaluate import report
+from draftwire_cli.evaluate import report, tables
 from draftwire_cli.evaluate.divergence import Divergence
 from draftwire_cli.evaluate.findings import conclude
 from draftwire_cli.evaluate.measure import Timing, speed_up, token_seconds
@@ -79,6 +79,18 @@ def test_the_figures():
     assert side.token_seconds_median == 0.5
     assert side.categories["a"].speed_up == 2
     assert token_seconds([(0, 1), (3, 3), (5, 1)]) == [1, 1, 1, 2]
+
+
+def test_each_sources_guesses_are_summed_over_the_prompts():
+    trial = trial_of(lookup=[2, 2], model=[3, 3])
+    for _, timings in trial.alone:
+        timings["lookup"].finishes[0].sources.add(source="lookup", drafted_tokens=16)
+        timings["model"].finishes[0].sources.add(source="head", drafted_tokens=9, accepted_tokens=7)
+    shown = {table.title: table.rows for table in tables.tables(conclude(trial, complete=True))}
+    assert shown["Guesses accepted, by source"] == [
+        ["head", "-", "14 of 18"],
+        ["lookup", "0 of 32", "-"],
+    ]
 
 
 def test_a_merged_response_is_not_read_as_one_pass():

@@ -34,6 +34,14 @@ class Category:
 
 
 @dataclass
+class SourceCounts:
+    """How many of one source's guesses were verified, and how many of those were accepted."""
+
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+@dataclass
 class Side:
     """The figures and the verdict for one of the things that are compared."""
 
@@ -54,6 +62,8 @@ class Side:
     acceptance: float | None
     # For each depth, the share of the verified windows that were accepted so far.
     acceptance_by_position: list[float]
+    # By what made the guess, such as "head" or "lookup". It is empty for an older deployment.
+    sources: dict[str, SourceCounts]
     categories: dict[str, Category]
     added_memory_bytes: float | None
     # Tokens a second, by the number of concurrent streams.
@@ -149,6 +159,16 @@ def _acceptance_by_position(timings: Sequence[Timing]) -> list[float]:
     return [sum(length > depth for length in lengths) / len(lengths) for depth in range(_POSITIONS)]
 
 
+def _sources(timings: Sequence[Timing]) -> dict[str, SourceCounts]:
+    totals: dict[str, SourceCounts] = {}
+    for finish in (finish for timing in timings for finish in timing.finishes):
+        for usage in finish.sources:
+            counts = totals.setdefault(usage.source, SourceCounts())
+            counts.drafted_tokens += usage.drafted_tokens
+            counts.accepted_tokens += usage.accepted_tokens
+    return totals
+
+
 def _gain_ends_at(
     throughput: Mapping[int, float], plain_throughput: Mapping[int, float]
 ) -> int | None:
@@ -217,6 +237,7 @@ def _side(trial: Trial, name: str) -> Side:
         tokens_per_pass=overall.tokens_per_pass,
         acceptance=overall.acceptance,
         acceptance_by_position=_acceptance_by_position(timings),
+        sources=_sources(timings),
         categories={label: _category(_pairs(trial, name, PLAIN, label)) for label in labels},
         added_memory_bytes=trial.added_bytes.get(name),
         throughput=throughput,

@@ -34,6 +34,11 @@ def _category_cell(category: Category) -> str:
     return f"{_shown(category.speed_up, '{:.2f}')}, {_shown(category.acceptance, '{:.0%}')}"
 
 
+def _source_cell(side: Side, source: str) -> str:
+    counts = side.sources.get(source)
+    return f"{counts.accepted_tokens} of {counts.drafted_tokens}" if counts else "-"
+
+
 _FIGURES: dict[str, Callable[[Side], str]] = {
     "Speed-up": lambda side: _shown(side.speed_up, "{:.2f}"),
     "  95% interval": _interval,
@@ -127,6 +132,9 @@ def tables(findings: Findings) -> Iterator[Table]:
         [str(position), *map("{:.0%}".format, row)] for position, row in enumerate(shares, start=1)
     ]
     yield Table("Windows whose guess at a position was accepted", header, rows)
+    if sources := sorted({source for side in guessing for source in side.sources}):
+        rows = [[source, *(_source_cell(side, source) for side in guessing)] for source in sources]
+        yield Table("Guesses accepted, by source", header, rows)
     rows = []
     for label, plain in sides[0].categories.items():
         cells = (_category_cell(side.categories[label]) for side in guessing)
