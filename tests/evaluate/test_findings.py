@@ -88,8 +88,8 @@ def test_each_sources_guesses_are_summed_over_the_prompts():
         timings["model"].finishes[0].sources.add(source="head", drafted_tokens=9, accepted_tokens=7)
     shown = {table.title: table.rows for table in tables.tables(conclude(trial, complete=True))}
     assert shown["Guesses accepted, by source"] == [
-        ["head", "-", "14 of 18"],
-        ["lookup", "0 of 32", "-"],
+        ["head", "-", "-", "14 of 18"],
+        ["lookup", "-", "0 of 32", "-"],
     ]
 
 
