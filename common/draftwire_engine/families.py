@@ -16,6 +16,8 @@ RMS_NORM = "RMSNorm"
 MLP = "MLP"
 EXPERTS = "Experts"
 SCALED_EMBEDDING = "TextScaledWordEmbedding"
+# Llama 4's mixture, whose routing weights scale an expert's input and not its output.
+INPUT_SCALED_MOE = "Moe"
 
 _LLAMA_STYLE = (RMS_NORM, MLP, EXPERTS)
 
@@ -42,11 +44,22 @@ FAMILIES = {
     "qwen3_moe": Family("Qwen3Moe"),
     "gemma2": Family("Gemma2", replaceable=(SCALED_EMBEDDING,)),
     "gemma3_text": Family("Gemma3", replaceable=(SCALED_EMBEDDING,)),
+    "gemma4_text": Family("Gemma4", replaceable=(SCALED_EMBEDDING, RMS_NORM)),
+    "deepseek_v3": Family("DeepseekV3"),
+    "glm4_moe": Family("Glm4Moe"),
+    "gpt_oss": Family("GptOss", replaceable=(RMS_NORM,)),
+    "llama4_text": Family("Llama4Text", replaceable=(RMS_NORM, MLP, INPUT_SCALED_MOE)),
+    "minimax_m2": Family("MiniMaxM2"),
+    "ministral3": Family("Ministral3"),
+    "phi3": Family("Phi3", replaceable=(RMS_NORM,)),
 }
 
 
 def replaceable_kind(layer: nn.Module) -> str | None:
     """Returns the kind of `layer`, such as `RMS_NORM`, if a fast path may replace it."""
+    # Some of Gemma 4's norms have no weight.
+    if not getattr(layer, "with_scale", True):
+        return None
     for family in FAMILIES.values():
         for kind in family.replaceable:
             if type(layer).__name__ == family.class_prefix + kind:

@@ -15,11 +15,15 @@ from draftwire_engine.attention.reference import TorchAttention
 from draftwire_engine.cpu import layers
 from draftwire_engine.cpu.attention import NativeAttention, fits_kernel
 from draftwire_engine.cpu.decoder import FusedDecoder, can_fuse
+from draftwire_engine.cpu.matrix import Matrix
 from draftwire_engine.cpu.packer import Packer
 from draftwire_engine.model import Forward, Model, TransformersForward
 from draftwire_engine.probe import Probe
 
 logger = logging.getLogger(__name__)
+
+# Routers and other small tensors always stay on torch. More than this share of the weights is logged.
+_NOTABLE_SHARE = 0.1
 
 
 def install_fast_paths(module: Any, probe: Probe, packer: Packer, *, fuse: bool) -> Model:
@@ -39,8 +43,16 @@ def install_fast_paths(module: Any, probe: Probe, packer: Packer, *, fuse: bool)
 
 def _layer_by_layer(module: Any, packer: Packer, native_attention: bool) -> Forward:
     """Keeps transformers' code, and swaps in a kernel for each layer that has one."""
+    all_weights = sum(parameter.numel() for parameter in module.parameters())
     _replace_layers(module, packer)
     # Whatever has no kernel runs on torch, in float32.
+    left = {name: parameter.numel() for name, parameter in module.named_parameters()}
+    if sum(left.values()) > _NOTABLE_SHARE * all_weights:
+        logger.info(
+            "%.0f%% of the weights run on torch in float32, more slowly: %s has no kernel.",
+            100 * sum(left.values()) / all_weights,
+            max(left, key=left.__getitem__),
+        )
     module.float()
     if native_attention:
         return TransformersForward(module, partial(NativeAttention, packer.kernels))
@@ -79,4 +91,39 @@ def _replacement(layer: Any, packer: Packer) -> nn.Module | None:
             for gate_up, down in zip(layer.gate_up_proj, layer.down_proj, strict=True)
         ]
         return layers.Experts(experts)
+    # transformers gives these attributes to each experts module that has its standard interface.
+    if getattr(layer, "has_gate", False) and not getattr(layer, "has_post_expert_norm", True):
+        return _experts_with_stock_gate(layer, packer)
+    if kind == families.INPUT_SCALED_MOE and layer.shared_expert.config.hidden_act == "silu":
+        return _input_scaled_moe(layer, packer)
     return None
+
+
+def _experts_with_stock_gate(layer: Any, packer: Packer) -> nn.Module:
+    """Packs any family's experts, and keeps its own activation, such as gpt-oss's clamped one."""
+
+    def pack(name: str) -> list[Matrix]:
+        weights = getattr(layer, name)
+        biases = getattr(layer, f"{name}_bias") if layer.has_bias else [None] * len(weights)
+        # The activation is a method, so it keeps the layer alive. It need not keep these too.
+        delattr(layer, name)
+        return [
+            packer.pack(weight.T if layer.is_transposed else weight, bias)
+            for weight, bias in zip(weights, biases, strict=True)
+        ]
+
+    pairs = zip(pack("gate_up_proj"), pack("down_proj"), strict=True)
+    return layers.Experts(
+        [layers.PackedLinear(gate_up, layer._apply_gate, down) for gate_up, down in pairs]
+    )
+
+
+def _input_scaled_moe(layer: Any, packer: Packer) -> nn.Module:
+    stacked = layer.experts
+    experts = [
+        layers.PackedLinear(packer.pack(gate_up.T, gated=True), packer.pack(down.T))
+        for gate_up, down in zip(stacked.gate_up_proj, stacked.down_proj, strict=True)
+    ]
+    moe = layers.InputScaledMoE(layer.router, experts, layer.shared_expert)
+    _replace_layers(moe, packer)
+    return moe

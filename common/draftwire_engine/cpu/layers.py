@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
@@ -12,9 +12,12 @@ from draftwire_engine.cpu.matrix import Matrix
 
 
 class PackedLinear(nn.Module):
-    """Applies packed matrices in turn: one for a linear layer, a gated and a plain one for an MLP."""
+    """Applies packed matrices in turn: one for a linear layer, a gated and a plain one for an MLP.
 
-    def __init__(self, *matrices: Matrix) -> None:
+    An activation that the kernel does not have comes between two matrices, as a function.
+    """
+
+    def __init__(self, *matrices: Matrix | Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
         self.matrices = matrices
         # Some model code casts its input to `weight.dtype`.
@@ -42,6 +45,29 @@ class Experts(nn.Module):
             rows, choices = torch.where(topk_ids == expert)
             y.index_add_(0, rows, self.experts[expert](x[rows]) * topk_weights[rows, choices, None])
         return y
+
+
+class InputScaledMoE(nn.Module):
+    """Llama 4's mixture of experts. The stock module runs every expert on every row."""
+
+    def __init__(
+        self, router: nn.Module, experts: Sequence[PackedLinear], shared_expert: nn.Module
+    ) -> None:
+        super().__init__()
+        self.router = router
+        self.experts = nn.ModuleList(experts)
+        self.shared_expert = shared_expert
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the output as [rows, hidden_size], and the router's logits."""
+        x = x.flatten(0, -2)
+        # A row's weight is 0 for each expert that it is not routed to.
+        weights, logits = self.router(x)  # [rows, experts]
+        y = self.shared_expert(x)
+        for expert in weights.any(0).nonzero()[:, 0].tolist():
+            rows = weights[:, expert].nonzero()[:, 0]
+            y.index_add_(0, rows, self.experts[expert](x[rows] * weights[rows, expert, None]))
+        return y, logits
 
 
 class RMSNorm(nn.Module):
