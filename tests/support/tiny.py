@@ -163,6 +163,27 @@ class Zoo:
         return self._made[key]
 
 
+def shape_of(family):
+    """Returns the settings of a family's tiny configuration."""
+    ids = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": EOS, "pad_token_id": 0}
+    return copy.deepcopy((FAMILIES | RECENT_FAMILIES).get(family, _SHAPE)) | ids
+
+
+@torch.no_grad()
+def randomise(model, seed=0, noise=0.0):
+    """Gives a model random weights, its norms' included."""
+    weights, changes = (torch.Generator().manual_seed(value) for value in (seed, 1000))
+    # Some trained weights are buffers, such as the bias of DeepSeek's router.
+    buffers = [
+        (name, buffer) for name, buffer in model.named_buffers() if name in model.state_dict()
+    ]
+    for name, parameter in [*model.named_parameters(), *buffers]:
+        values = torch.randn(parameter.shape, generator=weights)
+        values += noise * torch.randn(parameter.shape, generator=changes)
+        is_scale = parameter.ndim == 1 and not name.endswith("bias")
+        parameter.copy_(1 + 0.1 * values if is_scale else 0.2 * values)
+
+
 @torch.no_grad()
 def _save(
     folder,
@@ -177,20 +198,9 @@ def _save(
     **overrides,
 ):
     """`noise` makes a near copy of the model of that seed: a draft that is often right."""
-    ids = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": EOS, "pad_token_id": 0}
-    shape = (FAMILIES | RECENT_FAMILIES).get(family, _SHAPE)
-    config = AutoConfig.for_model(family, **copy.deepcopy({**shape, **ids, **overrides}))
+    config = AutoConfig.for_model(family, **shape_of(family) | copy.deepcopy(overrides))
     model = AutoModelForCausalLM.from_config(config)
-    weights, changes = (torch.Generator().manual_seed(value) for value in (seed, 1000))
-    # Some trained weights are buffers, such as the bias of DeepSeek's router.
-    buffers = [
-        (name, buffer) for name, buffer in model.named_buffers() if name in model.state_dict()
-    ]
-    for name, parameter in [*model.named_parameters(), *buffers]:
-        values = torch.randn(parameter.shape, generator=weights)
-        values += noise * torch.randn(parameter.shape, generator=changes)
-        is_scale = parameter.ndim == 1 and not name.endswith("bias")
-        parameter.copy_(1 + 0.1 * values if is_scale else 0.2 * values)
+    randomise(model, seed, noise)
     if nan_token is not None:
         model.get_input_embeddings().weight[nan_token] = torch.nan
     model.to(dtype).save_pretrained(folder)

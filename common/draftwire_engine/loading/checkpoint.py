@@ -16,16 +16,18 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from draftwire_engine.errors import StartupError
-from draftwire_engine.loading import hub, weights
+from draftwire_engine.loading import configuration, hub, weights
 from draftwire_engine.loading.support import check_config
 
 logger = logging.getLogger(__name__)
 
 _ADAPTER_CONFIG = "adapter_config.json"
+# Some multimodal checkpoints have their chat template only in this file of their processor.
+_PROCESSOR_TEMPLATE = "chat_template.json"
 # If the repository has one of these, the output depends on it.
 _NEEDED_FILES = (
     "config.json",
@@ -44,6 +46,7 @@ _OPTIONAL_FILES = (
     "added_tokens.json",
     "special_tokens_map.json",
     _ADAPTER_CONFIG,
+    _PROCESSOR_TEMPLATE,
 )
 _CODE = "*.py"
 # The files that hold or list the weights, in the order in which transformers looks for them.
@@ -110,11 +113,13 @@ class Checkpoint:
 
     name: str
     folder: Path
+    # For a multimodal checkpoint, this is the configuration of its language model.
     config: Any
     trust_remote_code: bool = False
     allow_pickle: bool = False
     # The JSON object that was merged into `config`, with sorted keys.
     overrides: str = ""
+    is_multimodal: bool = False
 
     @classmethod
     def find(
@@ -132,7 +137,7 @@ class Checkpoint:
         if not (folder / "config.json").is_file():
             raise _incomplete(name, folder, "config.json")
         try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            config = configuration.read_config(folder, trust_remote_code=trust_remote_code)
             remote = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
             remote_class = None
             if remote and trust_remote_code:
@@ -145,20 +150,35 @@ class Checkpoint:
                 ) from error
             raise StartupError(f"the config.json of {name} cannot be used: {error}") from error
         check_config(name, config, remote_class)
-        return cls(name, folder, config, trust_remote_code, allow_pickle)
+        return cls(
+            name,
+            folder,
+            configuration.language_model_config(config),
+            trust_remote_code,
+            allow_pickle,
+            is_multimodal=configuration.is_multimodal(config),
+        )
 
     def overridden(self, overrides: str) -> Checkpoint:
         """Returns the checkpoint with the JSON object `overrides` merged into its configuration."""
         try:
             changes = json.loads(overrides)
-            if unknown := [key for key in changes if not hasattr(self.config, key)]:
+            canonical = json.dumps(changes, sort_keys=True)
+            if self.is_multimodal:
+                # The language model's settings may be nested, as they are in config.json.
+                changes |= changes.pop("text_config", {})
+            if unknown := [
+                key
+                for key in changes
+                if key not in self.config.to_dict() and not hasattr(self.config, key)
+            ]:
                 raise ValueError(f"a {self.config.model_type} configuration has no {unknown[0]}")
             config = type(self.config).from_dict(_merged(self.config.to_dict(), changes))
         except Exception as error:  # Each configuration's validation has different error types.
             raise StartupError(f"--config-overrides: {error}") from error
         if not self.trust_remote_code:
             check_config(self.name, config)
-        return replace(self, config=config, overrides=json.dumps(changes, sort_keys=True))
+        return replace(self, config=config, overrides=canonical)
 
     @property
     def revision(self) -> str | None:
@@ -195,7 +215,17 @@ class Checkpoint:
 
     @cached_property
     def stored_tensors(self) -> list[weights.StoredTensor]:
-        return [tensor for path in self.weight_files for tensor in weights.stored_tensors(path)]
+        tensors = [tensor for path in self.weight_files for tensor in weights.stored_tensors(path)]
+        return [tensor for tensor in tensors if not self.is_tower_key(tensor.key)]
+
+    def is_tower_key(self, key: str) -> bool:
+        """Says whether a weight is for images or audio, and so is not loaded."""
+        return self.is_multimodal and configuration.is_tower_key(key)
+
+    @property
+    def key_mapping(self) -> dict[str, str] | None:
+        """The rules that rename the stored weights to the served model's, if it needs any."""
+        return configuration.LANGUAGE_MODEL_KEYS if self.is_multimodal else None
 
     def stored_dtype(self) -> torch.dtype:
         """Returns the type that holds most of the weights' bytes. config.json can be wrong."""
@@ -207,6 +237,8 @@ class Checkpoint:
     def warn_of_surprises(self) -> None:
         """Warns if the checkpoint can be served, but is probably not what the user meant."""
         files = hub.file_names(self.name, self.folder)
+        if self.is_multimodal:
+            logger.info("%s is multimodal. It is served for text, without its towers.", self.name)
         if _ADAPTER_CONFIG in files:
             logger.warning(
                 "%s has a LoRA adapter beside its weights, and the adapter is not applied. Unless "
@@ -273,6 +305,9 @@ class Checkpoint:
             tokenizer = AutoTokenizer.from_pretrained(
                 self.folder, trust_remote_code=self.trust_remote_code, fix_mistral_regex=True
             )
+            template_file = self.folder / _PROCESSOR_TEMPLATE
+            if not tokenizer.chat_template and template_file.is_file():
+                tokenizer.chat_template = json.loads(template_file.read_bytes())["chat_template"]
         except Exception as error:
             raise StartupError(f"the tokenizer of {self.name} does not load: {error}") from error
         if not hasattr(tokenizer, "backend_tokenizer"):

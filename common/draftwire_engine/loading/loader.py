@@ -25,11 +25,8 @@ from draftwire_engine.gpu import fast_paths as gpu_fast_paths
 from draftwire_engine.gpu.runtime import GpuRuntime, runtime_for
 from draftwire_engine.loading import weights
 from draftwire_engine.loading.checkpoint import Checkpoint
-from draftwire_engine.loading.support import (
-    UnsupportedModelError,
-    context_length,
-    unsupported_sharding_reason,
-)
+from draftwire_engine.loading.sharding import plan_sharding, unsupported_sharding_reason
+from draftwire_engine.loading.support import UnsupportedModelError, context_length
 from draftwire_engine.model import Model, TransformersForward
 from draftwire_engine.probe import Probe
 from draftwire_engine.quantization import fp8
@@ -211,7 +208,7 @@ def _read_exact_weights(checkpoint: Checkpoint, device: torch.device) -> Any:
     if dtype == torch.float32:
         return module
     rounded = [tensor for tensor in checkpoint.stored_tensors if tensor.dtype != dtype]
-    if weights.restore_in_float32(module, rounded):
+    if weights.restore_in_float32(module, rounded, checkpoint.key_mapping):
         return module
     logger.warning(
         "%s mixes data types within a layer, so it is held in float32, and runs more slowly.",
@@ -225,17 +222,19 @@ def _read_weights(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devi
     logger.info("Loading %s", checkpoint.name)
     # This downloads the weights.
     use_safetensors = checkpoint.weight_files[0].suffix == ".safetensors"
+    config = _for_inference(fp8.config_for_loading(checkpoint.config))
     try:
         with checkpoint.folder_without_adapter() as folder:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 folder,
-                config=_for_inference(fp8.config_for_loading(checkpoint.config)),
+                config=config,
+                key_mapping=checkpoint.key_mapping,
                 dtype=dtype,
                 attn_implementation="eager",
                 use_safetensors=use_safetensors,
                 trust_remote_code=checkpoint.trust_remote_code,
                 output_loading_info=True,
-                **_placement_arguments(device),
+                **_placement_arguments(config, device),
             )
     except (ImportError, OSError, RuntimeError, SafetensorError, ValueError) as error:
         raise StartupError(f"{checkpoint.name} does not load: {error}") from error
@@ -243,7 +242,9 @@ def _read_weights(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devi
     # transformers has filled any missing weights with random numbers.
     if missing := sorted(report["missing_keys"]):
         raise StartupError(f"{checkpoint.name} lacks {len(missing)} weights, such as {missing[0]}")
-    if unused := sorted(report["unexpected_keys"]):
+    if unused := sorted(
+        key for key in report["unexpected_keys"] if not checkpoint.is_tower_key(key)
+    ):
         logger.warning(
             "%s has %d weights that its configuration does not use, such as %s.",
             checkpoint.name,
@@ -264,10 +265,8 @@ def _for_inference(config: Any) -> Any:
     return config
 
 
-def _placement_arguments(device: torch.device) -> dict[str, Any]:
+def _placement_arguments(config: Any, device: torch.device) -> dict[str, Any]:
     """Returns the arguments that tell `from_pretrained` where the weights go."""
     if distributed.size() > 1:
-        from transformers.distributed.configuration_utils import DistributedConfig
-
-        return {"distributed_config": DistributedConfig(tp_size=distributed.size())}
+        return {"distributed_config": plan_sharding(config, distributed.size())}
     return {} if device.type == "cpu" else {"device_map": {"": device}}

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from draftwire_engine.errors import StartupError
+from draftwire_engine.loading import configuration
 from draftwire_engine.quantization import fp8
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,9 @@ class UnsupportedModelError(StartupError):
 def unsupported_reason(config: Any, remote_class: Any) -> str | None:
     """Returns why no device can run the model, or None."""
     model_class: Any = remote_class or MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if model_class is None and hasattr(config, "vision_config"):
+        served = ", ".join(configuration.MULTIMODAL_TYPES)
+        return f"it is multimodal, and only these such types are served for text: {served}"
     if config.is_encoder_decoder or model_class is None:
         return "it is not a decoder-only language model"
     for architecture in config.architectures or ():
@@ -62,22 +66,9 @@ def unsupported_reason(config: Any, remote_class: Any) -> str | None:
     return None
 
 
-def unsupported_sharding_reason(config: Any, ranks: int) -> str | None:
-    """Returns why the model cannot be sharded over `ranks` tensor-parallel ranks, or None."""
-    if ranks == 1:
-        return None
-    text = config.get_text_config()
-    if not getattr(text, "base_model_tp_plan", None):
-        return "transformers has no tensor-parallel plan for it"
-    num_kv_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    if num_kv_heads % ranks:
-        return f"--tensor-parallel {ranks} does not divide its {num_kv_heads} key heads"
-    return None
-
-
 def check_config(name: str, config: Any, remote_class: Any = None) -> None:
     """Refuses a model that cannot run. `remote_class` is its class, if it comes with remote code."""
-    if reason := unsupported_reason(config, remote_class):
+    if reason := unsupported_reason(configuration.language_model_config(config), remote_class):
         raise UnsupportedModelError(name, config, reason)
 
 

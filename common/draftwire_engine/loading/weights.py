@@ -83,12 +83,14 @@ def dominant_dtype(tensors: Iterable[StoredTensor]) -> torch.dtype:
     return torch.float32 if dtype == torch.float64 else dtype
 
 
-def restore_in_float32(module: Any, rounded: Iterable[StoredTensor]) -> bool:
+def restore_in_float32(
+    module: Any, rounded: Iterable[StoredTensor], key_mapping: dict[str, str] | None = None
+) -> bool:
     """Reads again, as float32, the tensors that were rounded when `module` was loaded in 16 bits.
 
     Returns False if that cannot be done, because transformers merged one of them into another.
     """
-    transforms = get_model_conversion_mapping(module)
+    transforms = get_model_conversion_mapping(module, key_mapping)
     renamings = [step for step in transforms if isinstance(step, WeightRenaming)]
     converters = [step for step in transforms if isinstance(step, WeightConverter)]
     loaded = module.state_dict(keep_vars=True)
