@@ -126,13 +126,21 @@ serving = of(
     "tls_key",
     "tls_client_ca",
     "token",
+    "extra_tokens",
     "token_file",
     "behind_mesh",
     "grace_period",
     "hang_timeout",
 )
 
-loading = of(ServiceConfig, "graphs", "require_fast_paths", "trust_remote_code", "allow_pickle")
+loading = of(
+    ServiceConfig,
+    "graphs",
+    "prefix_caching",
+    "require_fast_paths",
+    "trust_remote_code",
+    "allow_pickle",
+)
 
 chat_templates = of(DraftConfig, "chat_template", "chat_template_kwargs", "tool_format")
 
@@ -154,6 +162,8 @@ verifier_tuning = of(
     "tensor_parallel",
     "max_model_len",
     "config_overrides",
+    "generation_config",
+    "override_generation_config",
     "fuse",
     "threads",
     "cache_size",
@@ -172,5 +182,6 @@ draft_tuning = of(
     "draft_quantization",
     "draft_ahead",
     "max_branches",
+    "max_draft_depth",
     "lookup",
 )

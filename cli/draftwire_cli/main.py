@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import io
+import logging
+import os
 import sys
 from typing import Any
 
 import click
+from opentelemetry.metrics import NoOpMeter
 
 from draftwire_cli import flags, process
 from draftwire_cli.doctor import build_extension, doctor
 from draftwire_cli.evaluate.command import evaluate
 from draftwire_cli.generate import generate
-from draftwire_cli.pair import Pair, free_address, pair_configs
+from draftwire_cli.pair import Pair, check_ports, free_address, pair_configs
+from draftwire_cli.pairing import Pairing
+from draftwire_cli.vllm.command import VllmCommand, translation_of
 from draftwire_engine.errors import StartupError
+from draftwire_serving.access import Access
 from draftwire_serving.config import DraftConfig, VerifierConfig
+from draftwire_serving.phases import importing
+from draftwire_serving.settings import FRACTION
 from draftwire_verifier.process.launch import fork_engine
+
+logger = logging.getLogger(__name__)
 
 
 class Commands(click.Group):
@@ -56,9 +66,12 @@ def verifier(log_level: str, log_format: str, **values: Any) -> None:
     """Run the verifier service, which hosts the target model."""
     config = VerifierConfig(**values)
     process.prepare(log_level, log_format)
+    process.log_start("verifier", config)
+    pairing = Pairing.from_environment()
     # The fork comes first: a child can use neither a GPU nor OpenMP threads that its parent has started.
-    engine = fork_engine(config)
-    from draftwire_verifier.server import running
+    engine = fork_engine(config, pairing.preflight if pairing else None)
+    with importing("the verifier's API"):
+        from draftwire_verifier.server import running
 
     process.serve_until_signalled(running(config, engine))
 
@@ -77,18 +90,20 @@ def draft(log_level: str, log_format: str, **values: Any) -> None:
     """Run the draft service, which clients call."""
     config = DraftConfig(**values)
     process.prepare(log_level, log_format)
+    process.log_start("draft service", config)
     if config.workers > 1:
         from draftwire_cli.workers import run_workers
 
         process.exit_on_signals()
         run_workers(config, log_level=log_level, log_format=log_format)
         return
-    from draftwire_draft.server import running
+    with importing("the draft service"):
+        from draftwire_draft.server import running
 
     process.serve_until_signalled(running(config))
 
 
-@main.command()
+@main.command(cls=VllmCommand)
 @flags.target_model(required=True)
 @flags.draft_model()
 @flags.of(DraftConfig, "listen")
@@ -98,11 +113,27 @@ def draft(log_level: str, log_format: str, **values: Any) -> None:
 @flags.generating
 @flags.serving
 @flags.address_flag("--verifier-metrics-listen", None, "Serve the verifier's metrics here.")
+@flags.flag("--gpu-memory-utilization", type=FRACTION.parse, hidden=True, help="As in vLLM.")
+@flags.flag("--quantization", hidden=True, help="As in vLLM.")
 @flags.logging
 def serve(log_level: str, log_format: str, **values: Any) -> None:
-    """Run both services, as two processes."""
+    """Run both services, as two processes.
+
+    It also takes the command line of `vllm serve`, whose flags are listed last.
+    """
     process.exit_on_signals()
-    with Pair(*pair_configs(values), log_level=log_level, log_format=log_format) as pair:
+    process.prepare(log_level, log_format)
+    translation = translation_of(click.get_current_context())
+    for level, note in translation.notes:
+        logger.log(level, "%s", note)
+    os.environ.update(translation.environment)
+
+    verifier, draft = pair_configs(values)
+    # The draft service would find these mistakes only after its imports.
+    check_ports(draft)
+    Access(draft, NoOpMeter(__name__))
+    pairing = Pairing(draft, values["gpu_memory_utilization"], values["quantization"])
+    with Pair(verifier, draft, pairing, log_level=log_level, log_format=log_format) as pair:
         pair.watch()
 
 

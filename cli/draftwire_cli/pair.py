@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import errno
 import os
 import secrets
 import socket
@@ -15,13 +16,16 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from draftwire import Credentials, transport
+from draftwire.address import Address
 from draftwire.v1.verifier_pb2 import GetModelInfoRequest, GetModelInfoResponse
 from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
 from draftwire_cli.flags import ENVIRONMENT_PREFIX, fields_of
+from draftwire_cli.pairing import Pairing
 from draftwire_cli.process import LIFELINE
 from draftwire_engine.errors import StartupError
 from draftwire_serving.config import DraftConfig, VerifierConfig
 from draftwire_serving.listener import GENERATION_SERVICE, LIVENESS, VERIFIER_SERVICE, health_of
+from draftwire_serving.settings import flag_name
 
 # How often a starting service is asked whether it is ready.
 _POLL_SECONDS = 0.1
@@ -39,6 +43,7 @@ _CLIENT_FACING = {
     "tls_key",
     "tls_client_ca",
     "token",
+    "extra_tokens",
     "token_file",
 }
 
@@ -55,6 +60,22 @@ def free_address() -> str:
     ):
         probe.accept()[0].close()
         return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def check_ports(config: DraftConfig) -> None:
+    """Raises `StartupError` if a port that clients call is taken, or its address is another host's."""
+    for name in ("listen", "http"):
+        address = Address.try_parse(getattr(config, name) or "")
+        if config.reuse_port or address is None:
+            continue
+        family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
+        try:
+            socket.create_server((address.host, address.port), family=family).close()
+        except OSError as error:
+            # Any other problem is the service's to report, since it may resolve a name differently.
+            if error.errno in (errno.EACCES, errno.EADDRINUSE, errno.EADDRNOTAVAIL):
+                problem = f"{flag_name(name)}: cannot listen on {address}: {error}"
+                raise StartupError(problem) from error
 
 
 def pair_configs(values: Mapping[str, Any]) -> tuple[VerifierConfig, DraftConfig]:
@@ -97,7 +118,7 @@ class Service:
     """Runs one service as a child process for the length of a `with` block.
 
     `on_log` receives each line of its standard error. `launcher` goes before its command, as
-    `taskset` would.
+    `taskset` would. A verifier checks its `pairing` before it loads its weights.
     """
 
     def __init__(
@@ -107,6 +128,7 @@ class Service:
         log_format: str = "text",
         on_log: Callable[[str], None] | None = None,
         launcher: Sequence[str] = (),
+        pairing: Pairing | None = None,
     ) -> None:
         is_verifier = isinstance(config, VerifierConfig)
         self.name = "verifier" if is_verifier else "draft"
@@ -119,6 +141,7 @@ class Service:
             "log_level": log_level,
             "log_format": log_format,
         }
+        self._pairing = pairing.as_environment() if pairing else {}
         self._on_log = on_log
 
     def __enter__(self) -> Self:
@@ -126,7 +149,7 @@ class Service:
             self._command,
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE if self._on_log else None,
-            env=_environment(self._settings),
+            env=_environment(self._settings) | self._pairing,
             encoding="utf-8",
             errors="replace",
             # Ctrl-C then reaches only the parent, which stops the services in order.
@@ -178,8 +201,14 @@ class Service:
 class Pair:
     """Runs a verifier and its draft service as child processes, for the length of a `with` block."""
 
-    def __init__(self, verifier: VerifierConfig, draft: DraftConfig, **logging: Any) -> None:
-        self.verifier = Service(verifier, **logging)
+    def __init__(
+        self,
+        verifier: VerifierConfig,
+        draft: DraftConfig,
+        pairing: Pairing | None = None,
+        **logging: Any,
+    ) -> None:
+        self.verifier = Service(verifier, pairing=pairing or Pairing(draft), **logging)
         self.draft = Service(draft, **logging)
         self.models = [(verifier.target_model, verifier.target_revision)]
         if draft.draft_model:

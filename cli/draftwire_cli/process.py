@@ -6,20 +6,25 @@ import asyncio
 import gc
 import logging
 import os
+import platform
 import resource
 import signal
 import sys
 import threading
+import time
 from contextlib import AbstractAsyncContextManager, suppress
+from importlib import metadata
 from typing import Any
 
 from draftwire_engine.errors import StartupError
+from draftwire_serving.settings import Config
 from draftwire_serving.telemetry.logs import FORMATTERS, NonBlockingHandler
 
 logger = logging.getLogger(__name__)
 
 # Set for a child service, which must stop when its parent closes its standard input.
 LIFELINE = "DRAFTWIRE_LIFELINE"
+_STARTED = time.monotonic()
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ENVIRONMENT = {
     # How long OpenMP's threads spin before they sleep: long enough to span the Python code between
@@ -92,6 +97,17 @@ def prepare(log_level: str, log_format: str = "text") -> None:
         threading.Thread(target=_stop_with_parent, name="lifeline", daemon=True).start()
 
 
+def log_start(service: str, config: Config) -> None:
+    """Logs the version, and the settings that differ from the defaults."""
+    try:
+        version = metadata.version("draftwire")
+    except metadata.PackageNotFoundError:
+        version = "(not installed)"
+    flags = " ".join(config.changed_flags()) or "no flags"
+    python = platform.python_version()
+    logger.info("Starting the %s of Draftwire %s on Python %s: %s", service, version, python, flags)
+
+
 def _stop_with_parent() -> None:
     """Sends this process SIGTERM when standard input closes, even if the parent was killed."""
     while os.read(0, 1):
@@ -124,6 +140,7 @@ async def _serve(service: AbstractAsyncContextManager[Any]) -> None:
         gc.freeze()
         # Until a full collection has recounted, the frozen objects would put off the next one.
         gc.collect()
+        logger.info("Start-up took %.1f s in all.", time.monotonic() - _STARTED)
         ended, _ = await asyncio.wait(running.vital, return_when=asyncio.FIRST_COMPLETED)
         for work in ended:
             work.result()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import socket
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
@@ -20,11 +19,10 @@ from prometheus_client.registry import Collector
 
 from draftwire import transport
 from draftwire.address import Address
-from draftwire_cli.pair import Service, free_address
+from draftwire_cli.pair import Service, check_ports, free_address
 from draftwire_engine.errors import StartupError
 from draftwire_serving.config import DraftConfig
 from draftwire_serving.listener import GENERATION_SERVICE, LIVENESS, health_of
-from draftwire_serving.settings import flag_name
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +50,8 @@ def worker_configs(config: DraftConfig) -> list[DraftConfig]:
 
 def run_workers(config: DraftConfig, **log_settings: Any) -> None:
     """Runs the workers until a signal. Raises `StartupError` when one exits or fails liveness."""
-    _check_ports(config)
+    # The workers would join another service's port without noticing.
+    check_ports(config)
     configs = worker_configs(config)
     workers = [Service(worker, **log_settings) for worker in configs]
     logger.info(
@@ -74,19 +73,6 @@ def run_workers(config: DraftConfig, **log_settings: Any) -> None:
             # They drain side by side, so stopping takes one grace period.
             for worker in workers:
                 worker.process.terminate()
-
-
-def _check_ports(config: DraftConfig) -> None:
-    """Raises if a shared port is taken. The workers would join another service's without noticing."""
-    for name in ("listen", "http"):
-        if config.reuse_port or not (text := getattr(config, name)):
-            continue
-        address = Address.parse(text)
-        family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
-        try:
-            socket.create_server((address.host, address.port), family=family).close()
-        except OSError as error:
-            raise StartupError(f"{flag_name(name)}: cannot listen on {text}: {error}") from error
 
 
 def _watch(workers: Sequence[Service], statuses: health.HealthServicer) -> None:

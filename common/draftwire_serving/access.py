@@ -48,7 +48,7 @@ class Access:
     def __init__(self, config: ServiceConfig, meter: Meter) -> None:
         self._config = config
         try:
-            self._tokens = Watched(lambda: read_tokens(config.token, config.token_file))
+            self._tokens = Watched(self._read_tokens)
             self._pem = Watched(self._read_pem)
         except (OSError, ValueError) as error:
             raise StartupError(str(error)) from error
@@ -56,6 +56,13 @@ class Access:
             "draftwire.auth.refusals", "{call}", "Calls that had no valid token."
         )
         self._refusals.add(0)
+
+    def _read_tokens(self) -> list[str]:
+        config = self._config
+        tokens = read_tokens(config.token, config.token_file)
+        for extra in (config.extra_tokens or "").split():
+            tokens += read_tokens(extra, None)
+        return tokens
 
     def _read_pem(self) -> _ServerPem | None:
         config = self._config

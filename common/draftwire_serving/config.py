@@ -11,9 +11,11 @@ from draftwire_engine.errors import StartupError
 from draftwire_serving.settings import (
     ADDRESS,
     ADDRESSES,
+    CONTEXT_LENGTH,
     EXISTING_FILE,
     FILE,
     FRACTION,
+    GENERATION_CONFIG,
     JSON_OBJECT,
     SIZE,
     SWITCH,
@@ -65,6 +67,9 @@ class ServiceConfig(Config):
         "Require this bearer token. Prefer the variable, which ps does not show.",
         secret=True,
     )
+    extra_tokens: str | None = setting(
+        text(), "Also accept these bearer tokens, which are separated by spaces.", secret=True
+    )
     token_file: str | None = setting(
         EXISTING_FILE, "Require one of the bearer tokens in this file, one to a line."
     )
@@ -83,6 +88,9 @@ class ServiceConfig(Config):
     allow_pickle: bool = setting(SWITCH, "Load pickled weights if there are no safetensors.", False)
     graphs: bool = setting(
         SWITCH, "On a GPU, replay forward passes of up to 256 tokens from CUDA or HIP graphs.", True
+    )
+    prefix_caching: bool = setting(
+        SWITCH, "Let requests with the same cache_salt share the KV cache of a common prefix.", True
     )
     require_fast_paths: bool = setting(
         SWITCH, "Refuse to start if a fast path is missing or fails its start-up check.", False
@@ -126,8 +134,19 @@ class VerifierConfig(ServiceConfig):
     tensor_parallel: int = setting(
         integer(1), "Shard the target over this many GPUs, starting at --device.", 1
     )
-    max_model_len: int | None = setting(
-        integer(1), "Limit the context to this many tokens. Unset: the model's own limit."
+    max_model_len: int | str | None = setting(
+        CONTEXT_LENGTH,
+        "Limit the context to this many tokens: 32k is 32,000, and 32K is 32,768. auto or -1 limits "
+        "it to what the KV cache holds. Unset: the model's own limit.",
+    )
+    generation_config: str = setting(
+        GENERATION_CONFIG,
+        "Where the sampling defaults come from: the checkpoint's generation_config.json (auto), "
+        "another folder's, or nowhere (vllm).",
+        "auto",
+    )
+    override_generation_config: str | None = setting(
+        JSON_OBJECT, "Sampling defaults that replace those. Its max_new_tokens limits every reply."
     )
     config_overrides: str | None = setting(
         JSON_OBJECT, "An object to merge into the target's config.json."
@@ -172,6 +191,11 @@ class VerifierConfig(ServiceConfig):
             raise StartupError(
                 "--max-batch-rows must be at least --max-running: each running request needs a row"
             )
+
+    @property
+    def context_limit(self) -> int | None:
+        """The number that --max-model-len gives, if it gives one."""
+        return self.max_model_len if isinstance(self.max_model_len, int) else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,6 +285,10 @@ class DraftConfig(ServiceConfig):
         integer(1, 8),
         "The most children of a guess. 1 drafts chains, and 8 sets no limit.",
         8,
+    )
+    max_draft_depth: int | None = setting(
+        integer(1),
+        "The most guesses on one path of a window. Unset: as many as are worth their time.",
     )
     lookup: bool = setting(
         SWITCH, "Use n-gram prompt lookup, which guesses text that has already appeared.", True

@@ -216,6 +216,8 @@ def check_start(
     check_salt(start.cache_salt)
     check_can_end(start)
     max_length = _max_length(start, model, prompt_field)
+    if model.max_output_tokens:
+        max_length = min(max_length, len(start.prompt_token_ids) + model.max_output_tokens)
     check_token_ids(prompt_field, start.prompt_token_ids, model.vocabulary_size)
 
     output = start.output_token_ids

@@ -12,6 +12,8 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 import click
@@ -88,6 +90,19 @@ class Config:
         """Returns the declaration of each field, by name."""
         return {field.name: field.metadata["setting"] for field in dataclasses.fields(cls)}
 
+    def changed_flags(self) -> list[str]:
+        """Returns the flags that would give this config, with the values of secrets left out."""
+        flags = []
+        for name, declared in self.settings().items():
+            value = getattr(self, name)
+            if value is None or (value == declared.default and not declared.track_unset):
+                continue
+            if declared.kind is SWITCH:
+                flags.append(flag_name(name if value else f"no_{name}"))
+            else:
+                flags.append(f"{flag_name(name)}={'***' if declared.secret else repr(value)}")
+        return flags
+
     def or_default(self, name: str) -> Any:
         """Returns the value of a `track_unset` setting, or its default if none was given."""
         value = getattr(self, name)
@@ -104,6 +119,32 @@ def byte_size(text: str | int) -> int:
     base = 1024 if binary else 1000
     exponent = "kmgt".index(prefix) + 1 if prefix else 0
     return int(float(number) * base**exponent)
+
+
+def scaled_number(text: str | int) -> int:
+    """Parses a whole number as vLLM does: 2k is 2,000 and 2K is 2,048, and so on for m, g and t."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT]?)", str(text).strip())
+    if match:
+        number, suffix = match.groups()
+        base = 1024 if suffix.isupper() else 1000
+        value = Fraction(number) * base ** ("kmgt".index(suffix.lower()) + 1 if suffix else 0)
+        if value.denominator == 1:
+            return int(value)
+    raise ValueError(f"{text!r} is not a whole number such as 4096, 32k or 32K")
+
+
+def _context_length(text: str | int) -> int | str:
+    if text in ("auto", "-1"):
+        return "auto"
+    if (tokens := scaled_number(text)) < 1:
+        raise ValueError("must be at least 1")
+    return tokens
+
+
+def _generation_config(text: str) -> str:
+    if text not in ("auto", "vllm") and not Path(text, "generation_config.json").is_file():
+        raise ValueError(f"{text!r} is not auto, vllm or a folder with a generation_config.json")
+    return text
 
 
 def _fraction(text: str | float) -> float:
@@ -158,9 +199,11 @@ def text(metavar: str | None = None) -> Kind:
 
 ADDRESS = Kind(_address, "HOST:PORT")
 ADDRESSES = Kind(_addresses, "HOST:PORT[,...]")
+CONTEXT_LENGTH = Kind(_context_length, "TOKENS|auto")
 EXISTING_FILE = Kind(click.Path(exists=True, dir_okay=False))
 FILE = Kind(click.Path(dir_okay=False))
 FRACTION = Kind(_fraction, "SHARE")
+GENERATION_CONFIG = Kind(_generation_config, "auto|vllm|FOLDER")
 JSON_OBJECT = Kind(_json_object, "JSON")
 SIZE = Kind(byte_size, "SIZE")
 SWITCH = Kind(click.BOOL)

@@ -37,6 +37,7 @@ from draftwire_serving.config import DraftConfig
 from draftwire_serving.host import ServiceHost
 from draftwire_serving.limiter import StreamLimiter
 from draftwire_serving.listener import GENERATION_SERVICE
+from draftwire_serving.phases import phase
 from draftwire_serving.tasks import from_any_thread, in_background
 from draftwire_serving.telemetry import Telemetry
 from draftwire_serving.telemetry.instruments import gauge, gauges
@@ -168,10 +169,14 @@ async def running(
         )
         http_address = await _serve_http(config, service, host, stack)
 
-        draft = await worker.run(lambda: load_draft(config))
+        draft = None
+        if config.draft_model:
+            with phase("Loading and checking the draft"):
+                draft = await worker.run(lambda: load_draft(config))
         if config.has_proposer:
             # The first start on a machine compiles them, which is done while the verifier loads.
-            await worker.run(compile_kernels)
+            with phase("Compiling the drafter's loops"):
+                await worker.run(compile_kernels)
         logger.info("Waiting for a verifier at %s", config.verifier_address)
         states = partial(_verifier_states, fleet)
         gauges(meter, "draftwire.verifiers", "The verifiers' addresses.", "state", states)

@@ -12,8 +12,6 @@ from typing import Any
 
 import torch
 
-from draftwire.errors import InvalidFieldError
-from draftwire.v1.options_pb2 import SamplingOptions
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse
 from draftwire_engine import devices, distributed
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
@@ -25,9 +23,10 @@ from draftwire_engine.loading.loader import check_placement
 from draftwire_engine.loading.support import context_length
 from draftwire_engine.runner import Runner
 from draftwire_engine.watchdog import StepWatchdog
-from draftwire_serving import options, wire
+from draftwire_serving import wire
 from draftwire_serving.config import VerifierConfig
 from draftwire_serving.grammars import GrammarPool
+from draftwire_serving.phases import phase
 from draftwire_speculation.forest import MAX_NODES
 from draftwire_verifier.batch_limits import with_batch_limits
 from draftwire_verifier.core.engine import Engine
@@ -35,23 +34,13 @@ from draftwire_verifier.core.profiling import measure_costs
 from draftwire_verifier.core.records import StepOutput
 from draftwire_verifier.core.scheduler import Scheduler
 from draftwire_verifier.core.sequences import Sequences
+from draftwire_verifier.generation_defaults import generation_defaults
 from draftwire_verifier.rank import find_checkpoint, load_shard
 
 logger = logging.getLogger(__name__)
 
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_KNOWN_KEYS = {*_SAMPLING_KEYS, "do_sample", "eos_token_id"}
-# Keys of generation_config.json that do not change which tokens are chosen.
-_INERT_KEYS = {
-    "_from_model_config",
-    "bos_token_id",
-    "cache_implementation",
-    "output_attentions",
-    "output_hidden_states",
-    "pad_token_id",
-    "transformers_version",
-    "use_cache",
-}
+Preflight = Callable[[VerifierConfig, Checkpoint, Any], VerifierConfig]
+"""Gets the target's checkpoint and tokenizer before its weights load, and may change the config."""
 
 
 @dataclass(frozen=True)
@@ -66,25 +55,6 @@ class LoadedTarget:
     # Ids inside the vocabulary's range for which the tokenizer has no token.
     banned_ids: frozenset[int]
     grammars: GrammarPool
-
-
-def default_sampling(generation_config: dict[str, Any]) -> SamplingOptions:
-    """Returns the sampling defaults that a checkpoint's generation_config.json sets."""
-    if unused := sorted(generation_config.keys() - _KNOWN_KEYS - _INERT_KEYS):
-        logger.warning("generation_config.json sets %s, which is not applied.", ", ".join(unused))
-    defaults = options.neutral_sampling()
-    try:
-        defaults.MergeFrom(
-            SamplingOptions(**{key: generation_config.get(key) for key in _SAMPLING_KEYS})
-        )
-        # Some checkpoints write -1 for no top-k filter.
-        defaults.top_k = max(defaults.top_k, 0)
-        if generation_config.get("do_sample") is False:
-            defaults.temperature = 0
-        options.check_sampling(defaults, vocabulary_size=1)
-    except (InvalidFieldError, TypeError, ValueError) as error:
-        raise StartupError(f"generation_config.json has a bad value: {error}") from error
-    return defaults
 
 
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
@@ -106,7 +76,8 @@ def _fingerprint(checkpoint: Checkpoint, tokenizer: Any, info: GetModelInfoRespo
         info.default_sampling.SerializeToString(deterministic=True).hex(),
         repr([info.context_length, *info.eos_token_ids]),
     )
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+    limit = [str(info.max_output_tokens)] if info.max_output_tokens else []
+    return hashlib.sha256("\0".join([*parts, *limit]).encode()).hexdigest()
 
 
 def _load_ranks(
@@ -120,24 +91,30 @@ def _load_ranks(
     if device.type == "cpu" and config.memory_fraction is not None:
         raise StartupError("--memory-fraction is for GPUs; on a CPU, set --cache-size")
     devices.claim(device, config.threads, ranks)
-    context_length(checkpoint.config, config.max_model_len)
+    context_length(checkpoint.config, config.context_limit)
     check_placement(checkpoint, device, ranks)
     if followers:
         logger.info("Sharding %d weight files over %d ranks", len(checkpoint.weight_files), ranks)
         followers.send((config, checkpoint.revision, followers.meeting_file))
         distributed.join(followers.meeting_file, 0, ranks, device)
-    runner = load_shard(config, checkpoint, device)
+    with phase("Loading and checking the target"):
+        runner = load_shard(config, checkpoint, device)
     runner.followers = followers
     if config.require_fast_paths:
         runner.require_fast_paths()
     return runner
 
 
-def load_target(config: VerifierConfig, followers: Followers | None = None) -> LoadedTarget:
+def load_target(
+    config: VerifierConfig, followers: Followers | None = None, preflight: Preflight | None = None
+) -> LoadedTarget:
     """Loads the target model and its tokenizer. Raises `StartupError` if it cannot be served."""
-    checkpoint = find_checkpoint(config, config.target_revision)
-    tokenizer = checkpoint.tokenizer()
-    defaults = default_sampling(checkpoint.generation_config())
+    with phase("Reading the configuration and tokenizer"):
+        checkpoint = find_checkpoint(config, config.target_revision)
+        tokenizer = checkpoint.tokenizer()
+        defaults = generation_defaults(config, checkpoint)
+        if preflight:
+            config = preflight(config, checkpoint, tokenizer)
     device = devices.rank_devices(config.device, config.tensor_parallel)[0]
     config = with_batch_limits(config, devices.gpu_memory_bytes(device))
     runner = _load_ranks(config, checkpoint, device, followers)
@@ -151,13 +128,18 @@ def load_target(config: VerifierConfig, followers: Followers | None = None) -> L
         context_length=model.context_length,
         cache_tokens=runner.cache.block_count * BLOCK_SLOTS,
         eos_token_ids=checkpoint.eos_token_ids(tokenizer, vocabulary_size),
-        default_sampling=defaults,
+        default_sampling=defaults.sampling,
+        max_output_tokens=defaults.max_output_tokens,
         max_window_nodes=MAX_NODES,
         runtime=wire.runtime_message(runner.runtime_info()),
         max_running=config.or_default("max_running"),
     )
     info.max_wait.FromNanoseconds(round(config.max_wait * 1e9))
-    info.fingerprint = _fingerprint(checkpoint, tokenizer, info)
+    if config.max_model_len == "auto":
+        info.context_length = min(info.context_length, info.cache_tokens)
+        logger.info("--max-model-len auto gives a context of %d tokens.", info.context_length)
+    with phase("Hashing the weights"):
+        info.fingerprint = _fingerprint(checkpoint, tokenizer, info)
     runner.log_summary(config.target_model)
     if info.cache_tokens < info.context_length:
         logger.warning(
@@ -184,6 +166,7 @@ def build_engine(
     max_rows = target.config.or_default("max_batch_rows")
     # The service admits no more, and always removes a request before it adds one in its place.
     sequences = Sequences(capacity=max_running + target.config.max_queued)
-    cost_model = measure_costs(runner, max_rows)
+    with phase("Timing the target's passes"):
+        cost_model = measure_costs(runner, max_rows)
     scheduler = Scheduler(sequences, runner.cache.block_count, cost_model, max_running, max_rows)
     return Engine(runner, scheduler, target.info.vocabulary_size, publish, watchdog)

@@ -36,7 +36,7 @@ def load_shard(config: VerifierConfig, checkpoint: Checkpoint, device: torch.dev
         config.dtype,
         fuse=config.fuse,
         graphs=config.graphs,
-        max_length=config.max_model_len,
+        max_length=config.context_limit,
     )
     if config.cache_size is not None:
         cache_bytes = config.cache_size

@@ -102,6 +102,7 @@ class GetModelInfoResponse(_message.Message):
     MAX_OPEN_STREAMS_FIELD_NUMBER: _builtins.int
     CACHE_USAGE_FIELD_NUMBER: _builtins.int
     DRAFT_HEAD_FIELD_NUMBER: _builtins.int
+    MAX_OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name or folder that the model was loaded from."""
     fingerprint: _builtins.str
@@ -124,6 +125,8 @@ class GetModelInfoResponse(_message.Message):
     """The share of the KV cache's blocks that requests hold now, from 0 to 1."""
     draft_head: _builtins.str
     """The draft head that guesses inside this verifier: its name, its folder or "mtp". Empty: none."""
+    max_output_tokens: _builtins.int
+    """The most tokens in any reply, whatever its max_tokens. 0 is no limit."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids that end generation."""
@@ -168,10 +171,11 @@ class GetModelInfoResponse(_message.Message):
         max_open_streams: _builtins.int = ...,
         cache_usage: _builtins.float = ...,
         draft_head: _builtins.str = ...,
+        max_output_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling", "max_wait", b"max_wait", "progress", b"progress", "ready_since", b"ready_since", "runtime", b"runtime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "cache_usage", b"cache_usage", "context_length", b"context_length", "default_sampling", b"default_sampling", "draft_head", b"draft_head", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "max_open_streams", b"max_open_streams", "max_running", b"max_running", "max_wait", b"max_wait", "max_window_nodes", b"max_window_nodes", "model", b"model", "open_streams", b"open_streams", "progress", b"progress", "ready_since", b"ready_since", "runtime", b"runtime", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "cache_usage", b"cache_usage", "context_length", b"context_length", "default_sampling", b"default_sampling", "draft_head", b"draft_head", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "max_open_streams", b"max_open_streams", "max_output_tokens", b"max_output_tokens", "max_running", b"max_running", "max_wait", b"max_wait", "max_window_nodes", b"max_window_nodes", "model", b"model", "open_streams", b"open_streams", "progress", b"progress", "ready_since", b"ready_since", "runtime", b"runtime", "vocabulary_size", b"vocabulary_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -50,7 +50,7 @@ class Drafter:
     ) -> None:
         self.watchdog = StepWatchdog()
         self.runtime = runner.runtime_info() if runner else None
-        self.streams = Streams(config.max_streams)
+        self.streams = Streams(config.max_streams, config.max_draft_depth)
         self._proposers = Proposers(config, runner, self.streams)
         self.model = self._proposers.model
         self.policy = Policy(self.streams, self.model)

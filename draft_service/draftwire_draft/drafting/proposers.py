@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import secrets
+from dataclasses import replace
+
 from draftwire_accept.ragged import Bools, Ints
 from draftwire_draft.drafting import shaping
 from draftwire_draft.drafting.policy import SURE_GUESS
@@ -41,12 +44,15 @@ class Proposers:
             self._from_text.append(HistoryProposer(inputs, config.or_default("history_size")))
         self._from_text.append(GrammarProposer(inputs))
         self._streams = streams
+        self._prefix_caching = config.prefix_caching
 
     def add_sequence(self, seq: int, request: DraftRequest) -> None:
         context = request.context
         self.trees.add_sequence(seq, request.ending_ids)
         if self.model:
-            self.model.add_sequence(seq, context)
+            # Without prefix caching, no other request can have its salt.
+            salt = context.cache_salt if self._prefix_caching else secrets.token_hex(16)
+            self.model.add_sequence(seq, replace(context, cache_salt=salt))
         can_guess = [proposer.add_sequence(seq, context) for proposer in self._from_text]
         self._streams.reads_text[seq] = any(can_guess)
 

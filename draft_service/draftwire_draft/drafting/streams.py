@@ -33,7 +33,8 @@ class Status(enum.IntEnum):
 class Streams:
     """Holds the requests' tokens, limits and prices. Their guesses are in `GuessTrees`."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, max_depth: int | None = None) -> None:
+        self._max_depth = min(max_depth or MAX_NODES, MAX_NODES)
         self.inputs = InputBatch(capacity)
         self.seq_of: dict[int, int] = {}  # by request id
         self.status = np.zeros(capacity, np.int8)
@@ -112,7 +113,8 @@ class Streams:
     def max_depths(self, seqs: Ints) -> Ints:
         """Returns the depth of the deepest useful guess. The target adds a token of its own."""
         room = self.max_lengths[seqs] - self.inputs.lengths[seqs] - 1
-        depths: Ints = np.minimum(room, np.maximum(self.fixed_sizes[seqs], PRICED_GUESSES))
+        longest_chains = np.maximum(self.fixed_sizes[seqs], PRICED_GUESSES)
+        depths: Ints = np.minimum(room, np.minimum(longest_chains, self._max_depth))
         return depths
 
     def set_prices(self, seqs: Ints, outlook: Outlook) -> None:

@@ -6,9 +6,11 @@ import asyncio
 import gc
 import logging
 import os
+import secrets
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 import grpc
 
@@ -21,7 +23,7 @@ from draftwire_speculation.windows import Windows
 from draftwire_verifier import rank
 from draftwire_verifier.core.engine import Engine
 from draftwire_verifier.core.records import NewRequest
-from draftwire_verifier.loading import build_engine, load_target
+from draftwire_verifier.loading import Preflight, build_engine, load_target
 from draftwire_verifier.process import messages
 from draftwire_verifier.process.launch import EngineChannel
 
@@ -36,11 +38,13 @@ class EngineHost:
         config: VerifierConfig,
         channel: EngineChannel,
         on_closed: Callable[[], None] = lambda: None,
+        preflight: Preflight | None = None,
     ) -> None:
         self.engine: Engine | None = None
         self._config = config
         self._channel = channel
         self._on_closed = on_closed
+        self._preflight = preflight
         self._is_closed = False
         self._send_lock = threading.Lock()
         self._followers = ExitStack()
@@ -71,7 +75,7 @@ class EngineHost:
         self._channel.outputs.close()
 
     def _load(self) -> Engine:
-        self._target = load_target(self._config, self._start_followers())
+        self._target = load_target(self._config, self._start_followers(), self._preflight)
         engine = build_engine(self._target, self._send, self._channel.watchdog)
         self.engine = engine
         ready = messages.EngineReady(
@@ -121,6 +125,9 @@ class EngineHost:
             case Windows():
                 self.engine.offer_windows(message)
             case NewRequest():
+                if not self._config.prefix_caching:
+                    # No other request can have this salt, so none shares its blocks.
+                    message = replace(message, cache_salt=secrets.token_hex(16))
                 self.engine.add(message, self._grammars.pop(message.request_id, None))
             case messages.CompileGrammar():
                 self._compiling[message.request_id] = asyncio.create_task(self._compile(message))

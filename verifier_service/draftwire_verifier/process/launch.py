@@ -15,9 +15,11 @@ from typing import TYPE_CHECKING
 
 from draftwire_engine.watchdog import StepWatchdog
 from draftwire_serving.config import VerifierConfig
+from draftwire_serving.phases import importing
 
 if TYPE_CHECKING:
     from draftwire_verifier.core.engine import Engine
+    from draftwire_verifier.loading import Preflight
 
 logger = logging.getLogger(__name__)
 
@@ -60,13 +62,13 @@ def _channel_ends() -> tuple[EngineChannel, EngineChannel]:
     )
 
 
-def fork_engine(config: VerifierConfig) -> LaunchedEngine:
+def fork_engine(config: VerifierConfig, preflight: Preflight | None = None) -> LaunchedEngine:
     """Starts the engine in a child process. Call it before gRPC, OpenMP or a GPU is in use."""
     ours, theirs = _channel_ends()
     pid = os.fork()
     if pid == 0:
         ours.close()
-        _be_the_child(config, theirs)
+        _be_the_child(config, theirs, preflight)
     theirs.close()
 
     def wait_for_exit() -> None:
@@ -81,7 +83,9 @@ def fork_engine(config: VerifierConfig) -> LaunchedEngine:
     return LaunchedEngine(ours, wait_for_exit)
 
 
-def _be_the_child(config: VerifierConfig, channel: EngineChannel) -> None:
+def _be_the_child(
+    config: VerifierConfig, channel: EngineChannel, preflight: Preflight | None
+) -> None:
     # Signals are for the service, which needs its engine while it drains.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -89,10 +93,12 @@ def _be_the_child(config: VerifierConfig, channel: EngineChannel) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
-        from draftwire_verifier.process.host import EngineHost
+        with importing("torch and transformers"):
+            from draftwire_verifier.process.host import EngineHost
 
         # A load may be running in native code, where normal finalisation would abort or wait.
-        EngineHost(config, channel, on_closed=lambda: _exit(0)).run(freeze_heap=True)
+        host = EngineHost(config, channel, on_closed=lambda: _exit(0), preflight=preflight)
+        host.run(freeze_heap=True)
     except BaseException:
         logger.exception("The engine's process failed.")
     finally:
