@@ -97,6 +97,8 @@ class Batch:
     block_tables: Ints
     # The rows whose logits are wanted, in the order in which they are returned.
     logits_indices: Ints = field(default_factory=lambda: NO_INTS)
+    # [sequences]. Each one's index from pass to pass, by which a GPU keeps its block table.
+    seqs: Ints | None = None
 
     @classmethod
     def of(cls, segments: Sequence[Segment]) -> Self:

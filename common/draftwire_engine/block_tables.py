@@ -149,6 +149,7 @@ class BlockTables:
             first_slots=computed + num_cached,
             trees=trees,
             block_tables=self._blocks[seqs, : self.num_blocks[seqs].max()],
+            seqs=seqs,
         )
 
     def check_integrity(self) -> None:

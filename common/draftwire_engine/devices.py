@@ -64,6 +64,11 @@ def architecture(device: torch.device) -> str:
     return f"sm_{properties.major}{properties.minor}"
 
 
+def fp8_dtype(device: torch.device) -> torch.dtype:
+    """Returns the E4M3 type that the device converts in hardware. MI300 has one of its own."""
+    return torch.float8_e4m3fnuz if architecture(device) == "gfx942" else torch.float8_e4m3fn
+
+
 def describe(device: torch.device) -> str:
     """Returns a line about the device's hardware, for people to read."""
     if not is_gpu(device):

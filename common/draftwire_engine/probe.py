@@ -111,7 +111,8 @@ class Probe:
         if cache.block_count < 2:
             raise ValueError("the check needs a cache of two blocks")
         if tolerance is None:
-            tolerance = _FP8_TOLERANCE if self._is_fp8 else _TOLERANCES[model.dtype]
+            is_fp8 = self._is_fp8 or model.cache_spec.is_fp8
+            tolerance = _FP8_TOLERANCE if is_fp8 else _TOLERANCES[model.dtype]
         actual = _centred(self._run_paged(model, cache))
         expected = _centred(self._stock_logits[-3:])
         error = float((actual - expected).norm() / expected.norm().clamp(min=1e-12))

@@ -23,7 +23,8 @@ SAMPLED = {
     "frequency_penalty": 0.3,
     "ignore_eos": True,
 }
-ALL_ON = {"norms": True, "attention": True, "graphs": True, "acceptance": True}
+RECENT_ATTENTION = ["deepseek_v3", "gemma4_text", "llama4_text"]
+ALL_ON = {"norms": True, "attention": True, "moves": True, "graphs": True, "acceptance": True}
 
 
 def bench_on(device, target, **settings):
@@ -40,6 +41,23 @@ def test_replayed_and_eager_passes_equal_stock(device, zoo, family, caplog):
     logits = paged_logits(model).cpu()
     assert (model.kernels, "FAST PATH OFF" in caplog.text) == ("triton", False)
     torch.testing.assert_close(logits, Oracle(folder).logits(IDS), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gpt_oss",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in RECENT_ATTENTION),
+    ],
+)
+def test_a_recent_familys_generation_with_trees_equals_stock(device, zoo, family):
+    """Between them they have sinks, a latent, heads that differ by layer, shared caches and chunks."""
+    folder = zoo.model(family)
+    bench = bench_on(device, folder, graphs=False)
+    assert bench.target.runner.fast_paths["attention"]
+    truth = Oracle(folder).generate(PROMPT, 12, **SAMPLED)
+    run = bench.generate(PROMPT, second_siblings(truth, 2), max_tokens=12, **SAMPLED)
+    assert (run.output, len(run.verdicts) < 12) == (truth, True)
 
 
 def test_a_step_reads_back_once(device, target, oracle):

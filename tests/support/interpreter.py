@@ -1,9 +1,11 @@
-"""Makes Triton's interpreter compute in bfloat16 and FP8 as a GPU does.
+"""Makes Triton's interpreter compute in bfloat16 and FP8 as a GPU does, and makes it quicker.
 
 NumPy has neither type. As it comes, the interpreter truncates to bfloat16, rounds FP8 wrongly, and
-multiplies the bits of bfloat16 matrices as integers.
+multiplies the bits of bfloat16 matrices as integers. Its products also sum a row in an order that
+depends on the row's place, which a GPU's do not.
 """
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -29,16 +31,41 @@ def mend_interpreter():
         bits = converted.view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}")
         return bits.reshape(data.shape)
 
-    stock_dot = interpreter.InterpreterBuilder.create_dot
-
     def widened(operand):
-        if operand.dtype.scalar != tl.bfloat16:
-            return operand
-        data = convert(operand.data, tl.bfloat16, tl.float32).view(np.float32)
-        return interpreter.TensorHandle(data, tl.float32)
+        if operand.dtype.scalar not in torch_types or operand.dtype.scalar == tl.float32:
+            return operand.data
+        return convert(operand.data, operand.dtype.scalar, tl.float32).view(np.float32)
 
-    def create_dot(builder, left, right, *others):
-        return stock_dot(builder, widened(left), widened(right), *others)
+    def create_dot(builder, left, right, accumulator, *options):
+        # Unlike matmul, einsum does not call BLAS.
+        operands = (np.ascontiguousarray(widened(operand)) for operand in (left, right))
+        product = np.einsum("...mk,...kn->...mn", *operands, dtype=accumulator.data.dtype)
+        return interpreter.TensorHandle(product + accumulator.data, accumulator.dtype.scalar)
 
     interpreter._convert_float = convert
     interpreter.InterpreterBuilder.create_dot = create_dot
+    _skip_repeated_work(interpreter)
+
+
+def _skip_repeated_work(interpreter):
+    # Each integer operation would compute a check for overflow, which only a debug build looks at.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    # Each call of a function such as `tl.sum` would patch the whole language again.
+    patched_modules = set()
+    stock_launch = interpreter.GridExecutor.__call__
+    stock_call = interpreter.InterpretedFunction.__call__
+
+    def launch(executor, *arguments, **options):
+        patched_modules.clear()
+        return stock_launch(executor, *arguments, **options)
+
+    def call(function, *arguments, **options):
+        if function.fn.__module__ in patched_modules:
+            return function.rewrite()(*arguments, **options)
+        patched_modules.add(function.fn.__module__)
+        return stock_call(function, *arguments, **options)
+
+    interpreter.GridExecutor.__call__ = launch
+    interpreter.InterpretedFunction.__call__ = call

@@ -53,11 +53,16 @@ class SegmentMetadata:
 
     def write(self, cache: torch.Tensor, new: torch.Tensor) -> None:
         """Caches the new rows' keys or values, [heads, rows, dim]."""
+        if cache.dtype != new.dtype:
+            limit = torch.finfo(cache.dtype).max
+            new = new.clamp(-limit, limit).to(cache.dtype)
         cache[self._new_blocks, :, self._new_offsets] = new.transpose(0, 1)
 
-    def gather(self, cache: torch.Tensor) -> torch.Tensor:
+    def gather(self, cache: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Returns a copy of the keys or values in all slots, [heads, slots, dim]."""
-        return cache[self._blocks].transpose(0, 1).flatten(1, 2)[:, : self.segment.end_slot]
+        return (
+            cache[self._blocks].to(dtype).transpose(0, 1).flatten(1, 2)[:, : self.segment.end_slot]
+        )
 
 
 def _attend(
@@ -132,8 +137,10 @@ class TorchAttention:
                 metadata.write(layer.keys, key[0, :, rows])
                 if not spec.latent:
                     metadata.write(layer.values, value[0, :, rows])
-            keys = metadata.gather(layer.keys)
-            values = keys[..., : spec.value_dim] if spec.latent else metadata.gather(layer.values)
+            keys = metadata.gather(layer.keys, query.dtype)
+            values = keys[..., : spec.value_dim]
+            if not spec.latent:
+                values = metadata.gather(layer.values, query.dtype)
             mask = metadata.mask(options)
             if segment.parents:
                 spoiled = _clear_overflowed_guesses(keys, values, mask, segment.trunk)

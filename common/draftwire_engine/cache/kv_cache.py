@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,6 +24,18 @@ class PagedKV(NamedTuple):
     values: torch.Tensor  # [blocks, num_kv_heads, BLOCK_SLOTS, value_dim]
 
 
+Mover = Callable[[Sequence[torch.Tensor], torch.Tensor], None]
+"""Does the work of `KVCache.move`, given the cache's stacks and the moves on its device."""
+
+
+def move_with_torch(stacks: Sequence[torch.Tensor], moves: torch.Tensor) -> None:
+    from_block, to_block = moves.T // BLOCK_SLOTS
+    from_offset, to_offset = moves.T % BLOCK_SLOTS
+    sources = [stack[:, from_block, :, from_offset] for stack in stacks]
+    for stack, source in zip(stacks, sources, strict=True):
+        stack[:, to_block, :, to_offset] = source
+
+
 class KVCache:
     """Holds each layer's tensors in `layers`, by the layer's index.
 
@@ -37,7 +49,9 @@ class KVCache:
         self.device = device
         self.layers: dict[int, PagedKV] = {}
         # Each is [layers, blocks, num_kv_heads, BLOCK_SLOTS, dim].
-        self._stacks: list[torch.Tensor] = []
+        self.stacks: list[torch.Tensor] = []
+        # A GPU's fast paths replace this with a kernel.
+        self.mover: Mover = move_with_torch
 
         indices_by_shape: dict[PagedKVSpec, list[int]] = defaultdict(list)
         for layer_index, layer in spec.layers.items():
@@ -51,16 +65,17 @@ class KVCache:
 
     def _allocate(self, layer: PagedKVSpec, layer_indices: Sequence[int]) -> None:
         outer = (len(layer_indices), self.block_count, layer.num_kv_heads)
+        dtype = layer.stored_dtype
         if self.spec.transposed_keys and not layer.latent:
-            keys = self._zeros((*outer, layer.key_dim, BLOCK_SLOTS), layer.dtype).mT
+            keys = self._zeros((*outer, layer.key_dim, BLOCK_SLOTS), dtype).mT
         else:
-            keys = self._zeros((*outer, BLOCK_SLOTS, layer.key_dim), layer.dtype)
-        self._stacks.append(keys)
+            keys = self._zeros((*outer, BLOCK_SLOTS, layer.key_dim), dtype)
+        self.stacks.append(keys)
         if layer.latent:
             values = keys[..., : layer.value_dim]
         else:
-            values = self._zeros((*outer, BLOCK_SLOTS, layer.value_dim), layer.dtype)
-            self._stacks.append(values)
+            values = self._zeros((*outer, BLOCK_SLOTS, layer.value_dim), dtype)
+            self.stacks.append(values)
         for position, layer_index in enumerate(layer_indices):
             self.layers[layer_index] = PagedKV(keys[position], values[position])
 
@@ -77,10 +92,5 @@ class KVCache:
         """
         if not len(moves):
             return
-        slots = pinned_for(self.device, torch.as_tensor(moves).T)  # [2, moves]
-        slots = slots.to(self.device, non_blocking=True)
-        from_block, to_block = slots // BLOCK_SLOTS
-        from_offset, to_offset = slots % BLOCK_SLOTS
-        sources = [stack[:, from_block, :, from_offset] for stack in self._stacks]
-        for stack, source in zip(self._stacks, sources, strict=True):
-            stack[:, to_block, :, to_offset] = source
+        on_host = pinned_for(self.device, torch.as_tensor(moves, dtype=torch.int64))
+        self.mover(self.stacks, on_host.to(self.device, non_blocking=True))

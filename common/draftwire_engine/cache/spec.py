@@ -52,6 +52,13 @@ class PagedKVSpec:
     latent: bool = False
     # The earlier layer whose cache this one reads, if it has none of its own.
     source_layer: int | None = None
+    # The FP8 type that keys and values are rounded to in the cache, or None to keep `dtype`. They are
+    # not scaled, and a number past the type's range is clamped.
+    fp8_dtype: torch.dtype | None = None
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return self.fp8_dtype or self.dtype
 
     def first_visible(self, position: Positions) -> Positions:
         """Returns the oldest position that a query at `position` attends to."""
@@ -63,7 +70,7 @@ class PagedKVSpec:
         if self.source_layer is not None:
             return 0
         stored_dim = self.key_dim if self.latent else self.key_dim + self.value_dim
-        return BLOCK_SLOTS * self.num_kv_heads * stored_dim * self.dtype.itemsize
+        return BLOCK_SLOTS * self.num_kv_heads * stored_dim * self.stored_dtype.itemsize
 
 
 # Every kind of cache that a layer can declare.
@@ -88,6 +95,17 @@ class CacheSpec:
     @property
     def first_layer(self) -> LayerCacheSpec:
         return self.layers[min(self.layers)]
+
+    @property
+    def is_fp8(self) -> bool:
+        return any(layer.fp8_dtype for layer in self.layers.values())
+
+    def in_fp8(self, fp8_dtype: torch.dtype) -> Self:
+        """Returns this specification with all keys and values stored in `fp8_dtype`."""
+        layers = {
+            index: replace(layer, fp8_dtype=fp8_dtype) for index, layer in self.layers.items()
+        }
+        return replace(self, layers=layers)
 
     @property
     def next_layer_index(self) -> int:

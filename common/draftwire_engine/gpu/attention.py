@@ -1,112 +1,76 @@
-"""The attention backend that launches the Triton kernels, and the tile sizes that it gives them."""
+"""Launches the Triton kernels that write the cache, attend over it, and move accepted paths in it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import torch
 
 from draftwire_engine.attention.interface import LayerOptions, with_contiguous_heads
 from draftwire_engine.cache.kv_cache import KVCache
 from draftwire_engine.cache.spec import PagedKVSpec
-from draftwire_engine.devices import is_gpu
-from draftwire_engine.gpu import kernels
+from draftwire_engine.gpu import cache_kernels, kernels
 from draftwire_engine.gpu.metadata import AttentionMetadata
+from draftwire_engine.gpu.tiling import DECODE, PREFILL, ProgramShape, TileKind, Tiling, dot_size
 
-# With a second program, a compute unit has work while the first waits for memory.
-_PROGRAMS_PER_COMPUTE_UNIT = 2
-# The fewest splits that exercise `combine`, since Triton's interpreter is slow.
-_INTERPRETER_SPLITS = 2
-# `tl.dot` takes no smaller dimension.
-_MIN_DOT_SIZE = 16
-# These three keep a program within Instinct's 64 KiB of shared memory, and free of spills.
-_MAX_DOT_SIZE = 64
-_KEY_BYTES_PER_STEP = 16 << 10
-LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": True}
-# A usual window of guesses, with its root, fits in one tile.
-_WANTED_TILE_ROWS = 8
+# The elements that a program of `combine` or `move` loads at a time.
+_ELEMENTS_A_STEP = 8192
+# The query heads that a program of `combine` serves. More would leave one stream too few programs.
+_COMBINED_HEADS = 2
+# An NVIDIA warp has half the registers of an AMD wave, so an output this large needs twice the warps.
+_LARGE_OUTPUT = 8192
 
 
-def _dot_size(size: int) -> int:
-    """Rounds `size` up to a power of two that `tl.dot` takes."""
-    return max(_MIN_DOT_SIZE, 1 << (size - 1).bit_length())
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """How the kernels divide the work of a layer. A tile is a few consecutive rows of one sequence."""
-
-    layer: PagedKVSpec
-
-    @property
-    def group(self) -> int:
-        """The number of query heads that share a key head."""
-        return self.layer.num_heads // self.layer.num_kv_heads
-
-    @property
-    def lanes(self) -> int:
-        """The number of queries that a program handles: a tile's rows times the group, padded."""
-        wanted = min(_WANTED_TILE_ROWS * self.group, _MAX_DOT_SIZE, 2 * self.step)
-        return _dot_size(max(self.group, wanted))
-
-    @property
-    def rows(self) -> int:
-        """The number of rows in a tile."""
-        return self.lanes // self.group
-
-    @property
-    def step(self) -> int:
-        """The number of slots that a program reads at a time."""
-        width = _dot_size(max(self.layer.key_dim, self.layer.value_dim))
-        slots = _KEY_BYTES_PER_STEP // (width * self.layer.dtype.itemsize)
-        return min(max(slots, _MIN_DOT_SIZE), _MAX_DOT_SIZE)
-
-    def cache_constants(self) -> dict[str, int]:
-        """Returns the compile-time arguments that describe the cache. A width is a padded dim."""
-        return {
-            "kv_heads": self.layer.num_kv_heads,
-            "key_dim": self.layer.key_dim,
-            "value_dim": self.layer.value_dim,
-            "key_width": _dot_size(self.layer.key_dim),
-            "value_width": _dot_size(self.layer.value_dim),
-        }
-
-    def attend_constants(self, options: LayerOptions) -> dict[str, float]:
-        """Returns all compile-time arguments of the `attend` kernel."""
-        return {
-            **self.cache_constants(),
-            "group": self.group,
-            "lanes": self.lanes,
-            "step": self.step,
-            "sliding_window": options.sliding_window,
-            "softcap": options.softcap,
-        }
-
-    def splits(self, rows: int, device: torch.device) -> int:
-        """Returns how many programs must share each sequence's slots for a batch to fill the GPU."""
-        if not is_gpu(device):
-            return _INTERPRETER_SPLITS
-        compute_units = torch.cuda.get_device_properties(device).multi_processor_count
-        programs = -(-rows // self.rows) * self.layer.num_kv_heads
-        wanted = -(-_PROGRAMS_PER_COMPUTE_UNIT * compute_units // programs)
-        return int(min(wanted, kernels.MAX_SPLITS.value))
+@cache
+def _attend_constants(layer: PagedKVSpec, kind: TileKind, invariant: bool) -> dict[str, Any]:
+    """Returns the compile-time arguments of `attend` that depend only on the layer's shape."""
+    program = ProgramShape(layer, kind)
+    key_width, rest_width = program.key_widths
+    return {
+        "kv_heads": layer.num_kv_heads,
+        "group": program.group,
+        "key_dim": layer.key_dim,
+        "value_dim": layer.value_dim,
+        "value_stride": layer.key_dim if layer.latent else layer.value_dim,
+        "key_width": key_width,
+        "rest_width": rest_width,
+        "value_width": dot_size(layer.value_dim),
+        "lanes": program.lanes,
+        "step": program.step,
+        "has_trees": kind is DECODE,
+        "invariant": invariant,
+        "num_stages": 1,
+        # The compiler could fuse a multiply and an add in masked steps and not in the others.
+        "enable_fp_fusion": not invariant,
+    }
 
 
 class TritonAttention:
-    """The attention backend for GPUs. For each layer it launches `store`, `attend` and `combine`."""
+    """The attention backend for GPUs.
+
+    A decoding layer launches `store`, `attend` and `combine`. A batch with a long prefill launches
+    `attend` for those tiles too, and a batch in which no tile is split needs no `combine`.
+    """
 
     def __init__(self, tiling: Tiling, cache: KVCache, metadata: AttentionMetadata) -> None:
         if cache.spec.transposed_keys:
             raise ValueError("the kernels take a cache whose keys are not transposed")
-        self._tiling = tiling
+        self._invariant = tiling.invariant
         self._cache = cache
         self._metadata = metadata
-        self._splits = tiling.splits(metadata.shape.rows, cache.device)
-        # Each split's log-sum-exp and output. All layers reuse these buffers.
-        shape = (metadata.shape.rows, tiling.layer.num_heads, self._splits)
-        value_width = _dot_size(tiling.layer.value_dim)
-        self._partial_lse = torch.empty(shape, dtype=torch.float32, device=cache.device)
-        self._partial_outputs = self._partial_lse.new_empty((*shape, value_width))
+        # The splits' log-sum-exps and outputs. All layers reuse these buffers.
+        layers = cache.spec.layers.values()
+        partials = max(metadata.shape.partials, 1)
+        self._partial_lse = torch.empty(
+            partials * max(layer.num_heads for layer in layers),
+            dtype=torch.float32,
+            device=cache.device,
+        )
+        self._partial_outputs = self._partial_lse.new_empty(
+            partials * max(layer.num_heads * layer.value_dim for layer in layers)
+        )
 
     def __call__(
         self,
@@ -116,48 +80,107 @@ class TritonAttention:
         value: torch.Tensor,
         options: LayerOptions,
     ) -> torch.Tensor:
-        layer = self._tiling.layer
-        metadata = self._metadata
-        rows = metadata.shape.rows
-        key_cache, value_cache = self._cache.layers[layer_index]
-        query, key, value = map(with_contiguous_heads, (query, key, value))
-        kernels.store[rows, layer.num_kv_heads](
+        if self._cache.spec.layers[layer_index].source_layer is None:
+            self._store(layer_index, key, value)
+        return self.attend(layer_index, query, options)
+
+    def _store(self, layer_index: int, key: torch.Tensor, value: torch.Tensor) -> None:
+        layer = self._cache.spec.layers[layer_index]
+        key = with_contiguous_heads(key)
+        value = key if layer.latent else with_contiguous_heads(value)
+        cache_kernels.store[self._metadata.shape.rows, layer.num_kv_heads](
             key,
             value,
-            key_cache,
-            value_cache,
-            metadata.slot_mapping,
+            *self._cache.layers[layer_index],
+            self._metadata.slot_mapping,
             key.stride(1),
             key.stride(2),
             value.stride(1),
             value.stride(2),
-            **self._tiling.cache_constants(),
+            kv_heads=layer.num_kv_heads,
+            key_dim=layer.key_dim,
+            value_dim=layer.value_dim,
+            key_width=dot_size(layer.key_dim),
+            value_width=dot_size(layer.value_dim),
+            latent=layer.latent,
         )
-        kernels.attend[metadata.shape.tiles, layer.num_kv_heads, self._splits](
-            query,
-            key_cache,
-            value_cache,
-            self._partial_outputs,
-            self._partial_lse,
-            metadata.tiles,
-            metadata.tables,
-            metadata.positions,
-            metadata.slots,
-            metadata.orders,
-            query.stride(1),
-            query.stride(2),
-            float(options.scale),
-            **self._tiling.attend_constants(options),
-            **LAUNCH_OPTIONS,
-        )
-        output = query.new_empty(1, rows, layer.num_heads, layer.value_dim)
-        kernels.combine[rows, layer.num_heads](
+
+    def attend(self, layer_index: int, query: torch.Tensor, options: LayerOptions) -> torch.Tensor:
+        """Attends over a cache that already holds this pass's keys and values.
+
+        `query` is [1, num_heads, rows, key_dim]. Returns [1, rows, num_heads, value_dim].
+        """
+        layer = self._cache.spec.layers[layer_index]
+        metadata = self._metadata
+        shape = metadata.shape
+        query = with_contiguous_heads(query)
+        output = query.new_empty(1, shape.rows, layer.num_heads, layer.value_dim)
+        for kind, splits, split_count in (
+            (PREFILL, metadata.prefill_splits, shape.prefill_splits),
+            (DECODE, metadata.decode_splits, shape.decode_splits),
+        ):
+            if not split_count:
+                continue
+            constants = _attend_constants(layer, kind, self._invariant)
+            lane_sets = ProgramShape(layer, kind).programs_for(min(kind.rows, shape.rows))
+            is_large = constants["lanes"] * constants["value_width"] >= _LARGE_OUTPUT
+            kernels.attend[split_count, layer.num_kv_heads, lane_sets](
+                query,
+                *self._cache.layers[layer_index],
+                options.sinks,
+                output,
+                self._partial_outputs,
+                self._partial_lse,
+                splits,
+                metadata.block_tables,
+                metadata.nodes,
+                metadata.positions,
+                metadata.slots,
+                metadata.orders,
+                metadata.first_partials,
+                query.stride(1),
+                query.stride(2),
+                float(options.scale),
+                sliding_window=options.sliding_window,
+                chunk_size=options.chunk_size,
+                softcap=options.softcap,
+                num_warps=8 if is_large and not torch.version.hip else 4,
+                **constants,
+            )
+        if shape.partials:
+            self._combine(layer, output)
+        return output
+
+    def _combine(self, layer: PagedKVSpec, output: torch.Tensor) -> None:
+        value_width = dot_size(layer.value_dim)
+        kernels.combine[self._metadata.shape.rows, -(-layer.num_heads // _COMBINED_HEADS)](
             output,
             self._partial_outputs,
             self._partial_lse,
-            metadata.slot_mapping,
-            self._splits,
+            self._metadata.split_counts,
+            self._metadata.first_partials,
+            num_heads=layer.num_heads,
             value_dim=layer.value_dim,
-            value_width=_dot_size(layer.value_dim),
+            value_width=value_width,
+            heads=_COMBINED_HEADS,
+            step=_ELEMENTS_A_STEP // (_COMBINED_HEADS * value_width),
         )
-        return output
+
+
+def move_with_kernel(stacks: Sequence[torch.Tensor], moves: torch.Tensor) -> None:
+    """A `Mover` with one launch for the keys of all layers of a shape, and one for their values."""
+    # All memory is taken first, so that running out of it leaves the cache as it was.
+    buffers = [stack.new_empty(stack[:, 0, :, 0].numel() * len(moves)) for stack in stacks]
+    for stack, held in zip(stacks, buffers, strict=True):
+        layers, block_count, kv_heads, _, dim = stack.shape
+        cache_kernels.move[layers, kv_heads](
+            stack,
+            held,
+            moves,
+            len(moves),
+            block_count,
+            kv_heads=kv_heads,
+            dim=dim,
+            width=dot_size(dim),
+            step=_ELEMENTS_A_STEP // dot_size(dim),
+        )

@@ -17,6 +17,7 @@ from draftwire_engine.cache.kv_cache import KVCache
 from draftwire_engine.errors import MismatchError
 from draftwire_engine.fast_paths import FastPaths, check_fast_path
 from draftwire_engine.gpu.runtime import GpuRuntime
+from draftwire_engine.gpu.tiling import Tiling
 from draftwire_engine.model import Forward, Model
 from draftwire_engine.probe import Probe
 
@@ -72,32 +73,14 @@ def _fuse_norms(model: Model, module: Any, probe: Probe, fast_paths: FastPaths) 
             del layer.forward
 
 
-def _feature_without_kernel(probe: Probe) -> str | None:
-    """Names something in the model's attention that only the reference implements, if anything."""
-    layers = probe.cache_spec.layers.values()
-    if any(options.sinks is not None for options in probe.layer_options.values()):
-        return "attention sinks"
-    if any(layer.chunk_size for layer in layers):
-        return "chunked attention"
-    if any(layer.latent for layer in layers):
-        return "latent attention"
-    if len({replace(layer, sliding_window=0, source_layer=None) for layer in layers}) > 1:
-        return "layers whose heads differ in number or size"
-    return None
-
-
 def _on_triton(reference: Model, module: Any, probe: Probe) -> Model:
     """Returns the model with Triton attention. Raises if the kernels or the whole model differ."""
-    from draftwire_engine.gpu.attention import Tiling
     from draftwire_engine.gpu.checks import check_attention
     from draftwire_engine.gpu.forward import EagerForward
 
-    if feature := _feature_without_kernel(probe):
-        raise MismatchError(f"the Triton kernels do not implement {feature}")
-    layer = reference.cache_spec.first_layer
     problem = None
     try:
-        check_attention(layer, probe.layer_options.values(), reference.device)
+        check_attention(reference.cache_spec, probe.layer_options, reference.device)
     except Exception as error:
         problem = error
     # The ranks vote now, because the forward pass below needs all of them.
@@ -105,7 +88,7 @@ def _on_triton(reference: Model, module: Any, probe: Probe) -> Model:
         raise MismatchError(problem or "it failed on another rank")
     model = replace(
         reference,
-        forward=EagerForward(module, Tiling(layer)),
+        forward=EagerForward(module, Tiling.of(reference.cache_spec, reference.device)),
         cache_spec=replace(reference.cache_spec, transposed_keys=False),
         kernels="triton",
     )
@@ -123,6 +106,8 @@ def _bind_to_cache(
     fast_paths: FastPaths,
 ) -> Forward:
     """Checks Triton attention on the real cache, captures graphs, and returns the best that passed."""
+    from draftwire_engine.gpu.attention import move_with_kernel
+    from draftwire_engine.gpu.checks import check_moves
     from draftwire_engine.gpu.forward import EagerForward, GraphForward
 
     # Triton compiles different code for a cache past 2 GiB, so the earlier check is not enough.
@@ -131,6 +116,10 @@ def _bind_to_cache(
         if graphs:
             fast_paths["graphs"] = False
         return reference_forward
+
+    check = partial(check_moves, cache)
+    if check_fast_path(fast_paths, "moves", check, fallback="Accepted paths move with torch"):
+        cache.mover = move_with_kernel
 
     forward = model.forward
 

@@ -12,19 +12,25 @@ import torch
 from draftwire_engine.batch import Batch
 from draftwire_engine.cache.kv_cache import KVCache
 from draftwire_engine.devices import pinned_for
-from draftwire_engine.gpu.attention import Tiling, TritonAttention
+from draftwire_engine.gpu.attention import TritonAttention
+from draftwire_engine.gpu.device_tables import DeviceBlockTables
 from draftwire_engine.gpu.metadata import (
+    NODE_FIELDS,
     AttentionMetadata,
     LaunchShape,
     build_metadata,
-    unpadded_shape,
+    upload,
 )
 from draftwire_engine.gpu.runtime import GpuRuntime
+from draftwire_engine.gpu.tiling import Tiling
 from draftwire_engine.model import call_module
 
-# The room for block tables and tree nodes in the graphs' buffer: 16 MiB. A batch that needs more
-# runs eagerly.
-_MAX_TABLE_ENTRIES = 1 << 22
+# The room for tree nodes in the graphs' buffer. A batch that has more runs eagerly.
+_MAX_NODES = 1 << 18
+# A graph computes logits for every row. Past this many rows, a batch that wants less than this share
+# of them is mostly prefill, and the head's wasted work would cost more than the launches.
+_MAX_PREFILL_ROWS = 256
+_MIN_LOGITS_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -35,10 +41,7 @@ class EagerForward:
     tiling: Tiling
 
     def __call__(self, cache: KVCache, batch: Batch) -> torch.Tensor:
-        shape = unpadded_shape(batch, self.tiling.rows)
-        on_host = pinned_for(cache.device, build_metadata(batch, shape, self.tiling.rows))
-        on_device = on_host.to(cache.device, non_blocking=True)
-        return self.run(cache, AttentionMetadata(on_device, shape))
+        return self.run(cache, upload(batch, self.tiling, cache.device))
 
     def run(self, cache: KVCache, metadata: AttentionMetadata) -> torch.Tensor:
         """Runs a pass that reads its batch only from the device's memory, so a graph can hold it."""
@@ -62,22 +65,42 @@ class GraphForward:
         self._eager = eager
         self._cache = cache
         self.graph_sizes = runtime.graph_sizes
-        self._shapes = [LaunchShape(rows, rows, rows) for rows in self.graph_sizes]
-        buffer_size = self._shapes[-1].tables_start + _MAX_TABLE_ENTRIES
+        self._shapes = [LaunchShape.for_graph(rows, eager.tiling) for rows in self.graph_sizes]
+        buffer_size = self._shapes[-1].nodes_start + _MAX_NODES * NODE_FIELDS
         self._buffer = torch.zeros(buffer_size, dtype=torch.int32, device=cache.device)
-        self._replays = {}
-        record = runtime.make_recorder()
+        self._tables = DeviceBlockTables(cache.device)
+        self._metadata = {
+            shape: AttentionMetadata(self._buffer, self._tables.entries, shape)
+            for shape in self._shapes
+        }
         # The largest comes first, so that the others fit in the memory that it has used.
-        for shape in reversed(self._shapes):
+        *smaller, largest = self._shapes
+        record = runtime.make_recorder()
+        self._upload(Batch.of([]), largest)
+        self._replays = {largest: record(partial(eager.run, cache, self._metadata[largest]))}
+        self._logits = self._replays[largest]()
+        for shape in reversed(smaller):
             self._upload(Batch.of([]), shape)
-            metadata = AttentionMetadata(self._buffer, shape)
-            self._replays[shape] = record(partial(eager.run, cache, metadata))
+            self._replays[shape] = record(partial(self._run_into_shared_logits, shape))
+
+    def _run_into_shared_logits(self, shape: LaunchShape) -> torch.Tensor:
+        """Reuses the largest graph's output. One for each size would take gigabytes."""
+        logits = self._eager.run(self._cache, self._metadata[shape])
+        return self._logits[: len(logits)].copy_(logits)
+
+    def _shape_for(self, batch: Batch) -> LaunchShape | None:
+        rows = len(batch.token_ids)
+        if rows > _MAX_PREFILL_ROWS and len(batch.logits_indices) < _MIN_LOGITS_SHARE * rows:
+            return None
+        index = bisect.bisect_left(self.graph_sizes, rows)
+        return self._shapes[index] if index < len(self._shapes) else None
 
     def _upload(self, batch: Batch, shape: LaunchShape) -> bool:
-        """Copies the batch's metadata into the buffer, or returns False if it does not fit."""
-        on_host = build_metadata(batch, shape, self._eager.tiling.rows)
-        if len(on_host) > len(self._buffer):
+        """Copies the batch's metadata to the device, or returns False if it does not fit."""
+        table_starts = self._tables.update(batch)
+        if table_starts is None or len(batch.trees.parents) > _MAX_NODES:
             return False
+        on_host, _ = build_metadata(batch, self._eager.tiling, table_starts, shape)
         on_host = pinned_for(self._buffer.device, on_host)
         self._buffer[: len(on_host)].copy_(on_host, non_blocking=True)
         return True
@@ -85,9 +108,9 @@ class GraphForward:
     def __call__(self, cache: KVCache, batch: Batch) -> torch.Tensor:
         if cache is not self._cache:
             raise ValueError("graphs are bound to the cache that they were captured with")
-        index = bisect.bisect_left(self.graph_sizes, len(batch.token_ids))
-        if index == len(self._shapes) or not self._upload(batch, self._shapes[index]):
+        shape = self._shape_for(batch)
+        if shape is None or not self._upload(batch, shape):
             return self._eager(cache, batch)
-        padded_logits = self._replays[self._shapes[index]]()
+        padded_logits = self._replays[shape]()
         # The next replay overwrites the graph's output.
         return padded_logits[: len(batch.logits_indices)].clone()

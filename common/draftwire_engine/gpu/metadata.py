@@ -2,14 +2,17 @@
 
 The buffer holds, in this order:
 
-- six columns, which `AttentionMetadata` names;
-- the tiles, each a few rows of one sequence;
-- the tables: all sequences' block tables, and then all their trees' nodes.
+- eight columns, which `AttentionMetadata` names;
+- a record for each split of a decoding tile, and then the same for prefill tiles;
+- the nodes of all trees.
+
+The block tables are in a tensor of their own, which graphs keep on the device from pass to pass.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -17,16 +20,20 @@ import torch
 from draftwire_accept.ragged import Ints, spread, starts_of
 from draftwire_engine.batch import Batch
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
+from draftwire_engine.devices import pinned_for
+from draftwire_engine.gpu.tiling import DECODE, PREFILL, Tiles, Tiling
 
-_COLUMNS = 6
+_COLUMNS = 8
 _SLOT_MAPPING_COLUMN = 2
-# A tile's fields: its first row, its row count, the trunk's length, and the offsets of its
-# sequence's block table and nodes in `tables`.
-TILE_FIELDS = 5
+# A split's fields: its tile's first row and row count, the trunk's length, the offsets of its
+# sequence's block table and nodes, its own number, and the tile's number of splits.
+SPLIT_FIELDS = 7
 # A node's fields: the start and end of its span (see `tree_spans`), and its position.
 NODE_FIELDS = 3
 # In int32s. Triton would compile a kernel again for a pointer that is not aligned to 16 bytes.
 _ALIGNMENT = 4
+# A smaller graph has no launch for prefill tiles, which would mostly be empty.
+_MIN_GRAPH_ROWS_WITH_PREFILL = 128
 
 
 def _aligned(size: int) -> int:
@@ -70,27 +77,38 @@ class LaunchShape:
 
     rows: int
     logits_rows: int
-    tiles: int
+    decode_splits: int
+    prefill_splits: int
+    # The partial results of all rows that have several splits. With none, nothing is combined.
+    partials: int
+
+    @classmethod
+    def for_graph(cls, rows: int, tiling: Tiling) -> Self:
+        """Returns a shape that holds any batch of up to `rows` rows."""
+        return cls(rows, rows, *tiling.bounds(rows, rows >= _MIN_GRAPH_ROWS_WITH_PREFILL))
 
     @property
-    def column_stride(self) -> int:
-        return _aligned(self.rows)
+    def decode_start(self) -> int:
+        return _COLUMNS * _aligned(self.rows)
 
     @property
-    def tiles_start(self) -> int:
-        return _COLUMNS * self.column_stride
+    def prefill_start(self) -> int:
+        return self.decode_start + _aligned(self.decode_splits * SPLIT_FIELDS)
 
     @property
-    def tables_start(self) -> int:
-        return self.tiles_start + _aligned(self.tiles * TILE_FIELDS)
+    def nodes_start(self) -> int:
+        return self.prefill_start + _aligned(self.prefill_splits * SPLIT_FIELDS)
 
 
 class AttentionMetadata:
     """Named views of the buffer on the device."""
 
-    def __init__(self, buffer: torch.Tensor, shape: LaunchShape) -> None:
+    def __init__(
+        self, buffer: torch.Tensor, block_tables: torch.Tensor, shape: LaunchShape
+    ) -> None:
         self.shape = shape
-        columns = buffer[: shape.tiles_start].view(_COLUMNS, -1)[:, : shape.rows]  # [6, rows]
+        self.block_tables = block_tables
+        columns = buffer[: shape.decode_start].view(_COLUMNS, -1)[:, : shape.rows]  # [8, rows]
         self.token_ids = columns[0]
         self.positions = columns[1]
         # The physical slot that each row's key and value go to, or -1 for padding.
@@ -100,19 +118,33 @@ class AttentionMetadata:
         # Each row's depth-first number in its tree, or -1 in the trunk.
         self.orders = columns[4]
         self.logits_indices = columns[5, : shape.logits_rows]
-        self.tiles = buffer[shape.tiles_start :]
-        self.tables = buffer[shape.tables_start :]
+        # Each row's number of splits, which is 0 for padding, and where its partial results begin.
+        self.split_counts = columns[6]
+        self.first_partials = columns[7]
+        self.decode_splits = buffer[shape.decode_start :]
+        self.prefill_splits = buffer[shape.prefill_start :]
+        self.nodes = buffer[shape.nodes_start :]
 
 
-def unpadded_shape(batch: Batch, tile_rows: int) -> LaunchShape:
-    tiles = int((-(-batch.query_lens // tile_rows)).sum())
-    return LaunchShape(len(batch.token_ids), len(batch.logits_indices), tiles)
+def upload(batch: Batch, tiling: Tiling, device: torch.device) -> AttentionMetadata:
+    """Returns a batch's metadata with no padding, in new tensors. It does not wait for the device."""
+    sequences, width = batch.block_tables.shape
+    buffer, shape = build_metadata(batch, tiling, np.arange(sequences) * width)
+    block_tables = torch.from_numpy(batch.block_tables.astype(np.int32, copy=False).ravel())
+    buffer, block_tables = (
+        pinned_for(device, tensor).to(device, non_blocking=True)
+        for tensor in (buffer, block_tables)
+    )
+    return AttentionMetadata(buffer, block_tables, shape)
 
 
-def build_metadata(batch: Batch, shape: LaunchShape, tile_rows: int) -> torch.Tensor:
-    """Returns the buffer for `batch`, on the host.
+def build_metadata(
+    batch: Batch, tiling: Tiling, table_starts: Ints, shape: LaunchShape | None = None
+) -> tuple[torch.Tensor, LaunchShape]:
+    """Returns the buffer for `batch` on the host, and its shape, which by default has no padding.
 
-    Rows past the batch's are padding: they write nothing to the cache, and nothing attends to them.
+    `table_starts` says where each sequence's block table lies on the device. Rows past the batch's
+    are padding: they write nothing to the cache, and nothing attends to them.
     """
     batch.check_blocks()
     owners, offsets = spread(batch.query_lens)
@@ -121,24 +153,51 @@ def build_metadata(batch: Batch, shape: LaunchShape, tile_rows: int) -> torch.Te
     slot_mapping = blocks * BLOCK_SLOTS + slots % BLOCK_SLOTS
 
     nodes = _nodes(batch)
+    first_nodes = starts_of(batch.trees.sizes)
     node_offsets = slots - batch.trunks[owners]
     is_guess = node_offsets >= 0
     orders = np.full(len(slots), -1)
-    orders[is_guess] = nodes[(starts_of(batch.trees.sizes)[owners] + node_offsets)[is_guess], 0]
+    orders[is_guess] = nodes[(first_nodes[owners] + node_offsets)[is_guess], 0]
 
-    num_blocks = -(-batch.end_slots // BLOCK_SLOTS)
-    block_tables = batch.block_tables[np.arange(batch.block_tables.shape[1]) < num_blocks[:, None]]
-    tiles = _tiles(batch, tile_rows, num_blocks)
+    split_counts = np.zeros(len(slots), np.int64)
+    splits = {PREFILL: np.zeros((0, SPLIT_FIELDS), np.int64)}
+    with_prefill = shape is None or shape.prefill_splits > 0
+    for kind, tiles in tiling.cut(batch, with_prefill).items():
+        splits[kind] = _splits(batch, tiles, table_starts, first_nodes)
+        row_tiles, row_offsets = spread(tiles.row_counts)
+        split_counts[tiles.first_rows[row_tiles] + row_offsets] = tiles.splits[row_tiles]
+    partials = split_counts * (split_counts > 1)
 
-    buffer = np.zeros(shape.tables_start + block_tables.size + nodes.size, np.int32)
-    columns = buffer[: shape.tiles_start].reshape(_COLUMNS, -1)
+    shape = shape or LaunchShape(
+        rows=len(slots),
+        logits_rows=len(batch.logits_indices),
+        decode_splits=len(splits[DECODE]),
+        prefill_splits=len(splits[PREFILL]),
+        partials=int(partials.sum()),
+    )
+    # The nodes are never empty, since a kernel cannot take a pointer to nothing.
+    buffer = np.zeros(shape.nodes_start + max(nodes.size, 1), np.int32)
+    columns = buffer[: shape.decode_start].reshape(_COLUMNS, -1)
     columns[_SLOT_MAPPING_COLUMN] = -1
-    contents = (batch.token_ids, batch.positions, slot_mapping, slots, orders, batch.logits_indices)
+    contents = (
+        batch.token_ids,
+        batch.positions,
+        slot_mapping,
+        slots,
+        orders,
+        batch.logits_indices,
+        split_counts,
+        starts_of(partials),
+    )
     for column, values in zip(columns, contents, strict=True):
         column[: len(values)] = values
-    buffer[shape.tiles_start : shape.tiles_start + tiles.size] = tiles.ravel()
-    buffer[shape.tables_start :] = np.concatenate((block_tables, nodes.ravel()))
-    return torch.from_numpy(buffer)
+    for start, records in (
+        (shape.decode_start, splits[DECODE]),
+        (shape.prefill_start, splits[PREFILL]),
+        (shape.nodes_start, nodes),
+    ):
+        buffer[start : start + records.size] = records.ravel()
+    return torch.from_numpy(buffer), shape
 
 
 def _nodes(batch: Batch) -> Ints:
@@ -151,16 +210,17 @@ def _nodes(batch: Batch) -> Ints:
     return np.column_stack((spans, batch.trunks.repeat(trees.sizes) + trees.depths))
 
 
-def _tiles(batch: Batch, tile_rows: int, num_blocks: Ints) -> Ints:
-    """Cuts each sequence's rows into tiles, [tiles, TILE_FIELDS]."""
-    owners, numbers = spread(-(-batch.query_lens // tile_rows))
-    offsets = numbers * tile_rows
-    nodes_starts = num_blocks.sum() + NODE_FIELDS * starts_of(batch.trees.sizes)
+def _splits(batch: Batch, tiles: Tiles, table_starts: Ints, first_nodes: Ints) -> Ints:
+    """Returns a record for each split of the tiles, [splits, SPLIT_FIELDS]."""
+    split_tiles, numbers = spread(tiles.splits)
+    owners = tiles.owners[split_tiles]
     fields = (
-        starts_of(batch.query_lens)[owners] + offsets,
-        np.minimum(batch.query_lens[owners] - offsets, tile_rows),
+        tiles.first_rows[split_tiles],
+        tiles.row_counts[split_tiles],
         batch.trunks[owners],
-        starts_of(num_blocks)[owners],
-        nodes_starts[owners],
+        table_starts[owners],
+        first_nodes[owners] * NODE_FIELDS,
+        numbers,
+        tiles.splits[split_tiles],
     )
     return np.array(fields).T

@@ -12,8 +12,11 @@ from draftwire_engine import devices, distributed
 from draftwire_engine.errors import MismatchError
 
 # The row counts for which a graph is captured. A batch is padded up to the next one, which adds at
-# most a half, and a larger batch runs eagerly.
-GRAPH_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+# most a half, or a quarter once rows cost arithmetic. A larger batch runs eagerly.
+GRAPH_SIZES = (
+    *(1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96),
+    *(128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024),
+)
 
 Pass = Callable[[], torch.Tensor]
 """A forward pass over fixed buffers, which returns the logits."""
