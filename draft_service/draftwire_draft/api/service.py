@@ -6,14 +6,14 @@ from contextlib import ExitStack
 from typing import Any
 
 from draftwire.errors import RequestError
-from draftwire.v1.generation_pb2 import GenerateRequest, GenerateResponse
+from draftwire.v1.generation_pb2 import GenerateRequest, GenerateResponse, GenerationStart
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse
 from draftwire_draft.api.grpc_request import parse_request
 from draftwire_draft.generation.context import ServiceContext
 from draftwire_draft.generation.generation import Generation, Write
 from draftwire_draft.generation.metrics import DraftMetrics
 from draftwire_draft.generation.record import GenerationRecord
-from draftwire_draft.text.records import Response
+from draftwire_draft.text.records import Logprob, Response
 from draftwire_serving.limiter import StreamLimiter
 from draftwire_serving.listener import GENERATION_SERVICE, reports_errors
 from draftwire_serving.telemetry.calls import Call, Calls
@@ -33,12 +33,18 @@ def to_message(response: Response) -> GenerateResponse:
         finish=response.finish,
     )
     for token in response.logprobs:
-        top = message.logprobs.add(
-            token_id=token.token_id, logprob=token.logprob, text=token.text
-        ).top
-        for other in token.top:
-            top.add(token_id=other.token_id, logprob=other.logprob, text=other.text)
+        _add_logprob(message.logprobs, token)
+    for token in response.prompt_logprobs:
+        _add_logprob(message.prompt_logprobs, token)
     return message
+
+
+def _add_logprob(entries: Any, token: Logprob) -> None:
+    entry = entries.add(
+        token_id=token.token_id, logprob=token.logprob, text=token.text, rank=token.rank
+    )
+    for other in token.top:
+        entry.top.add(token_id=other.token_id, logprob=other.logprob, text=other.text)
 
 
 class GenerationService:
@@ -47,7 +53,7 @@ class GenerationService:
     def __init__(self, limiter: StreamLimiter, calls: Calls, metrics: DraftMetrics) -> None:
         self._limiter = limiter
         self._calls = calls
-        self._metrics = metrics
+        self.metrics = metrics
         self.context: ServiceContext | None = None  # set before the limiter opens
 
     @property
@@ -69,6 +75,12 @@ class GenerationService:
             return info
         raise fleet.unavailable(f"no verifier of {name} answers")
 
+    def prompt_text(self, start: GenerationStart) -> str:
+        """Returns the text of a generation's prompt, from its ids."""
+        assert self.context
+        tokenizer = self.context.fleet.targets[start.model_fingerprint].tokenizer
+        return str(tokenizer.decode(list(start.prompt_token_ids), skip_special_tokens=False))
+
     def admit_body(self, call: Call, place: ExitStack) -> None:
         """Holds a place in `place` for an HTTP body that is about to be parsed, or refuses it.
 
@@ -79,7 +91,7 @@ class GenerationService:
             self._limiter.check_room()
             place.enter_context(context.admission.parsing())
         except RequestError as error:
-            GenerationRecord(call, self._metrics, GenerateRequest()).close(error.code)
+            GenerationRecord(call, self.metrics, GenerateRequest()).close(error.code)
             raise
 
     def _open_context(self) -> ServiceContext:
@@ -96,7 +108,7 @@ class GenerationService:
 
     async def generate(self, request: GenerateRequest, call: Call, write: Write) -> None:
         """Runs one generation to its end, and passes each response to `write`."""
-        record = GenerationRecord(call, self._metrics, request)
+        record = GenerationRecord(call, self.metrics, request)
 
         async def run() -> None:
             assert self.context

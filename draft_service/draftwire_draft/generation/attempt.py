@@ -13,7 +13,7 @@ from draftwire import tracing
 from draftwire.durations import to_duration
 from draftwire.errors import RequestError
 from draftwire.transport import MAX_MESSAGE_BYTES
-from draftwire.v1.verifier_pb2 import BatchStart, VerifyStart, VerifyStarted
+from draftwire.v1.verifier_pb2 import BatchStart, PromptLogprobs, VerifyStart, VerifyStarted
 from draftwire_draft.fleet import routing
 from draftwire_draft.fleet.replica import Replica
 from draftwire_draft.generation.context import ServiceContext
@@ -22,6 +22,7 @@ from draftwire_draft.generation.interruptions import Cause, Interruption
 from draftwire_draft.generation.record import GenerationRecord
 from draftwire_draft.generation.verify_call import Ending, VerifyCall
 from draftwire_draft.text.processor import RequestProcessor
+from draftwire_draft.text.prompt_logprobs import PromptLogprobQueue
 from draftwire_draft.text.records import Commit
 from draftwire_draft.text.transcript import Transcript
 from draftwire_serving.listener import VERIFIER_SERVICE
@@ -44,6 +45,7 @@ class PreparedRequest:
     transcript: Transcript
     proposal_context: ProposalContext
     conversation_key: str
+    prompt_logprobs: PromptLogprobQueue | None
 
 
 class Attempt:
@@ -69,6 +71,8 @@ class Attempt:
         self._prepared = prepared
         self._transcript = prepared.transcript
         self._record = record
+        self._report = record.report
+        self._needs_prompt_logprobs = False
         self._max_undelivered = context.limits.max_undelivered_tokens
         self._resources = AsyncExitStack()
         self._call: VerifyCall | None = None
@@ -90,6 +94,7 @@ class Attempt:
         self.replica.streams += 1
         self._resources.callback(self._leave_replica)
 
+        self._report.stopwatch.sent()
         message = self._start_message()
         message.metadata.update(tracing.carried(span, client_call.request_id, client_call.context))
         message.metadata.update(self.replica.credentials.metadata())
@@ -115,16 +120,36 @@ class Attempt:
     def on_started(self, started: VerifyStarted) -> None:
         if self.was_accepted:
             raise MalformedMessageError("a generation was started twice")
+        if self._needs_prompt_logprobs and not started.prompt_logprobs:
+            # In a rollout, another replica may be newer.
+            message = f"prompt_logprobs: the verifier at {self.replica.name} is too old for them"
+            self.on_lost(Interruption(Cause.BUSY, message, grpc.StatusCode.UNIMPLEMENTED))
+            return
+        assert self._call
+        self._report.taken(self.replica.name, self._call.verifier_id)
         self.was_accepted = True
         self._wakeup.set()
-        if self._session and self._call:
+        if self._session:
             round_trip = time.monotonic() - self._started_at
             self._context.drafter.open(self._session, self._call, started, round_trip)
+
+    def on_admitted(self) -> None:
+        self._report.admitted()
+
+    def on_preempted(self) -> None:
+        self._report.preempted()
+
+    def on_prompt_logprobs(self, piece: PromptLogprobs) -> None:
+        if self._prepared.prompt_logprobs is None:
+            raise MalformedMessageError("prompt logprobs came that were not asked for")
+        self._prepared.prompt_logprobs.put(piece)
+        self._context.pacer.ask_urgently(self._wakeup.set)
 
     def on_commit(self, commit: Commit) -> None:
         """Runs for each generation in each pass, so its usual path must stay short."""
         transcript = self._transcript
         has_asked_for_turn = transcript.undelivered_tokens > 0
+        self._report.committed(commit)
         if self._record.is_traced:
             self._record.verified(commit)
         try:
@@ -134,6 +159,7 @@ class Attempt:
             self._fail(error, grpc.StatusCode.CANCELLED)
             return
         if transcript.is_complete:
+            self._report.completed()
             # If a stop string completed it, the verifier sees a cancellation.
             self._code = grpc.StatusCode.OK if commit.finish_reason else grpc.StatusCode.CANCELLED
             self._end()
@@ -155,12 +181,17 @@ class Attempt:
 
     def on_lost(self, ending: Ending) -> None:
         failure = ending.relayed_from("verifier") if isinstance(ending, RequestError) else ending
+        if isinstance(ending, Interruption):
+            self._report.left_verifier(for_slow_client=ending.cause == Cause.SLOW_CLIENT)
         self._fail(failure, ending.code)
 
     def _start_message(self) -> BatchStart:
         prepared = self._prepared
         message = BatchStart(id=self._id, start=prepared.start)
         message.start.output_token_ids[:] = self._transcript.output_ids
+        if prepared.prompt_logprobs:
+            prepared.prompt_logprobs.ask_for_rest(message.start)
+            self._needs_prompt_logprobs = message.start.HasField("prompt_logprobs")
         # gRPC would refuse a larger message by ending the call, with all its other generations.
         if message.ByteSize() > MAX_MESSAGE_BYTES - _ENVELOPE_BYTES:
             problem = (

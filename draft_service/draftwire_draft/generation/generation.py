@@ -21,6 +21,7 @@ from draftwire_draft.generation.attempt import Attempt, PreparedRequest
 from draftwire_draft.generation.context import ServiceContext
 from draftwire_draft.generation.interruptions import Cause, Interruption
 from draftwire_draft.generation.record import GenerationRecord
+from draftwire_draft.text.prompt_logprobs import PromptLogprobQueue
 from draftwire_draft.text.records import Response
 from draftwire_serving.options import stop_ids
 from draftwire_serving.telemetry.calls import Call
@@ -139,24 +140,35 @@ class Generation:
         assert prepared
         assert attempt
         transcript = prepared.transcript
+        prompt_logprobs = prepared.prompt_logprobs
         while True:
+            if prompt_logprobs and prompt_logprobs.has_piece:
+                self._note_progress()
+                await self._write(Response(prompt_logprobs=prompt_logprobs.take()))
+                # A write need not wait, and a long prompt's pieces must not hold up other replies.
+                await asyncio.sleep(0)
+                continue
             if transcript.is_complete:
                 # A slow client's last write must not keep the generation in its verifier's load.
                 await self._close_attempt()
                 await self._respond(prepared)
                 return State.FINISHED
             if transcript.undelivered_tokens:
-                self._recovery.progressed()
-                self._tried.clear()
+                self._note_progress()
                 await self._respond(prepared)
             elif attempt.has_ended:
                 return State.RECOVERING
             await attempt.wait()
 
+    def _note_progress(self) -> None:
+        self._recovery.progressed()
+        self._tried.clear()
+
     async def _recover(self) -> State:
         attempt = await self._close_attempt()
         if attempt is None:
             interruption = _NO_VERIFIER
+            self._record.report.left_verifier(for_slow_client=False)
             self._recovery.failed()
         else:
             interruption = self._interruption_of(attempt)
@@ -202,12 +214,15 @@ class Generation:
             field = "structure" if request.HasField("structure") else "chat.tools"
             grammar = await target.grammars.compile(field, start.grammar)
             grammar.set_min_tokens(start.stopping.min_tokens, stop_ids(start.stopping, target.info))
+        prompt_logprobs = PromptLogprobQueue.for_request(request, start, target)
         self._record.prepared(began, target.info, start)
+        model_name = self._fleet.names_of(fingerprint)[0]
+        self._record.report.prepared(model_name, len(start.prompt_token_ids))
         context = ProposalContext(
             target.info.vocabulary_size, start.cache_salt, grammar, processed.prediction
         )
         key = routing.conversation_key(request, start.prompt_token_ids)
-        return PreparedRequest(target, start, processed.transcript, context, key)
+        return PreparedRequest(target, start, processed.transcript, context, key, prompt_logprobs)
 
     async def _announce(self, prepared: PreparedRequest) -> None:
         """Writes the first response, unless an earlier attempt has."""
@@ -222,6 +237,7 @@ class Generation:
             model=self._request.model or self._fleet.names_of(start.model_fingerprint)[0],
             model_fingerprint=start.model_fingerprint,
             request_id=self._call.request_id,
+            prompt_logprobs=prepared.prompt_logprobs is not None,
         )
         await self._write(Response(start=opening))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from opentelemetry.metrics import Meter
 
+from draftwire_draft.generation.vllm_metrics import VllmMetrics
 from draftwire_serving.telemetry.instruments import counter, seconds
 
 FAILOVER_CAUSES = ("broken", "stalled", "handed_over")
@@ -12,6 +13,8 @@ FALLBACK_REASONS = ("draft_error", "draft_stalled", "switched_off", "tokenizer_m
 
 class DraftMetrics:
     def __init__(self, meter: Meter) -> None:
+        # Set by the HTTP port's `/metrics`. Nothing else shows them, so they are otherwise not kept.
+        self.vllm: VllmMetrics | None = None
         self.duration = seconds(meter, "gen_ai.server.request.duration", "Whole generations.")
         self.first_token = seconds(
             meter, "gen_ai.server.time_to_first_token", "From arrival to the first token."

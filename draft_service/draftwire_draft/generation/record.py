@@ -7,9 +7,9 @@ import time
 import grpc
 
 from draftwire.v1.generation_pb2 import GenerateRequest, GenerationFinish
-from draftwire.v1.options_pb2 import FINISH_REASON_STOP
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart
 from draftwire_draft.generation.metrics import DraftMetrics
+from draftwire_draft.generation.report import GenerationReport, finish_name
 from draftwire_draft.text.records import Commit, Response
 from draftwire_serving.telemetry.calls import Call
 from draftwire_serving.telemetry.spans import Rounds
@@ -19,15 +19,12 @@ _INPUT = {"type": "input"}
 _OUTPUT = {"type": "output"}
 
 
-def finish_name(finish: GenerationFinish) -> str:
-    return "stop" if finish.reason == FINISH_REASON_STOP else "length"
-
-
 class GenerationRecord:
     """Records a generation's events. `drafted` and `verified` need be called only if `is_traced`."""
 
     def __init__(self, call: Call, metrics: DraftMetrics, request: GenerateRequest) -> None:
         self.is_traced = call.timeline.is_recording
+        self.report = GenerationReport(call, metrics.vllm)
         self._call = call
         self._metrics = metrics
         self._labels = {
@@ -40,8 +37,6 @@ class GenerationRecord:
         self._drafted_at = 0.0
         self._first_token_at: float | None = None
         self._later_tokens = 0
-        self._failovers = 0
-        self._fallback = ""
 
     def prepared(self, began: float, model: GetModelInfoResponse, start: VerifyStart) -> None:
         span = self._call.span
@@ -68,18 +63,19 @@ class GenerationRecord:
         self._drafting_seconds = 0.0
 
     def fell_back(self, reason: str) -> None:
-        if reason != self._fallback:
-            self._fallback = reason
+        if reason != self.report.fallback:
+            self.report.fallback = reason
             self._metrics.fallbacks.add(1, {"reason": reason})
             self._call.span.add_event("fallback", {"draftwire.reason": reason})
 
     def failed_over(self, cause: str) -> None:
-        self._failovers += 1
+        self.report.failovers += 1
         self._metrics.failovers.add(1, {"cause": str(cause)})
         self._call.span.add_event("failover", {"draftwire.cause": str(cause)})
 
     def responded(self, response: Response) -> None:
         """Counts a response, and completes its `finish`."""
+        self.report.responded(response)
         self._metrics.tokens.add(len(response.token_ids), _OUTPUT)
         if self._first_token_at is not None:
             self._later_tokens += len(response.token_ids)
@@ -92,8 +88,8 @@ class GenerationRecord:
             self._finished(response.finish)
 
     def _finished(self, finish: GenerationFinish) -> None:
-        finish.failovers = self._failovers
-        finish.fallback = self._fallback
+        finish.failovers = self.report.failovers
+        finish.fallback = self.report.fallback
         self._metrics.tokens.add(finish.prompt_tokens, _INPUT)
         if self._first_token_at is not None and self._later_tokens:
             seconds = time.monotonic() - self._first_token_at
@@ -114,6 +110,7 @@ class GenerationRecord:
             span.set_attribute(f"draftwire.accepted.{usage.source}", usage.accepted_tokens)
 
     def close(self, code: grpc.StatusCode) -> None:
+        self.report.close(code)
         self._rounds.flush()
         error = {} if code == grpc.StatusCode.OK else {"error.type": code.name}
         self._metrics.duration.record(time.monotonic() - self._call.began, self._labels | error)

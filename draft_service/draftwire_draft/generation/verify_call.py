@@ -59,6 +59,12 @@ class Passenger(Protocol):
 
     def on_started(self, started: pb.VerifyStarted) -> None: ...
 
+    def on_admitted(self) -> None: ...
+
+    def on_preempted(self) -> None: ...
+
+    def on_prompt_logprobs(self, piece: pb.PromptLogprobs) -> None: ...
+
     def on_commit(self, commit: Commit) -> None: ...
 
     def on_verifier_stopping(self) -> None:
@@ -235,12 +241,23 @@ class VerifyCall(ABC):
             if passenger := self._passengers.get(entry.id):
                 self._vocabulary_size = passenger.vocabulary_size
                 passenger.on_started(entry.started)
+        for passenger in self._passengers_of(response.preempted):
+            passenger.on_preempted()
+        for passenger in self._passengers_of(response.admitted):
+            passenger.on_admitted()
+        for piece in response.prompt_logprobs:
+            for passenger in self._passengers_of([piece.id]):
+                passenger.on_prompt_logprobs(piece)
         if response.verdicts.ids:
             self._take_verdicts(response.verdicts)
         for failure in response.failures:
             self._take_failure(failure)
         if response.HasField("heartbeat"):
             self._take_heartbeat(response.heartbeat)
+
+    def _passengers_of(self, generation_ids: Iterable[int]) -> Iterable[Passenger]:
+        """Passes over the generations that have ended."""
+        return filter(None, map(self._passengers.get, generation_ids))
 
     def _take_verdicts(self, message: pb.VerdictBatch) -> None:
         verdicts = wire.read_verdicts(message, self._vocabulary_size)
@@ -266,9 +283,8 @@ class VerifyCall(ABC):
         self._check_progress(heartbeat.progress)
         if heartbeat.stopping:
             self.retire()
-            for generation_id in heartbeat.queued:
-                if passenger := self._passengers.get(generation_id):
-                    passenger.on_verifier_stopping()
+            for passenger in self._passengers_of(heartbeat.queued):
+                passenger.on_verifier_stopping()
 
     def _check_progress(self, progress: pb.Progress) -> None:
         if (age := to_seconds(progress.step_age)) > self._settings.stall_timeout:
@@ -367,6 +383,9 @@ class SingleCall(VerifyCall):
         match response.WhichOneof("message"):
             case "started":
                 batch.started.add(id=self._generation_id, started=response.started)
+            case "prompt_logprobs":
+                response.prompt_logprobs.id = self._generation_id
+                batch.prompt_logprobs.append(response.prompt_logprobs)
             case "verdict":
                 batch.verdicts.CopyFrom(
                     wire.verdict_as_batch(response.verdict, self._generation_id)

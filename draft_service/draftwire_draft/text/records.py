@@ -35,6 +35,12 @@ class Logprob(NamedTuple):
     logprob: float
     text: bytes
     top: Sequence[Logprob] = ()
+    rank: int | None = None  # only for a token of the prompt; the likeliest has 1
+
+    @property
+    def opens_prompt(self) -> bool:
+        """Nothing predicts a prompt's first token, so its logprob means nothing."""
+        return self.rank == 0
 
 
 @dataclass(slots=True)
@@ -46,6 +52,7 @@ class Response:
     reasoning: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: Sequence[Logprob] = ()
     tool_calls: list[ToolCall] = field(default_factory=list)
     passes: int = 0
     drafted_tokens: int = 0

@@ -16,7 +16,8 @@ from draftwire.v1.verifier_pb2 import GetModelInfoResponse, Progress, WindowBatc
 from draftwire_speculation.pricing import Outlook
 from draftwire_speculation.windows import Verdicts
 from draftwire_verifier.api.generation import Carrier, Generation, error_for
-from draftwire_verifier.api.metrics import EngineLoad, VerifierMetrics
+from draftwire_verifier.api.metrics import VerifierMetrics
+from draftwire_verifier.api.status import EngineLoad
 from draftwire_verifier.api.window_checks import check_windows
 from draftwire_verifier.core.records import StepOutput
 from draftwire_verifier.process.client import EngineClient
@@ -42,7 +43,7 @@ class Dispatcher:
         self._cost_model = ready.cost_model
         self._outlook = ready.cost_model.outlook(1)
         self._outlook_expires = 0.0
-        self._cache_usage = 0.0
+        self.cache_usage = 0.0
         self._generations: dict[int, Generation] = {}
         self._request_ids = itertools.count(1)
 
@@ -61,7 +62,7 @@ class Dispatcher:
         """It may be called from a metrics exporter's thread."""
         generations = list(self._generations.values())
         num_queued = sum(generation.is_queued for generation in generations)
-        return EngineLoad(len(generations) - num_queued, num_queued, self._cache_usage)
+        return EngineLoad(len(generations) - num_queued, num_queued, self.cache_usage)
 
     def outlook(self) -> Outlook:
         requests = min(max(len(self._generations), 1), self.info.max_running)
@@ -100,7 +101,7 @@ class Dispatcher:
 
     def dispatch(self, output: StepOutput) -> None:
         generations = self._generations
-        self._cache_usage = output.cache_usage
+        self.cache_usage = output.cache_usage
         self._cost_model = output.cost_model or self._cost_model
         for piece in output.prompt_logprobs:
             if generation := generations.get(piece.request_id):
@@ -114,7 +115,7 @@ class Dispatcher:
             self.metrics.preemptions.add(1)
             if generation := generations.get(request_id):
                 generation.is_queued = True
-                generation.record.preemptions += 1
+                generation.record.preempted()
                 generation.carrier.send_preempted(generation)
         for admission in output.admitted:
             if generation := generations.get(admission.request_id):

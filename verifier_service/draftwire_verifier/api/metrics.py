@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from opentelemetry.metrics import Counter, Meter, NoOpMeter
@@ -15,17 +14,12 @@ from draftwire_serving.telemetry.instruments import counter, gauge, gauges, seco
 from draftwire_serving.telemetry.spans import Rounds
 from draftwire_speculation.forest import Source
 from draftwire_speculation.windows import Verdicts
+from draftwire_verifier.api.status import EngineLoad, StatusLog
 from draftwire_verifier.core.records import Admission, NewRequest
 
 _POSITIONS = [str(position) for position in range(16)]
 _SOURCES = [source.label for source in Source]
 _WINDOW_SIZES = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128)
-
-
-class EngineLoad(NamedTuple):
-    num_running: int
-    num_queued: int
-    cache_usage: float
 
 
 def _count_sources(instrument: Counter, sources: Ints | None, counts: Ints) -> None:
@@ -39,6 +33,7 @@ class VerifierMetrics:
     def __init__(
         self, meter: Meter, load: Callable[[], EngineLoad], fast_paths: Mapping[str, bool]
     ) -> None:
+        self.status = StatusLog(load)
         self._is_exported = not isinstance(meter, NoOpMeter)
         self.rounds = counter(
             meter,
@@ -113,6 +108,7 @@ class VerifierMetrics:
         gauges(meter, "draftwire.fast_path", description, "path", lambda: fast_paths)
 
     def record_verdicts(self, verdicts: Verdicts, records: Sequence[GenerationRecord]) -> None:
+        self.status.activity.add_pass(verdicts)
         if self._is_exported:
             self._count_guesses(verdicts)
             self._count_rounds(verdicts, records)
@@ -169,6 +165,10 @@ class GenerationRecord:
     def admitted(self, admission: Admission) -> None:
         self._admission = self._admission or admission
 
+    def preempted(self) -> None:
+        self.preemptions += 1
+        self._metrics.status.activity.preemptions += 1
+
     def end_prefill(self, now: float, cached_tokens: int = 0) -> None:
         """`cached_tokens` includes any that another request computed after this one's admission."""
         self.has_prefilled = True
@@ -186,6 +186,7 @@ class GenerationRecord:
         self._metrics.queue_time.record(admission.at - arrived)
         self._metrics.prefix_queries.add(self.prompt_length)
         self._metrics.prefix_hits.add(cached_tokens)
+        self._metrics.status.activity.add_prefill(self.prompt_length, cached_tokens)
 
     def close(self) -> None:
         if not self.has_prefilled:

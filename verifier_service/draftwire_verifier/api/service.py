@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import uuid
+import secrets
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -22,6 +22,8 @@ from draftwire_verifier.api.verify_stream import CallLimits, VerifyStream
 # A generation has this name in traces, logs and metrics, whichever RPC carries it.
 _VERIFY = f"{VERIFIER_SERVICE}/Verify"
 _TOKENIZER_CHUNK_BYTES = 1 << 20
+# A verifier's id is in log lines, so it is short. It need only be unique within a fleet.
+_ID_BYTES = 6
 
 
 class VerifierService:
@@ -36,7 +38,7 @@ class VerifierService:
         self._calls = calls
         self._access = access
         self._hang_timeout = hang_timeout
-        self._verifier_id = uuid.uuid4().hex
+        self.verifier_id = secrets.token_hex(_ID_BYTES)
 
     def _ready_dispatcher(self) -> Dispatcher:
         self._limiter.check_open()
@@ -55,6 +57,7 @@ class VerifierService:
             open_streams=len(self._limiter),
             max_open_streams=self._limiter.limit,
             progress=dispatcher.progress(),
+            cache_usage=dispatcher.cache_usage,
         )
         info.MergeFrom(dispatcher.info)
         return info
@@ -83,7 +86,7 @@ class VerifierService:
         batch = VerifyBatch(
             context, self._ready_dispatcher(), self._limiter, self.limits, self._serve_generation
         )
-        await batch.run(self._verifier_id)
+        await batch.run(self.verifier_id)
 
     async def _serve_generation(
         self, start: pb.BatchStart, generate: Callable[[Call], Coroutine[Any, Any, None]]

@@ -21,6 +21,7 @@ from draftwire.errors import InvalidFieldError, RequestError
 from draftwire.tracing import REQUEST_ID
 from draftwire_draft.api.http import errors
 from draftwire_draft.api.http.exchange import Exchange
+from draftwire_draft.api.http.metrics import MetricsPage
 from draftwire_draft.api.openai.bodies import parse_body
 from draftwire_draft.api.openai.errors import as_sent
 from draftwire_draft.api.openai.replies import ReplyBuilder
@@ -94,7 +95,9 @@ class CompletionEndpoint:
                 requests = await asyncio.to_thread(self.to_requests, body, card["max_model_len"])
                 for choice in requests:
                     choice.model = card["id"]
-                replies = ReplyBuilder(body, requests, card["id"], call.request_id)
+                replies = ReplyBuilder(
+                    body, requests, card["id"], call.request_id, service.prompt_text
+                )
                 # From here on, each choice holds a place of its own.
                 place.close()
                 await exchange.answer(service, call, body, requests, replies)
@@ -135,6 +138,7 @@ def build_app(api: Api) -> Starlette:
         Route("/v1/models", api.models),
         Route("/v1/models/{name:path}", api.models),
         Route("/health", api.health),
+        Route("/metrics", MetricsPage(api.service).get),
     ]
     return Starlette(
         routes=routes,

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from draftwire import GenerateRequest
 from draftwire.v1.generation_pb2 import GenerationFinish, GenerationStart
 from draftwire_draft.api.service import GenerationService
-from draftwire_draft.generation.record import finish_name
+from draftwire_draft.generation.report import finish_name
 from draftwire_draft.text.records import Response
 from draftwire_serving.tasks import in_background
 from draftwire_serving.telemetry.calls import Call

@@ -3,41 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from draftwire import FINISH_REASON_STOP, GenerateRequest
+from draftwire import FINISH_REASON_LENGTH, FINISH_REASON_STOP, GenerateRequest
+from draftwire.errors import InvalidFieldError
 from draftwire.messages import join_calls
-from draftwire.v1.generation_pb2 import GenerationFinish, ToolCall
+from draftwire.v1.generation_pb2 import GenerationFinish, GenerationStart, ToolCall
+from draftwire_draft.api.openai.logprobs import CompletionLogprobs, chat_logprobs, ranked_logprobs
 from draftwire_draft.api.openai.schema import ChatBody, CompletionBody
-from draftwire_draft.text.records import Logprob, Response
+from draftwire_draft.text.records import Response
 
 Json = dict[str, Any]
-# JSON has no infinity, so an impossible token gets this, as it does at OpenAI.
-_LOWEST_LOGPROB = -9999.0
+# A reply that is not streamed is held whole, at about 500 bytes for each logprob of its prompts.
+MAX_PROMPT_LOGPROBS = 1 << 19
 _FINGERPRINT_LENGTH = 16
-
-
-def _token_text(entry: Logprob) -> str:
-    """Returns a token's text. Part of a character is spelled as at OpenAI, so that no two collide."""
-    try:
-        return entry.text.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.text)
-
-
-def _characters_begun(token: bytes) -> int:
-    """Counts the bytes that do not continue a UTF-8 character."""
-    return sum(byte & 0xC0 != 0x80 for byte in token)
-
-
-def _logprob(entry: Logprob) -> float:
-    return entry.logprob if entry.logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
-
-
-def _chat_logprob(entry: Logprob) -> Json:
-    return {"token": _token_text(entry), "logprob": _logprob(entry), "bytes": list(entry.text)}
 
 
 def _tool_call(call: ToolCall, with_index: bool) -> Json:
@@ -67,9 +47,17 @@ def _joined(responses: Sequence[Response]) -> Response:
         text="".join(response.text for response in responses),
         reasoning="".join(response.reasoning for response in responses),
         logprobs=[entry for response in responses for entry in response.logprobs],
+        prompt_logprobs=[entry for response in responses for entry in response.prompt_logprobs],
         tool_calls=[call for response in responses for call in response.tool_calls],
         finish=responses[-1].finish,
     )
+
+
+def _without_output(response: Response) -> Response:
+    """Returns a response as it would be if no token had been generated."""
+    if finish := response.finish:
+        finish = GenerationFinish(reason=FINISH_REASON_LENGTH, cached_tokens=finish.cached_tokens)
+    return Response(response.start, prompt_logprobs=response.prompt_logprobs, finish=finish)
 
 
 class ReplyBuilder:
@@ -84,7 +72,11 @@ class ReplyBuilder:
         requests: Sequence[GenerateRequest],
         model: str,
         request_id: str,
+        prompt_text: Callable[[GenerationStart], str] = lambda start: "",
     ) -> None:
+        """`prompt_text` decodes a prompt that was given as ids, for `echo`."""
+        self._prompt_text = prompt_text
+        self._num_prompt_logprobs = 0
         self._body = body
         self._requests = requests
         self._is_chat = isinstance(body, ChatBody)
@@ -103,18 +95,19 @@ class ReplyBuilder:
         # Each of these has an entry for each choice.
         self._usage = [GenerationFinish() for _ in requests]
         self._responses: list[list[Response]] = [[] for _ in requests]
-        self._text_offsets: Counter[int] = Counter()
+        self._logprobs = [CompletionLogprobs(request.sampling.top_logprobs) for request in requests]
 
     def add(self, index: int, response: Response) -> Json | None:
         """Takes a response of choice `index`. Returns its chunk, if there is one to stream."""
         body = self._body
         usage = self._usage[index]
+        if isinstance(body, CompletionBody) and body.echo:
+            response = self._with_echo(body, index, response)
         if response.start:
+            self._count_prompt_logprobs(self._requests[index], response.start)
             usage.prompt_tokens = len(response.start.prompt_token_ids)
             fingerprint = response.start.model_fingerprint
             self._envelope["system_fingerprint"] = fingerprint[:_FINGERPRINT_LENGTH]
-            if isinstance(body, CompletionBody) and body.echo:
-                response.text = self._requests[index].text
         usage.output_tokens += len(response.token_ids)
         if response.finish:
             usage.MergeFrom(response.finish)
@@ -125,10 +118,40 @@ class ReplyBuilder:
 
     def finish(self) -> Json:
         """Returns the whole reply, or a stream's last chunk, which has only the usage."""
-        merged = [] if self._body.stream else map(_joined, self._responses)
+        merged = [] if self._body.stream else list(map(_joined, self._responses))
         choices = [self._choice(index, response) for index, response in enumerate(merged)]
         totals = {"usage": self._total_usage(), "speculation": self._speculation()}
-        return self._envelope | {"choices": choices} | totals
+        reply: Json = self._envelope | {"choices": choices} | totals
+        if (num_top := self._body.prompt_logprobs) is not None:
+            # A chat's choices share their prompt, so vLLM puts its logprobs beside them.
+            for holder, response in zip(
+                [reply] if self._is_chat else choices, merged, strict=False
+            ):
+                holder["prompt_logprobs"] = ranked_logprobs(response.prompt_logprobs, num_top)
+        return reply
+
+    def _with_echo(self, body: CompletionBody, index: int, response: Response) -> Response:
+        """Puts the prompt's text and logprobs before the choice's own."""
+        if body.only_echoes:
+            response = _without_output(response)
+        if response.start:
+            response.text = self._requests[index].text or self._prompt_text(response.start)
+            self._logprobs[index].echoed_text = response.text
+        if body.echoes_logprobs:
+            response.logprobs[:0] = response.prompt_logprobs
+        return response
+
+    def _count_prompt_logprobs(self, request: GenerateRequest, start: GenerationStart) -> None:
+        """Raises if the reply could not be held in memory."""
+        if self._body.stream or not request.HasField("prompt_logprobs"):
+            return
+        self._num_prompt_logprobs += len(start.prompt_token_ids) * (1 + request.prompt_logprobs)
+        if self._num_prompt_logprobs > MAX_PROMPT_LOGPROBS:
+            raise InvalidFieldError(
+                "echo" if self._body.prompt_logprobs is None else "prompt_logprobs",
+                f"one reply holds at most {MAX_PROMPT_LOGPROBS} logprobs of its prompts; ask for "
+                "fewer alternatives or prompts, or stream a text completion with echo",
+            )
 
     def _chunk(self, index: int, response: Response) -> Json | None:
         opens_chat = self._is_chat and response.start
@@ -145,7 +168,8 @@ class ReplyBuilder:
     def _choice(self, index: int, response: Response) -> Json:
         choice: Json = {"index": index, "logprobs": None, "finish_reason": _finish_reason(response)}
         if self._requests[index].sampling.HasField("top_logprobs"):
-            choice["logprobs"] = self._logprobs(index, response.logprobs)
+            write = chat_logprobs if self._is_chat else self._logprobs[index].write
+            choice["logprobs"] = write(response.logprobs)
         if not self._is_chat:
             return choice | {"text": response.text}
         key = "delta" if self._body.stream else "message"
@@ -163,31 +187,6 @@ class ReplyBuilder:
             message["tool_calls"] = [_tool_call(call, self._body.stream) for call in calls]
             message["content"] = response.text or None
         return message
-
-    def _logprobs(self, index: int, entries: Sequence[Logprob]) -> Json:
-        """Returns logprobs in the chat API's shape, or in the completions API's."""
-        if self._is_chat:
-            content = [
-                _chat_logprob(entry) | {"top_logprobs": list(map(_chat_logprob, entry.top))}
-                for entry in entries
-            ]
-            return {"content": content}
-        offsets = []
-        top_logprobs = []
-        for entry in entries:
-            offsets.append(self._text_offsets[index])
-            self._text_offsets[index] += _characters_begun(entry.text)
-            # If two tokens have the same text, the likelier one is kept.
-            likeliest: Json = {}
-            for top in entry.top:
-                likeliest.setdefault(_token_text(top), _logprob(top))
-            top_logprobs.append(likeliest | {_token_text(entry): _logprob(entry)})
-        return {
-            "tokens": list(map(_token_text, entries)),
-            "token_logprobs": list(map(_logprob, entries)),
-            "top_logprobs": top_logprobs,
-            "text_offset": offsets,
-        }
 
     def _speculation(self) -> Json:
         """Counts the guesses. They are not in `usage`, whose every number some tools take for a cost."""

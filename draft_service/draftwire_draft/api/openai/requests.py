@@ -23,6 +23,7 @@ _PASSED_THROUGH = {
     "min_p",
     "min_tokens",
     "presence_penalty",
+    "prompt_logprobs",
     "repetition_penalty",
     "stop_token_ids",
 }
@@ -100,6 +101,8 @@ def _requests(
         "prediction": body.prediction and body.prediction.opening(prediction_length),
         **route_options,
     }
+    if body.stream and body.prompt_logprobs is not None:
+        raise InvalidFieldError("prompt_logprobs", "cannot be streamed")
     if body.best_of not in (None, body.n):
         raise InvalidFieldError("best_of", "is supported only if it equals n")
     requests: list[GenerateRequest] = []
@@ -163,6 +166,10 @@ def completion_requests(body: CompletionBody, context_length: int) -> list[Gener
     """Returns the requests for a body of `/v1/completions`, whose prompt may be a batch."""
     is_batch = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
     prompts = cast("Sequence[Prompt]", body.prompt if is_batch else [body.prompt])
-    if body.echo and (body.logprobs is not None or not isinstance(prompts[0], str)):
-        raise InvalidFieldError("echo", "is supported only for text, and without logprobs")
-    return _requests(body, prompts, context_length, top_logprobs=body.logprobs)
+    options: dict[str, Any] = {"top_logprobs": body.logprobs}
+    if body.echoes_logprobs:
+        options["prompt_logprobs"] = max(body.logprobs or 0, body.prompt_logprobs or 0)
+    if body.only_echoes:
+        # A generation has at least one token. The reply leaves it out.
+        options["max_tokens"] = 1
+    return _requests(body, prompts, context_length, **options)

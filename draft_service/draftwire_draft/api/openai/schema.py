@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from draftwire_serving.options import MAX_BIASED_IDS, check_count
+from draftwire_serving.options import MAX_BIASED_IDS, MAX_TOP_LOGPROBS, check_count
 
 MAX_CHOICES = 128
 
@@ -174,6 +174,7 @@ class GenerationBody(StrictModel):
     stop_token_ids: Items[int] | None = None
     cache_salt: str | None = None
     max_draft_tokens: int | None = None
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: str | JsonObject | None = None
     guided_regex: str | None = None
@@ -242,3 +243,12 @@ class CompletionBody(GenerationBody):
     # Accepted only with the value that changes nothing.
     suffix: Literal[""] = ""
     add_special_tokens: Literal[True] = True
+
+    @property
+    def echoes_logprobs(self) -> bool:
+        return self.echo and self.logprobs is not None
+
+    @property
+    def only_echoes(self) -> bool:
+        """Whether the reply is the prompt alone, which is how some harnesses score a text."""
+        return self.echo and self.max_tokens == 0
