@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from draftwire_accept.ragged import Ints
 from draftwire_engine.errors import StartupError
 
 
@@ -96,6 +97,12 @@ def pinned_for(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
     For a GPU that is pinned memory, which torch keeps alive until the copy is done.
     """
     return tensor.contiguous().pin_memory() if is_gpu(device) else tensor
+
+
+def indices_on(device: torch.device, indices: Ints) -> torch.Tensor:
+    """Copies token ids or other indices to `device`, without blocking."""
+    on_host = pinned_for(device, torch.as_tensor(indices, dtype=torch.long))
+    return on_host.to(device, non_blocking=True)
 
 
 def allowed_cores() -> list[int]:

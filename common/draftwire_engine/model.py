@@ -86,3 +86,5 @@ class Model:
     load_acceptance: NativeBackendLoader = load_native_backend
     # The hidden states that each pass records, if a draft head reads any.
     taps: Taps | None = None
+    # The embedding and output head, by their names in a draft head, if one can use them as they are.
+    shared_weights: Mapping[str, torch.Tensor] = field(default_factory=dict)

@@ -31,7 +31,7 @@ class ForwardOutput:
     """What a pass computed. On a GPU, the tensors are complete for any work queued after them."""
 
     logits: torch.Tensor  # [logits_indices, vocab_size]
-    # The model's taps, if it has any, as [rows, taps * hidden_size]. The next pass overwrites them.
+    # The model's taps, if it has any, as [rows, taps * hidden_size].
     hidden_states: torch.Tensor | None = None
 
     def logits_for(self, vocab_size: int) -> torch.Tensor:
@@ -131,7 +131,7 @@ class Runner:
             with self.followers.in_step((self._moves, batch)):
                 logits = self.step(self._moves, batch)
         taps = self.model.taps
-        return ForwardOutput(logits, taps.read(len(batch.token_ids)) if taps else None)
+        return ForwardOutput(logits, taps.read(len(batch.token_ids)).clone() if taps else None)
 
     @torch.no_grad()
     def step(self, moves: Ints, batch: Batch) -> torch.Tensor:
