@@ -30,6 +30,8 @@ class BlockTables:
         self.num_blocks = np.zeros(inputs.capacity, np.int64)
         # The leading slots that hold the keys and values of committed tokens.
         self.num_computed = np.zeros(inputs.capacity, np.int64)
+        # See `BlockTable.lookahead`. A draft head sets it, before any sequence is registered.
+        self.lookahead = 0
         self._inputs = inputs
         self._blocks = np.zeros((inputs.capacity, _FIRST_WIDTH), np.int32)
         self._tables: dict[int, BlockTable] = {}
@@ -45,7 +47,7 @@ class BlockTables:
 
     def register(self, seq: int, cache_salt: str) -> None:
         """Gives a new sequence an empty table."""
-        self._tables[seq] = BlockTable(cache_salt)
+        self._tables[seq] = BlockTable(cache_salt, lookahead=self.lookahead)
 
     def limit_reuse(self, seq: int, tokens: int | None) -> None:
         """Lets a sequence take at most `tokens` from the prefix cache. None lifts the limit."""

@@ -34,11 +34,11 @@ class Taps:
 
     def write(self, tap: int, hidden: torch.Tensor) -> None:
         """Records one tap, which must be among `indices`, from [rows, hidden_size]."""
+        # A larger pass is padded for a graph, or only measures memory.
+        hidden = hidden[: self._max_rows]
         rows, width = hidden.shape
         if self._buffer is None:
             self._buffer = hidden.new_empty(self._max_rows, len(self.indices), width)
-        if rows > self._max_rows:
-            raise ValueError(f"a pass of {rows} rows exceeds the {self._max_rows} that taps hold")
         for column, index in enumerate(self.indices):
             if index == tap:
                 self._buffer[:rows, column] = hidden
@@ -46,6 +46,8 @@ class Taps:
     def read(self, rows: int) -> torch.Tensor:
         """Returns the last pass's taps side by side, as a view that the next pass overwrites."""
         assert self._buffer is not None, "no pass has run"
+        if rows > self._max_rows:
+            raise ValueError(f"a pass of {rows} rows exceeds the {self._max_rows} that taps hold")
         return self._buffer[:rows].flatten(1)  # [rows, taps * hidden_size]
 
     def attach(self, module: Any) -> None:

@@ -12,6 +12,7 @@ limits a pass, and steps up at each tile or graph size.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from draftwire_accept.ragged import Floats
@@ -34,6 +35,19 @@ class Outlook:
     step_seconds: Floats
     tokens_per_second: float  # what each running request can expect
     running_requests: int
+    # The guesses a pass that the verifier's own draft head gets right, and the time that it takes.
+    # Both are 0 if it has none, or the head is resting.
+    head_tokens: float = 0.0
+    head_seconds: float = 0.0
+
+    @property
+    def head_speedup(self) -> float:
+        """What the head gains over plain decoding by itself, which a draft model has to beat."""
+        if not self.head_tokens:
+            return 1.0
+        guesses = min(math.ceil(self.head_tokens) + 1, PRICED_GUESSES)
+        seconds = self.step_seconds[guesses] + self.head_seconds
+        return max(1.0, float((1 + self.head_tokens) * self.step_seconds[0] / seconds))
 
     @property
     def window_costs(self) -> Floats:

@@ -33,6 +33,8 @@ class BlockTable:
     computed: int = 0
     # If set, the logits of the rows from here on are needed, so they do not come from the cache.
     max_reused: int | None = None
+    # A block's hash covers this many tokens past its end, if what it caches depends on them.
+    lookahead: int = 0
     _digests: list[bytes] = field(default_factory=list)
 
     def reusable_blocks(self, token_ids: TokenIds) -> int:
@@ -45,7 +47,8 @@ class BlockTable:
         while len(self._digests) <= index:
             start = len(self._digests) * BLOCK_SLOTS
             parent = self._digests[-1] if start else hashlib.sha256(self.salt.encode()).digest()
-            tokens = np.asarray(token_ids[start : start + BLOCK_SLOTS], np.int32).tobytes()
+            end = start + BLOCK_SLOTS + self.lookahead
+            tokens = np.asarray(token_ids[start:end], np.int32).tobytes()
             self._digests.append(hashlib.sha256(parent + tokens).digest())
         return self._digests[index]
 
