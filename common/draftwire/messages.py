@@ -42,6 +42,13 @@ class Options(TypedDict, total=False):
     stop_strings: Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
+    include_stop_str_in_output: bool | None
+    bad_words: Sequence[str] | None
+    thinking_token_budget: int | None
+    add_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
+    skip_special_tokens: bool | None
+    priority: int | None
     max_draft_tokens: int | None
     resume: pb.Resume | None
     cache_salt: str | None
@@ -52,11 +59,14 @@ class Options(TypedDict, total=False):
     json_object: bool | None
     regex: str | None
     choices: Sequence[str] | None
+    grammar: str | None
     tools: Sequence[Mapping[str, Any]] | None
     # "auto", "none", "required", or OpenAI's object that names one function.
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
 
 
 # The field of `GenerateRequest` that holds each option. Other options are at its top level.
@@ -137,7 +147,7 @@ def _with_prompt(prompt: Prompt) -> pb.GenerateRequest:
 
 def _to_field(name: str, value: Any) -> tuple[str, Any]:
     """Returns the name and value of the protobuf field that carries an option."""
-    if name in ("stop_strings", "choices") and isinstance(value, str):
+    if name in ("stop_strings", "choices", "bad_words") and isinstance(value, str):
         # protobuf would treat each character of a bare string as one entry.
         value = [value]
     match name:

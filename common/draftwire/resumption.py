@@ -13,6 +13,7 @@ from opentelemetry import trace
 from draftwire import tracing
 from draftwire.errors import RequestError
 from draftwire.recovery import Recovery
+from draftwire.revisions import ignored_field
 from draftwire.v1.generation_pb2 import GenerateRequest, GenerateResponse, GenerationStart
 
 _METHOD = "draftwire.v1.GenerationService/Generate"
@@ -71,7 +72,7 @@ class Resumption:
         """
         request = self.request
         if response.HasField("start"):
-            self._check_prompt_logprobs(response.start)
+            self._check_nothing_ignored(response.start)
             was_started = self._started
             self._started = True
             self._attempt_started = True
@@ -89,8 +90,11 @@ class Resumption:
             self.code = grpc.StatusCode.OK
         return True
 
-    def _check_prompt_logprobs(self, start: GenerationStart) -> None:
-        """Raises if prompt logprobs are still due, from a service that has ignored the request."""
+    def _check_nothing_ignored(self, start: GenerationStart) -> None:
+        """Raises if an older service has ignored a part of the request that still matters."""
+        if field := ignored_field(self.request, start.revision):
+            self.code = grpc.StatusCode.UNIMPLEMENTED
+            raise RequestError(self.code, f"{field}: the draft service is too old for it")
         is_due = self.request.resume.prompt_logprobs < len(start.prompt_token_ids)
         if self.request.HasField("prompt_logprobs") and is_due and not start.prompt_logprobs:
             self.code = grpc.StatusCode.UNIMPLEMENTED

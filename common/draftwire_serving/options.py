@@ -17,16 +17,19 @@ MAX_SALT_LENGTH = 256
 MAX_STOP_IDS = 1024
 MAX_BIASED_IDS = 1024
 MAX_BIAS = 1e9
+MAX_BAD_SEQUENCES = 512
+# This many tokens may make up a bad word, or a marker of the reasoning.
+MAX_SEQUENCE_LENGTH = 64
 MAX_TOP_LOGPROBS = 20
 # Prose takes about 4 bytes a token, and scripts with long encodings up to 10.
 _PROMPT_BYTES_PER_TOKEN = 12
 # This much text is allowed in any field, and in a prompt however short the context is.
 MAX_FIELD_BYTES = 1 << 20
-_MAX_INT = 2**31 - 1
+MAX_INT = 2**31 - 1
 
 _SAMPLING_RANGES = {
     "temperature": (0, 1e6),
-    "top_k": (0, _MAX_INT),
+    "top_k": (0, MAX_INT),
     "top_p": (0, 1),
     "min_p": (0, 1),
     "repetition_penalty": (1e-3, 1e3),
@@ -53,7 +56,7 @@ def neutral_sampling() -> SamplingOptions:
 def check_range(field: str, value: float, low: float, high: float) -> None:
     """Raises `InvalidFieldError` unless `low <= value <= high`."""
     if not low <= value <= high:  # NaN fails too
-        bounds = f"at least {low:g}" if high == _MAX_INT else f"from {low:g} to {high:g}"
+        bounds = f"at least {low:g}" if high == MAX_INT else f"from {low:g} to {high:g}"
         raise InvalidFieldError(field, f"must be {bounds}, not {value:g}")
 
 
@@ -76,6 +79,11 @@ def context_exceeded(field: str, problem: str, context_length: int) -> InvalidFi
         f"{problem}. This model's maximum context length is {context_length} tokens.",
         Reason.CONTEXT_LENGTH_EXCEEDED,
     )
+
+
+def max_model_len(model: GetModelInfoResponse) -> int:
+    """Returns the longest request that a model takes. It must fit in the cache as well as the context."""
+    return min(model.context_length, model.cache_tokens)
 
 
 def max_prompt_bytes(context_length: int) -> int:
@@ -132,8 +140,8 @@ def resolve_sampling(sampling: SamplingOptions, model: GetModelInfoResponse) -> 
 def check_stopping(stopping: StoppingOptions, vocabulary_size: int) -> None:
     """Raises `InvalidFieldError` if a stopping option is out of its range."""
     if stopping.HasField("max_tokens"):
-        check_range("stopping.max_tokens", stopping.max_tokens, 1, _MAX_INT)
-    check_range("stopping.min_tokens", stopping.min_tokens, 0, stopping.max_tokens or _MAX_INT)
+        check_range("stopping.max_tokens", stopping.max_tokens, 1, MAX_INT)
+    check_range("stopping.min_tokens", stopping.min_tokens, 0, stopping.max_tokens or MAX_INT)
     check_count("stopping.stop_token_ids", len(stopping.stop_token_ids), MAX_STOP_IDS)
     check_token_ids("stopping.stop_token_ids", stopping.stop_token_ids, vocabulary_size)
     check_count("stopping.stop_strings", len(stopping.stop_strings), MAX_STOP_STRINGS)
@@ -141,6 +149,26 @@ def check_stopping(stopping: StoppingOptions, vocabulary_size: int) -> None:
         raise InvalidFieldError(
             "stopping.stop_strings", f"each must have 1 to {MAX_STOP_STRING_LENGTH} characters"
         )
+
+
+def _check_sequence(field: str, ids: Collection[int], vocabulary_size: int) -> None:
+    if not 0 < len(ids) <= MAX_SEQUENCE_LENGTH:
+        problem = f"a sequence has {len(ids)} tokens; it must have 1 to {MAX_SEQUENCE_LENGTH}"
+        raise InvalidFieldError(field, problem)
+    check_token_ids(field, ids, vocabulary_size)
+
+
+def _check_token_rules(start: VerifyStart, vocabulary_size: int) -> None:
+    """Raises `InvalidFieldError` if the bad words or the thinking budget are malformed."""
+    check_count("bad_words", len(start.bad_words), MAX_BAD_SEQUENCES)
+    for word in start.bad_words:
+        _check_sequence("bad_words", word.token_ids, vocabulary_size)
+    if start.HasField("thinking_budget"):
+        budget = start.thinking_budget
+        check_range("thinking_budget.max_tokens", budget.max_tokens, 0, MAX_INT)
+        _check_sequence("thinking_budget.close_token_ids", budget.close_token_ids, vocabulary_size)
+        if open_ids := budget.open_token_ids:
+            _check_sequence("thinking_budget.open_token_ids", open_ids, vocabulary_size)
 
 
 def check_salt(cache_salt: str) -> None:
@@ -215,6 +243,7 @@ def check_start(
     check_range("speculation.max_draft_tokens", start.speculation.max_draft_tokens, 0, MAX_NODES)
     check_salt(start.cache_salt)
     check_can_end(start)
+    _check_token_rules(start, model.vocabulary_size)
     max_length = _max_length(start, model, prompt_field)
     if model.max_output_tokens:
         max_length = min(max_length, len(start.prompt_token_ids) + model.max_output_tokens)

@@ -47,6 +47,8 @@ def sampling_params_for(
 ) -> SamplingParams:
     """Both services use this, so that the draft guesses under the target's own rules and noise."""
     sampling = start.sampling
+    # Longer bad words depend on the tokens before them, so the verifier masks them row by row.
+    bad_tokens = {word.token_ids[0] for word in start.bad_words if len(word.token_ids) == 1}
     return SamplingParams(
         temperature=sampling.temperature,
         top_k=sampling.top_k,
@@ -61,7 +63,7 @@ def sampling_params_for(
         # A grammar applies it instead, since only the grammar knows when nothing else may come.
         min_tokens=0 if start.grammar else start.stopping.min_tokens,
         stop_ids=frozenset((*model.eos_token_ids, *start.stopping.stop_token_ids)),
-        banned_ids=banned_ids,
+        banned_ids=banned_ids | bad_tokens,
         top_logprobs=sampling.top_logprobs if sampling.HasField("top_logprobs") else None,
     )
 

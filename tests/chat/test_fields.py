@@ -8,7 +8,6 @@ import pytest
 from tests.chat.templates import WEATHER
 from tests.chat.test_openai import ASK, CHAT, NO_THOUGHT, connect
 from tests.support.services import serve
-from tests.support.tiny import PROMPT
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # completions
 PHRASE = "This model's maximum context length is"
@@ -51,7 +50,6 @@ async def test_a_prompt_past_the_context_or_the_cache_has_the_code_and_the_phras
             ({"prompt": "a" * 600_000}, 512),
             ({"prompt": "a" * 2_000_000}, 512),
             ({"prompt": "a" * 33}, 32),
-            ({"prompt": PROMPT, "max_tokens": 25}, 32),
         ):
             with pytest.raises(openai.BadRequestError, match=f"{length} tokens") as caught:
                 await api.completions.create(model="", **ask)

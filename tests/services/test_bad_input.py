@@ -73,16 +73,14 @@ async def test_each_bad_request_names_its_field_while_a_good_one_runs(pair):
     assert (await beside).token_ids == (await pair.client.generate(PROMPT, **options)).token_ids
 
 
-async def test_a_request_that_can_never_fit_is_refused_and_an_open_ended_one_fills_the_cache(zoo):
+async def test_a_prompt_that_can_never_fit_is_refused_and_a_long_reply_fills_the_cache(zoo):
     async with serve(zoo.model(template=None), cache_size=2 * 8192, lookup=False) as services:
         generate = services.client.generate
         assert "tokens.ids: the prompt's 33 tokens can never fit" in await refusal(
             generate([5] * 33)
         )
-        assert "stopping.max_tokens: 9 prompt and 25 output" in await refusal(
-            generate(PROMPT, max_tokens=25)
-        )
-        assert len((await generate(PROMPT, ignore_eos=True)).token_ids) == 24
+        for limits in ({}, {"max_tokens": 25}, {"max_tokens": 2**31 - 1, "min_tokens": 100}):
+            assert len((await generate(PROMPT, ignore_eos=True, **limits)).token_ids) == 24
         assert "no chat template" in await refusal(generate([{"role": "user", "content": "a"}]))
         assert "no draft model or lookup" in await refusal(generate(PROMPT, max_draft_tokens=4))
 

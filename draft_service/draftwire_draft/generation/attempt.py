@@ -12,6 +12,7 @@ import grpc
 from draftwire import tracing
 from draftwire.durations import to_duration
 from draftwire.errors import RequestError
+from draftwire.revisions import ignored_field
 from draftwire.transport import MAX_MESSAGE_BYTES
 from draftwire.v1.verifier_pb2 import BatchStart, PromptLogprobs, VerifyStart, VerifyStarted
 from draftwire_draft.fleet import routing
@@ -120,6 +121,11 @@ class Attempt:
     def on_started(self, started: VerifyStarted) -> None:
         if self.was_accepted:
             raise MalformedMessageError("a generation was started twice")
+        if field := ignored_field(self._prepared.start, started.revision):
+            # Another verifier may be newer, so this counts as having no room.
+            message = f"{field}: the verifier is too old for it"
+            self.on_lost(Interruption(Cause.BUSY, message, grpc.StatusCode.UNIMPLEMENTED))
+            return
         if self._needs_prompt_logprobs and not started.prompt_logprobs:
             # In a rollout, another replica may be newer.
             message = f"prompt_logprobs: the verifier at {self.replica.name} is too old for them"

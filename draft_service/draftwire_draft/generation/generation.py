@@ -13,6 +13,7 @@ import grpc
 
 from draftwire.errors import InvalidFieldError, RequestError
 from draftwire.recovery import Recovery
+from draftwire.revisions import REVISION
 from draftwire.v1.generation_pb2 import GenerateRequest, GenerationStart
 from draftwire_draft.fleet import routing
 from draftwire_draft.fleet.replica import Replica
@@ -237,6 +238,7 @@ class Generation:
             model=self._request.model or self._fleet.names_of(start.model_fingerprint)[0],
             model_fingerprint=start.model_fingerprint,
             request_id=self._call.request_id,
+            revision=REVISION,
             prompt_logprobs=prepared.prompt_logprobs is not None,
         )
         await self._write(Response(start=opening))

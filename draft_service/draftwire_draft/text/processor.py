@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from draftwire.errors import InvalidFieldError
-from draftwire.v1.generation_pb2 import GenerateRequest
+from draftwire.v1.generation_pb2 import Chat, GenerateRequest
 from draftwire.v1.options_pb2 import StoppingOptions
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart
 from draftwire_draft.drafting.vocabulary import DraftVocabulary
@@ -24,6 +24,7 @@ from draftwire_draft.text.chat.template import ChatSettings
 from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, PYTHON_TAG, ToolFormat, Tools
 from draftwire_draft.text.detokenizer import TokenTexts
 from draftwire_draft.text.prompts import PromptEncoder
+from draftwire_draft.text.token_rules import bad_word_sequences, thinking_budget
 from draftwire_draft.text.tokenizing import prediction_ids
 from draftwire_draft.text.transcript import ReplyParsers, Transcript
 from draftwire_engine.errors import StartupError
@@ -123,7 +124,7 @@ class RequestProcessor:
         options.check_stopping(request.stopping, self.info.vocabulary_size)
         options.check_size("structure", request.structure.ByteSize())
         options.check_salt(request.cache_salt)
-        prompt_field, prompt = self.prompts.encode(request)
+        prompt_field, prompt = self.prompts.encode(request, self.info.cache_tokens)
         options.check_token_ids(prompt_field, prompt, self.info.vocabulary_size)
         start = VerifyStart(
             model_fingerprint=self.info.fingerprint,
@@ -133,23 +134,40 @@ class RequestProcessor:
             stopping=request.stopping,
             speculation=request.speculation,
             cache_salt=request.cache_salt,
+            bad_words=bad_word_sequences(self.tokenizer, request.bad_words),
+            priority=request.priority,
         )
+        self._fit_reply_in_cache(start.stopping, len(prompt))
         options.check_start(start, self.info, prompt_field, "resume.output_token_ids")
-        self._check_resumed_text(start.output_token_ids)
+        self.check_text_size("resume.output_token_ids", start.output_token_ids)
         start.grammar, parsers = self._grammar_and_parsers(request, start)
         options.check_can_end(start)
+        if budget := thinking_budget(
+            self.tokenizer, request, parsers.thinking, parsers.think_markers
+        ):
+            start.thinking_budget.CopyFrom(budget)
         transcript = Transcript(
             self.token_texts, self.info, start, request.resume.text_bytes, parsers
         )
         # The transcript matches stop strings, since the verifier sees no text.
         start.stopping.ClearField("stop_strings")
+        start.stopping.ClearField("include_stop_str_in_output")
         return ProcessedRequest(start, transcript, self._encode_prediction(request.prediction))
 
-    def _check_resumed_text(self, token_ids: Iterable[int]) -> None:
-        """Bounds the text that the transcript must read again, since a token can have 100 bytes."""
+    def _fit_reply_in_cache(self, stopping: StoppingOptions, prompt_length: int) -> None:
+        """Lowers a `max_tokens` that the cache cannot hold. Agents ask for far more than they use."""
+        # The last token needs no slot in the cache.
+        room = self.info.cache_tokens + 1 - prompt_length
+        if 0 < room < min(stopping.max_tokens, self.info.context_length - prompt_length):
+            stopping.max_tokens = room
+            if stopping.min_tokens > room:
+                stopping.min_tokens = room
+
+    def check_text_size(self, field: str, token_ids: Iterable[int]) -> None:
+        """Bounds the text of ids that are about to be decoded, since a token can have 100 bytes."""
         bytes_of = self.grammars.compiler.bytes_of
         size = sum(len(bytes_of(id_)) * count for id_, count in Counter(token_ids).items())
-        options.check_prompt_size("resume.output_token_ids", size, self.info.context_length)
+        options.check_prompt_size(field, size, self.info.context_length)
 
     def _encode_prediction(self, text: str) -> list[int]:
         token_ids = prediction_ids(self.tokenizer, text, self.info.context_length)
@@ -166,10 +184,14 @@ class RequestProcessor:
         tools = Tools.of(request.chat)
         tool_format = template.tool_format if template else None
         think_markers = template.reasoning_markers if template else None
-        thinking = self._thinking_after(start.prompt_token_ids, think_markers)
+        thinking = self._thinking_after(start.prompt_token_ids, request.chat, think_markers)
         markers = [*(think_markers or ()), *((CALL_OPEN, CALL_CLOSE) if tools.callable else ())]
         marker_texts = {token_id: text for text, token_id in self._ids_of(markers).items()}
-        self._stop_at_special_tokens(start.stopping, marker_texts)
+        skips_special = request.skip_special_tokens or not request.HasField("skip_special_tokens")
+        if skips_special:
+            self._stop_at_special_tokens(start.stopping, marker_texts)
+        else:
+            marker_texts |= self._shown_special_tokens(tools)
 
         compiler = self.grammars.compiler
         marker_ids = self._ids_of([*markers, PYTHON_TAG])
@@ -182,8 +204,9 @@ class RequestProcessor:
             sorted(filter(compiler.is_special, stop_ids)),
         )
         grammar = self._write_grammar(request, tools, reply_format)
-        # To a regex or a choice, a leading space is a character that must be delivered.
-        keeps_space = request.structure.WhichOneof("form") in ("regex", "choices")
+        # In these forms, and within a message, a leading space is a character that must be delivered.
+        keeps_space = request.structure.WhichOneof("form") in ("regex", "choices", "grammar")
+        keeps_space |= request.chat.continue_final_message
         return grammar, ReplyParsers(
             thinking,
             _call_parser(tool_format, tools, start, is_restricted=bool(grammar)),
@@ -191,11 +214,22 @@ class RequestProcessor:
             compiler.bytes_of,
             reply_format.think,
             drops_first_space=bool(template) and self.prompts.drops_first_space and not keeps_space,
+            skips_special_tokens=skips_special,
         )
 
-    def _thinking_after(self, prompt: Sequence[int], markers: Markers | None) -> Thinking:
+    def _shown_special_tokens(self, tools: Tools) -> dict[int, str]:
+        """Returns the special tokens' spellings, but for one that would turn a call into text."""
+        hidden = PYTHON_TAG if tools.callable else None
+        return {token_id: text for token_id, text in self.special_tokens.items() if text != hidden}
+
+    def _thinking_after(
+        self, prompt: Sequence[int], chat: Chat, markers: Markers | None
+    ) -> Thinking:
         if markers is None:
             return Thinking.NO
+        if chat.continue_final_message and chat.messages and (begun := chat.messages[-1].content):
+            is_open = begun.rfind(markers.open) > begun.rfind(markers.close)
+            return Thinking.YES if is_open else Thinking.NO
         ending = self.tokenizer.decode(prompt[-_PROMPT_ENDING_TOKENS:], skip_special_tokens=False)
         return Thinking.after(ending, markers)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from draftwire_draft.text.chat.reasoning import KNOWN_MARKERS
 from draftwire_draft.text.chat.template import ChatSettings, ChatTemplate
 from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, MAX_TOOLS, Tools
 from draftwire_draft.text.json_input import Shape
-from draftwire_draft.text.tokenizing import disable_word_cache, prompt_ids
+from draftwire_draft.text.tokenizing import Overflow, disable_word_cache, prompt_ids
 from draftwire_serving.options import check_count, check_prompt_size
 
 MAX_MESSAGES = 4096
@@ -22,6 +23,8 @@ MAX_MESSAGES = 4096
 MAX_CALLS = MAX_MESSAGES
 # This bounds the JSON of a chat's tools, calls and variables, which a template prints value by value.
 MAX_CHAT_VALUES = 100_000
+# As `truncate_prompt_tokens`, this keeps as many tokens as fit.
+_WHAT_FITS = -1
 # These markers delimit no turn, and templates look for them in a message's text.
 _WITHIN_A_TURN = {
     *(marker for pair in KNOWN_MARKERS for marker in pair),
@@ -80,6 +83,36 @@ def _drops_first_space(tokenizer: Tokenizer) -> bool:
     return tokenizer.decode(both_words).endswith(" a") and tokenizer.decode(second_word) == "a"
 
 
+def _added_around_text(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """Returns the special tokens that the tokenizer puts before a text, and those after it."""
+    sample = tokenizer.encode("a", add_special_tokens=True)
+    is_added = sample.special_tokens_mask
+    added = list(itertools.compress(sample.ids, is_added))
+    num_before = len(list(itertools.takewhile(bool, is_added)))
+    return added[:num_before], added[num_before:]
+
+
+def _description_of(tokenizer: Any, settings: ChatSettings) -> dict[str, Any]:
+    """Returns the tokenizer's special tokens and the template in use, as in `tokenizer_config.json`."""
+    return {
+        **dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token")),
+        **tokenizer.special_tokens_map,
+        "chat_template": settings.template or tokenizer.chat_template,
+        "tokenizer_class": type(tokenizer).__name__,
+    }
+
+
+def _truncation_of(request: GenerateRequest, longest_prompt: int) -> int | None:
+    """Returns how many tokens the request's prompt is cut to, if it is to be cut."""
+    if not request.HasField("truncate_prompt_tokens"):
+        return None
+    if request.truncate_prompt_tokens == _WHAT_FITS:
+        return longest_prompt
+    if request.truncate_prompt_tokens < 1:
+        raise InvalidFieldError("truncate_prompt_tokens", f"must be at least 1, or {_WHAT_FITS}")
+    return request.truncate_prompt_tokens
+
+
 class PromptEncoder:
     """Tokenizes text and chats. A chat's messages can never write the tokens that delimit turns."""
 
@@ -92,6 +125,8 @@ class PromptEncoder:
         self._backend.no_padding()
         disable_word_cache(self._backend)
         self._context_length = context_length
+        self.description = _description_of(tokenizer, settings)
+        self._added_around_text = _added_around_text(self._backend)
         self.drops_first_space = _drops_first_space(self._backend)
         self.template: ChatTemplate | None = None
         if settings.template or tokenizer.chat_template:
@@ -118,31 +153,46 @@ class PromptEncoder:
             if token.special or delimits_turns(token.content)
         }
 
-    def encode(self, request: GenerateRequest) -> tuple[str, list[int]]:
-        """Returns the name of the field that holds the prompt, and the prompt's ids."""
+    def encode(
+        self,
+        request: GenerateRequest,
+        cache_tokens: int | None = None,
+        overflow: Overflow = Overflow.REFUSE,
+    ) -> tuple[str, list[int]]:
+        """Returns the name of the field that holds the prompt, and the prompt's ids.
+
+        A prompt that is truncated to what fits must fit in `cache_tokens` too.
+        """
         if request.HasField("chat"):
             _check_limits(request.chat, self._context_length)
         if request.resume.prompt_token_ids:
             return "resume.prompt_token_ids", list(request.resume.prompt_token_ids)
+        longest_prompt = min(self._context_length - 1, cache_tokens or self._context_length)
+        length = _truncation_of(request, longest_prompt)
+        field, token_ids = self._tokenize(request, Overflow.KEEP_ENDING if length else overflow)
+        adds_special_tokens = request.HasField("text")
+        if request.HasField("add_special_tokens") and not request.HasField("tokens"):
+            adds_special_tokens = request.add_special_tokens
+        before, after = self._added_around_text if adds_special_tokens else ([], [])
+        if length is None:
+            return field, before + token_ids + after
+        num_dropped = max(len(before) + len(token_ids) + len(after) - length, 0)
+        return field, (before + token_ids[num_dropped:] + after)[:length]
+
+    def _tokenize(self, request: GenerateRequest, overflow: Overflow) -> tuple[str, list[int]]:
         match request.WhichOneof("prompt"):
             case "tokens":
                 return "tokens.ids", list(request.tokens.ids)
             case "text":
+                text = request.text
                 return "text", prompt_ids(
-                    self._backend,
-                    "text",
-                    request.text,
-                    self._context_length,
-                    add_special_tokens=True,
+                    self._backend, "text", text, self._context_length, overflow
                 )
             case "chat":
-                return "chat.messages", self._encode_chat(request.chat)
+                return "chat.messages", self._encode_chat(request.chat, overflow)
         raise InvalidFieldError("prompt", "set one of text, chat and tokens")
 
-    def _tokenize_chat(self, tokenizer: Tokenizer, text: str) -> list[int]:
-        return prompt_ids(tokenizer, "chat.messages", text, self._context_length)
-
-    def _encode_chat(self, chat: Chat) -> list[int]:
+    def _encode_chat(self, chat: Chat, overflow: Overflow) -> list[int]:
         if self.template is None:
             raise InvalidFieldError(
                 "chat",
@@ -162,11 +212,14 @@ class PromptEncoder:
             texts.add(text)
             return text
 
+        def tokenize(tokenizer: Tokenizer, text: str) -> list[int]:
+            return prompt_ids(tokenizer, "chat.messages", text, self._context_length, overflow)
+
         _map_strings(inputs, collect)
         if not any(map(self._controls.are_spelled_in, texts)):
-            token_ids = self._tokenize_chat(self._backend, rendered)
+            token_ids = tokenize(self._backend, rendered)
             if self._controls.are_all_spelled(token_ids, rendered):
                 return token_ids
         # The caller's text would give a control token, and must stay ordinary text.
         hidden = _map_strings(inputs, self._controls.hide)
-        return self._controls.encode(self.template.render(hidden), self._tokenize_chat)
+        return self._controls.encode(self.template.render(hidden), tokenize)

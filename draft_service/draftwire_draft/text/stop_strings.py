@@ -10,9 +10,11 @@ class StopMatcher:
     """Finds stop strings in a stream of text, and holds back what could be the start of one.
 
     The work is linear in the text: a position that cannot start a stop string is never tried again.
+    With `keeps_match`, the text ends after the stop string and not before it.
     """
 
-    def __init__(self, stop_strings: Sequence[str]) -> None:
+    def __init__(self, stop_strings: Sequence[str], keeps_match: bool = False) -> None:
+        self._keeps_match = keeps_match
         self._stop_strings = tuple(sorted(stop_strings))
         self._first_characters = {stop[0] for stop in stop_strings}
         self._last_characters = {stop[-1] for stop in stop_strings}
@@ -20,7 +22,7 @@ class StopMatcher:
         self.matched: str | None = None
 
     def push(self, text: str, may_stop: bool = True) -> str:
-        """Returns the text that is now safe to show. On a match, that is all that comes before it."""
+        """Returns the text that is now safe to show. On a match, that is all the rest of it."""
         if not self.held and self._first_characters.isdisjoint(text):
             return text
         has_match = may_stop and self.is_completed_by(text)
@@ -29,7 +31,7 @@ class StopMatcher:
         if has_match:
             start, self.matched = self._first_match(text, searched)
             self.held = ""
-            return text[:start]
+            return text[: start + len(self.matched)] if self._keeps_match else text[:start]
         safe = 0
         while safe < len(text) and not self._could_grow(text[safe:]):
             safe += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator
 
 from tokenizers import Tokenizer
@@ -15,6 +16,14 @@ _PIECE_CHARACTERS = _SHORT_TEXT_BYTES // 4
 _TOKENS_ADDED_BY_A_CUT = 64
 
 
+class Overflow(enum.Enum):
+    """What is done with a prompt that is far longer than the context."""
+
+    REFUSE = enum.auto()
+    KEEP_ENDING = enum.auto()  # at least as many of its last tokens as the context holds
+    KEEP_ALL = enum.auto()
+
+
 def disable_word_cache(tokenizer: Tokenizer) -> None:
     """Stops a tokenizer from remembering words, which saves little time.
 
@@ -24,9 +33,9 @@ def disable_word_cache(tokenizer: Tokenizer) -> None:
         resize_cache(0)
 
 
-def _ids_of(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+def _ids_of(tokenizer: Tokenizer, text: str) -> list[int]:
     # Unlike `encode`, the batch call releases the GIL, so a long prompt stalls no other stream.
-    return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
 
 def _ids_of_pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
@@ -34,26 +43,39 @@ def _ids_of_pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
         yield _ids_of(tokenizer, text[start : start + _PIECE_CHARACTERS])
 
 
+def _ending_of(tokenizer: Tokenizer, text: str, num_tokens: int) -> str:
+    """Returns an ending of the text that has more than `num_tokens`, or else the whole text."""
+    fewest_tokens = 0
+    for start in reversed(range(0, len(text), _PIECE_CHARACTERS)):
+        piece = text[start : start + _PIECE_CHARACTERS]
+        fewest_tokens += len(_ids_of(tokenizer, piece)) - _TOKENS_ADDED_BY_A_CUT
+        if fewest_tokens > num_tokens:
+            return text[start:]
+    return text
+
+
 def prompt_ids(
     tokenizer: Tokenizer,
     field: str,
     text: str,
     context_length: int,
-    add_special_tokens: bool = False,
+    overflow: Overflow = Overflow.REFUSE,
 ) -> list[int]:
-    """Tokenizes a prompt. One that is far past the context is refused before most of it is read."""
+    """Tokenizes a prompt. One that is far past the context is refused or cut before most of it is read."""
     # The first check spares the copy that the second makes.
     options.check_prompt_size(field, len(text), context_length)
     size = len(text.encode())
     options.check_prompt_size(field, size, context_length)
-    if size > _SHORT_TEXT_BYTES:
+    if size > _SHORT_TEXT_BYTES and overflow == Overflow.KEEP_ENDING:
+        text = _ending_of(tokenizer, text, context_length)
+    if size > _SHORT_TEXT_BYTES and overflow == Overflow.REFUSE:
         fewest_tokens = 0
         for ids in _ids_of_pieces(tokenizer, text):
             fewest_tokens += len(ids) - _TOKENS_ADDED_BY_A_CUT
             if fewest_tokens > context_length:
                 problem = f"the prompt has more than {fewest_tokens} tokens"
                 raise options.context_exceeded(field, problem, context_length)
-    return _ids_of(tokenizer, text, add_special_tokens)
+    return _ids_of(tokenizer, text)
 
 
 def prediction_ids(tokenizer: Tokenizer, text: str, context_length: int) -> list[int]:

@@ -16,6 +16,7 @@ from draftwire_draft.text.chat.reasoning import THINK, Markers, ReasoningSplitte
 from draftwire_draft.text.detokenizer import Detokenizer, TokenTexts
 from draftwire_draft.text.records import Commit, Logprob, Response, Scores
 from draftwire_draft.text.stop_strings import StopMatcher
+from draftwire_serving.options import ending_ids, stop_ids
 from draftwire_speculation.forest import Source
 
 # The pieces of a resumed reply's calls take far more memory than its text, so they are dropped this often.
@@ -28,11 +29,12 @@ class ReplyParsers:
 
     thinking: Thinking = Thinking.NO
     calls: CallParser | None = None
-    # The text of tokens such as `<think>`, which the detokenizer would skip if they are special.
+    # The text of special tokens that the detokenizer must not skip, such as `<think>`.
     markers: Mapping[int, str] = field(default_factory=dict)
     bytes_of: Callable[[int], bytes] = lambda token_id: b""
     think_markers: Markers = THINK
     drops_first_space: bool = False
+    skips_special_tokens: bool = True
 
     def new_splitter(self) -> ReasoningSplitter:
         return ReasoningSplitter(self.thinking, self.think_markers, self.drops_first_space)
@@ -97,11 +99,15 @@ class Transcript:
         self._parsers = parsers or ReplyParsers()
         self._detokenizer = Detokenizer(token_texts)
         self._splitter = self._parsers.new_splitter()
-        self._matcher = StopMatcher(list(start.stopping.stop_strings))
+        keeps_stop = start.stopping.include_stop_str_in_output
+        self._matcher = StopMatcher(list(start.stopping.stop_strings), keeps_stop)
         self._has_stop_strings = bool(start.stopping.stop_strings)
         # Most replies need no stage after the detokenizer.
         self._is_plain_text = self._parsers.passes_text_through and not self._has_stop_strings
-        self._silent_ids = {*model.eos_token_ids, *start.stopping.stop_token_ids}
+        self._stop_ids = frozenset(start.stopping.stop_token_ids) - frozenset(model.eos_token_ids)
+        # With `ignore_eos`, an EOS is a special token like any other.
+        silent_ids = stop_ids if self._parsers.skips_special_tokens else ending_ids
+        self._silent_ids = frozenset() if keeps_stop else silent_ids(start.stopping, model)
         self._min_tokens = start.stopping.min_tokens
         self._usage = _Usage(len(start.prompt_token_ids))
         self._finish_reason = 0
@@ -291,6 +297,7 @@ class Transcript:
         return GenerationFinish(
             reason=reason,
             stop_string=self._matcher.matched or "",
+            stop_token_id=next(iter(self._stop_ids.intersection(self.output_ids[-1:])), None),
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=usage.cached_tokens,
             output_tokens=len(self.output_ids),

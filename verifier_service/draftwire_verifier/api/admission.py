@@ -10,6 +10,7 @@ from draftwire.errors import InvalidFieldError, RequestError
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart
 from draftwire_serving import options, wire
 from draftwire_verifier.core.records import FinishReason, NewRequest
+from draftwire_verifier.core.token_rules import ThinkingBudget
 
 SHORTEST_HEARTBEAT = 0.05
 
@@ -18,6 +19,15 @@ def heartbeat_seconds(interval: Duration) -> float:
     if to_seconds(interval) < SHORTEST_HEARTBEAT:
         raise InvalidFieldError("heartbeat_interval", f"must be at least {SHORTEST_HEARTBEAT:g} s")
     return to_seconds(interval)
+
+
+def _thinking_budget_of(start: VerifyStart) -> ThinkingBudget | None:
+    if not start.HasField("thinking_budget"):
+        return None
+    budget = start.thinking_budget
+    return ThinkingBudget(
+        budget.max_tokens, tuple(budget.open_token_ids), tuple(budget.close_token_ids)
+    )
 
 
 def admit(
@@ -50,6 +60,9 @@ def admit(
         max_wait=min(to_seconds(start.max_wait), to_seconds(info.max_wait)),
         cache_salt=start.cache_salt,
         grammar_min_tokens=start.stopping.min_tokens if start.grammar else 0,
+        bad_words=tuple(tuple(word.token_ids) for word in start.bad_words),
+        thinking_budget=_thinking_budget_of(start),
+        priority=start.priority,
         prompt_logprobs=start.prompt_logprobs if start.HasField("prompt_logprobs") else None,
         prompt_logprobs_from=max(start.prompt_logprobs_from, 1),
     )

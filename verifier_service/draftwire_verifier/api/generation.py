@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 import grpc
 
 from draftwire.errors import InvalidFieldError, RequestError
+from draftwire.revisions import REVISION
 from draftwire.v1.verifier_pb2 import PromptLogprobs as PromptLogprobsMessage
 from draftwire.v1.verifier_pb2 import VerifyStart, VerifyStarted
 from draftwire_serving import wire
@@ -140,6 +141,7 @@ class Generation:
             max_length=request.max_length,
             outlook=wire.outlook_message(self._dispatcher.outlook()),
             progress=self._dispatcher.progress(),
+            revision=REVISION,
             prompt_logprobs=request.prompt_logprobs is not None,
         )
 
@@ -197,6 +199,8 @@ def error_for(failure: Failure) -> RequestError:
         case FailureCause.NO_TOKEN_ALLOWED:
             problem = "together with min_tokens, they leave no token to choose"
             return InvalidFieldError("stopping.stop_token_ids", problem)
+        case FailureCause.ONLY_BAD_WORDS_ALLOWED:
+            return InvalidFieldError("bad_words", "they leave no token to choose")
         case FailureCause.GRAMMAR_TOO_COMPLEX:
             return InvalidFieldError("structure", f"the grammar is too complex: {failure.detail}")
         case FailureCause.GRAMMAR_ENDS_EARLY:

@@ -137,10 +137,12 @@ def _failure(sequences: Sequences, seq: int, row_failure: RowFailure) -> Failure
     grammar = sequences.grammars.get(seq)
     if row_failure == RowFailure.NOT_FINITE:
         return Failure(request_id, FailureCause.LOGITS_NOT_FINITE)
-    if grammar is None:
-        return Failure(request_id, FailureCause.NO_TOKEN_ALLOWED)
-    # The mask that failed may have been a copy's, so it is computed again to get the error.
-    grammar.mask()
-    if grammar.error:
-        return Failure(request_id, FailureCause.GRAMMAR_TOO_COMPLEX, grammar.error)
-    return Failure(request_id, FailureCause.GRAMMAR_ENDS_EARLY)
+    if grammar:
+        # The mask that failed may have been a copy's, so it is computed again to get the error.
+        grammar.mask()
+        if grammar.error:
+            return Failure(request_id, FailureCause.GRAMMAR_TOO_COMPLEX, grammar.error)
+    if (rules := sequences.token_rules.get(seq)) and rules.bad_words:
+        return Failure(request_id, FailureCause.ONLY_BAD_WORDS_ALLOWED)
+    cause = FailureCause.GRAMMAR_ENDS_EARLY if grammar else FailureCause.NO_TOKEN_ALLOWED
+    return Failure(request_id, cause)

@@ -10,7 +10,6 @@ from functools import partial
 from typing import NoReturn
 
 from draftwire_accept import Acceptance, SamplingBatch
-from draftwire_accept.ragged import Ints, PackedTrees
 from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.cache.blocks import BlockTable
 from draftwire_engine.grammar import Grammar
@@ -166,7 +165,7 @@ class Engine:
         if not len(seqs):
             return None
         guesses = replace(plan.guesses, sizes=plan.guesses.sizes[plan.do_sample])
-        masks = self._grammar_masks(seqs, guesses)
+        masks = self.sequences.masks(seqs, guesses, self._vocab_size)
         return self.sequences.inputs.describe(seqs, guesses, self._vocab_size, masks)
 
     def _commit(self, launched: _LaunchedPass, acceptance: Acceptance | None, ended: float) -> None:
@@ -231,16 +230,6 @@ class Engine:
         if self._pending_cost_update:
             self._pending_cost_update()
             self._pending_cost_update = None
-
-    def _grammar_masks(self, seqs: Ints, guesses: PackedTrees) -> dict[int, dict[int, bytes]]:
-        grammars = self.sequences.grammars
-        if not grammars:
-            return {}
-        return {
-            index: grammars[seq].masks(*guesses.tree(index))
-            for index, seq in enumerate(seqs.tolist())
-            if seq in grammars
-        }
 
     def _isolate_failure(self, plan: Plan) -> None:
         """Runs each request of a failed pass alone, so that only the one at fault is lost."""

@@ -14,6 +14,7 @@ from draftwire_accept import SamplingParams
 from draftwire_accept.ragged import Floats, Ints
 from draftwire_speculation.windows import Verdicts
 from draftwire_verifier.core.cost_model import CostModel
+from draftwire_verifier.core.token_rules import ThinkingBudget, TokenIds
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class NewRequest:
     cache_salt: str = ""
     separate_hardware: bool = False  # its drafter can compute while the target does
     grammar_min_tokens: int = 0  # with a grammar, its masks apply min_tokens
+    bad_words: tuple[TokenIds, ...] = ()
+    thinking_budget: ThinkingBudget | None = None
+    priority: int = 0  # a lower value is more urgent
     prompt_logprobs: int | None = None  # the alternatives for each prompt token; None scores none
     prompt_logprobs_from: int = 1  # the first position to score; the first token has no logprob
 
@@ -47,6 +51,7 @@ class FailureCause(enum.Enum):
     PASS_FAILED = enum.auto()
     LOGITS_NOT_FINITE = enum.auto()
     NO_TOKEN_ALLOWED = enum.auto()
+    ONLY_BAD_WORDS_ALLOWED = enum.auto()
     GRAMMAR_ENDS_EARLY = enum.auto()
     GRAMMAR_TOO_COMPLEX = enum.auto()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right, insort_left, insort_right
 from collections import deque
 from dataclasses import dataclass
 
@@ -49,7 +50,10 @@ class Plan:
 
 
 class Scheduler:
-    """Admits requests in order, gives each decoding one a row, and spends the rest of the pass."""
+    """Admits requests in order, gives each decoding one a row, and spends the rest of the pass.
+
+    Both the queue and the running requests are ordered by priority, and then from oldest to youngest.
+    """
 
     def __init__(
         self,
@@ -65,12 +69,13 @@ class Scheduler:
         self.cost_model = cost_model
         self.max_running = max_running
         self.queued: deque[int] = deque()
-        self.running = NO_INTS  # the oldest first
+        self.running = NO_INTS
+        self._priority_of = sequences.priorities.item
         self._max_rows = max_rows
 
     def add(self, seq: int, cache_salt: str) -> None:
         self.tables.register(seq, cache_salt)
-        self.queued.append(seq)
+        insort_right(self.queued, seq, key=self._priority_of)
 
     def remove(self, seq: int) -> None:
         if self.sequences.status[seq] == Status.QUEUED:
@@ -125,22 +130,22 @@ class Scheduler:
         return Plan(seqs, trunk_rows, do_sample, guesses)
 
     def _make_room_to_decode(self, decoding: Ints, output: StepOutput) -> Ints:
-        """Gives each request a slot for its last token. If the cache is full, the youngest gives way."""
+        """Gives each request a slot for its last token. If the cache is full, the last in order gives way."""
         lengths = self.sequences.inputs.lengths
         if self.tables.grow(decoding, lengths[decoding]).all():
             return decoding
         self.tables.trim(self.running)
         while not self.tables.grow(decoding, lengths[decoding]).all():
-            youngest = int(self.running[-1])
-            self._preempt(youngest, output)
-            decoding = decoding[decoding != youngest]
+            last = int(self.running[-1])
+            self._preempt(last, output)
+            decoding = decoding[decoding != last]
         return decoding
 
     def _preempt(self, seq: int, output: StepOutput) -> None:
         """The request resumes later by prefilling its prompt and output again."""
         self.running = self.running[:-1]
         self.tables.release(seq)
-        self.queued.appendleft(seq)
+        insort_left(self.queued, seq, key=self._priority_of)
         self.sequences.status[seq] = Status.QUEUED
         self.sequences.preemptions[seq] += 1
         output.preempted.append(int(self.sequences.request_ids[seq]))
@@ -154,7 +159,8 @@ class Scheduler:
                 self.tables.trim(self.running)
                 if not self.tables.open(seq, headroom=len(self.running)):
                     return
-            self.running = np.append(self.running, self.queued.popleft())
+            place = bisect_right(self.running, self._priority_of(seq), key=self._priority_of)
+            self.running = np.insert(self.running, place, self.queued.popleft())
             sequences.status[seq] = Status.PREFILLING
             sequences.count_cached(seq, int(self.tables.num_computed[seq]))
             request_id = int(sequences.request_ids[seq])

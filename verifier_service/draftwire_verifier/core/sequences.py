@@ -8,11 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from draftwire_accept import InputBatch
-from draftwire_accept.ragged import Bools, Floats, Ints
+from draftwire_accept.input_batch import Masks
+from draftwire_accept.ragged import Bools, Floats, Ints, PackedTrees
 from draftwire_engine.grammar import Grammar
 from draftwire_speculation.forest import Forest
 from draftwire_speculation.windows import Windows
 from draftwire_verifier.core.records import FinishReason, NewRequest
+from draftwire_verifier.core.token_rules import TokenRules
 
 AUTOMATIC = -1
 """In `max_draft_tokens`: the cost model sizes the request's windows."""
@@ -44,11 +46,13 @@ class Sequences:
         self.inputs = InputBatch(capacity)
         self.seq_of: dict[int, int] = {}  # by request id
         self.grammars: dict[int, Grammar] = {}  # by seq, in their state after the output
+        self.token_rules: dict[int, TokenRules] = {}  # likewise
         self.status = np.zeros(capacity, np.int8)
 
         # What the request asked for.
         self.request_ids = np.zeros(capacity, np.int64)
         self.max_lengths = np.zeros(capacity, np.int64)
+        self.priorities = np.zeros(capacity, np.int64)
         self.max_draft_tokens = np.zeros(capacity, np.int64)
         self.max_waits = np.zeros(capacity)
         self.separate_hardware = np.zeros(capacity, bool)
@@ -75,9 +79,13 @@ class Sequences:
         if grammar:
             grammar.set_min_tokens(request.grammar_min_tokens, request.sampling_params.stop_ids)
             self.grammars[seq] = grammar
+        if request.bad_words or request.thinking_budget:
+            output = request.token_ids[request.prompt_length :]
+            self.token_rules[seq] = TokenRules(request.bad_words, request.thinking_budget, output)
         self.status[seq] = Status.QUEUED
         self.request_ids[seq] = request.request_id
         self.max_lengths[seq] = request.max_length
+        self.priorities[seq] = request.priority
         limit = request.max_draft_tokens
         self.max_draft_tokens[seq] = AUTOMATIC if limit is None else limit
         self.max_waits[seq] = request.max_wait
@@ -96,6 +104,7 @@ class Sequences:
         self.inputs.remove(seq)
         del self.seq_of[int(self.request_ids[seq])]
         self.grammars.pop(seq, None)
+        self.token_rules.pop(seq, None)
         self.status[seq] = Status.FREE
         self.windows = self.windows.keep(self.windows.tree_ids != seq)
 
@@ -121,6 +130,18 @@ class Sequences:
 
     def window_sizes(self, seqs: Ints) -> Ints:
         return np.bincount(self.windows.tree_ids, minlength=self.inputs.capacity)[seqs]
+
+    def masks(self, seqs: Ints, guesses: PackedTrees, vocab_size: int) -> Masks:
+        """Returns the tokens that grammars and token rules allow at each node of the sequences' windows."""
+        masks: dict[int, dict[int, bytes]] = {}
+        if self.grammars or self.token_rules:
+            for index, seq in enumerate(seqs.tolist()):
+                if grammar := self.grammars.get(seq):
+                    masks[index] = grammar.masks(*guesses.tree(index))
+                if rules := self.token_rules.get(seq):
+                    allowed = masks.get(index, {})
+                    masks[index] = rules.restrict(allowed, *guesses.tree(index), vocab_size)
+        return masks
 
     def offer_windows(self, windows: Windows, arrived: float) -> None:
         """Replaces windows. A usable one ends a wait, and so does an empty one that is not late."""
@@ -172,7 +193,7 @@ class Sequences:
         )
 
         self.inputs.append(seqs, token_ids, counts)
-        self._advance_grammars(seqs, token_ids, counts)
+        self._advance_constraints(seqs, token_ids, counts)
         self._note_missed_windows(seqs)
         has_guesses = self._follow_windows(seqs, token_ids, counts)
         is_ready = has_guesses | (self.max_draft_tokens[seqs] == 0)
@@ -181,11 +202,12 @@ class Sequences:
         self.num_passes[seqs] += 1
         return counts, reasons
 
-    def _advance_grammars(self, seqs: Ints, token_ids: Ints, counts: Ints) -> None:
-        if self.grammars:
+    def _advance_constraints(self, seqs: Ints, token_ids: Ints, counts: Ints) -> None:
+        if self.grammars or self.token_rules:
             for index, seq in enumerate(seqs.tolist()):
-                if grammar := self.grammars.get(seq):
-                    grammar.advance(token_ids[index, : counts[index]].tolist())
+                for constraint in (self.grammars.get(seq), self.token_rules.get(seq)):
+                    if constraint:
+                        constraint.advance(token_ids[index, : counts[index]].tolist())
 
     def _note_missed_windows(self, seqs: Ints) -> None:
         """A drafter that let the whole wait pass is not waited for as a fast responder again."""

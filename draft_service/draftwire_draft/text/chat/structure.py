@@ -17,6 +17,7 @@ from llguidance import regex_to_lark
 
 from draftwire.errors import InvalidFieldError
 from draftwire.v1.generation_pb2 import Structure
+from draftwire_draft.text.chat.custom_grammar import as_lark
 from draftwire_draft.text.chat.reasoning import Markers, Thinking
 from draftwire_draft.text.chat.schemas import Schema, as_arguments, enforceable
 from draftwire_draft.text.chat.tools import (
@@ -165,6 +166,9 @@ class _GrammarWriter:
                 return self._json_rule({"type": "object"})
             case "regex":
                 return self._rule(_regex(structure.regex) if structure.regex else '""')
+            case "grammar":
+                # As a nested grammar, its names and options are its own.
+                return self._rule(f"%lark {{\n{as_lark(structure.grammar)}\n}}")
             case "choices":
                 if not structure.choices.texts:
                     raise InvalidFieldError("structure.choices", "there must be at least one")

@@ -71,6 +71,19 @@ def _turn(index: int, message: pb.ChatMessage) -> Turn:
     return turn
 
 
+def _ending_of(chat: pb.Chat) -> dict[str, bool]:
+    """Returns transformers' arguments for how the prompt ends."""
+    if not chat.continue_final_message:
+        opens_turn = chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
+        return {"add_generation_prompt": opens_turn}
+    field = "chat.continue_final_message"
+    if chat.add_generation_prompt:
+        raise InvalidFieldError(field, "cannot go with add_generation_prompt")
+    if chat.messages[-1].tool_calls:
+        raise InvalidFieldError(field, "a message with tool calls cannot be continued")
+    return {"add_generation_prompt": False, "continue_final_message": True}
+
+
 def _reasoning_markers(tokenizer: Any, source: str) -> Markers | None:
     """Returns the markers that the template mentions, or else those that are special tokens."""
     added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
@@ -134,7 +147,7 @@ class ChatTemplate:
         """Renders a sample chat. Returns an empty string if the template refuses it."""
         with suppress(InvalidFieldError):
             inputs = {**self._defaults, "conversation": turns, "tools": tools or None}
-            return self.render(inputs, add_generation_prompt=False)
+            return self.render({**inputs, "add_generation_prompt": False})
         return ""
 
     def inputs(self, chat: pb.Chat, tools: Sequence[Any]) -> dict[str, Any]:
@@ -157,7 +170,8 @@ class ChatTemplate:
         if abilities.earlier_turns:
             turns = rewrite.with_roles_adapted(turns, abilities)
         variables = self._parse_variables("chat.template_kwargs", chat.template_kwargs)
-        return {**self._defaults, **variables, "conversation": turns, "tools": tools or None}
+        chat_inputs = {"conversation": turns, "tools": tools or None, **_ending_of(chat)}
+        return {**self._defaults, **variables, **chat_inputs}
 
     def _with_calls_adapted(self, turns: list[Turn], abilities: Abilities) -> list[Turn]:
         drops_text = self.tool_format == ToolFormat.HERMES and not abilities.text_beside_calls
@@ -194,7 +208,7 @@ class ChatTemplate:
                 problem = f"the template has no place for the role {missing[0]}"
                 raise InvalidFieldError("chat.messages", problem)
 
-    def render(self, inputs: Mapping[str, Any], add_generation_prompt: bool = True) -> str:
+    def render(self, inputs: Mapping[str, Any]) -> str:
         """Returns the prompt's text. Raises `InvalidFieldError` if the template refuses the chat."""
         template = self._override
         named = self._tokenizer.chat_template
@@ -203,10 +217,7 @@ class ChatTemplate:
             template = _RETRIEVAL_TEMPLATE
         try:
             rendered: str = self._tokenizer.apply_chat_template(
-                **inputs,
-                chat_template=template,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
+                **{"add_generation_prompt": True, **inputs}, chat_template=template, tokenize=False
             )
         except Exception as error:
             # A template can raise anything.
