@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Self
 
 import numpy as np
+import torch
 
 from draftwire_accept.ragged import NO_INTS, Bools, Ints, PackedTrees, spread, starts_of
 from draftwire_engine.cache.blocks import BLOCK_SLOTS, blocks_for
@@ -99,6 +100,9 @@ class Batch:
     logits_indices: Ints = field(default_factory=lambda: NO_INTS)
     # [sequences]. Each one's index from pass to pass, by which a GPU keeps its block table.
     seqs: Ints | None = None
+    # [rows]. Token ids that a GPU has chosen and the host has not read, which replace `token_ids`.
+    # Only a pass on the Triton kernels takes them.
+    unread_token_ids: torch.Tensor | None = None
 
     @classmethod
     def of(cls, segments: Sequence[Segment]) -> Self:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,9 @@ import torch
 from draftwire_accept import records
 from draftwire_accept.build import library_name
 from draftwire_accept.input_batch import SamplingBatch
-from draftwire_accept.native import NativeBackend, Problem, Records, tables_of
-from draftwire_accept.ragged import Ints
+from draftwire_accept.interface import check_logits
+from draftwire_accept.native import NativeBackend, Problem, Records, ranking_of, tables_of
+from draftwire_accept.ragged import Floats, Ints
 
 PLATFORM = "hip" if torch.version.hip else "cuda"
 LIBRARY = Path(__file__).with_name(library_name(PLATFORM))
@@ -23,6 +25,8 @@ MAX_VOCABULARY = 1 << 19
 _SAMPLING = 1
 _TOP_K = 2
 _TOP_P = 4
+# Where a row's token lies among its int32 fields.
+_TOKEN_FIELD = (records.ROW.names or ()).index("token")
 
 
 def share_torch_runtime() -> None:
@@ -53,24 +57,52 @@ class GpuBackend(NativeBackend):
     def _walk(
         self, logits: torch.Tensor, sampling: SamplingBatch, top_count: int
     ) -> tuple[Ints, Records]:
-        return self._select(logits, sampling, None, top_count)
+        walks = len(sampling.requests)
+        results = self._select(logits, sampling, None, top_count).cpu().numpy()
+        scored = np.frombuffer(results[walks:], records.SCORED)
+        return results[:walks], scored.reshape(len(logits), 1 + top_count)
 
     def _rank(
         self, logits: torch.Tensor, sampling: SamplingBatch, rows: Ints, count: int
     ) -> Records:
-        _, scored = self._select(logits, sampling, rows, count)
-        return scored[:, 1:]
+        return _read_best(self.rank_on_device(logits, sampling, rows, count))
+
+    def rank_on_device(
+        self,
+        logits: torch.Tensor,
+        sampling: SamplingBatch,
+        rows: Ints,
+        count: int,
+        guesses: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Launches what `rank_batch` does, for `first_choices` and `read_rankings`, and does not wait.
+
+        `guesses` are token ids on the device, which replace those of the batch's trees. A penalty
+        counts them only for tokens that the batch has seen on the host.
+        """
+        check_logits(logits, len(rows), sampling.vocab_size)
+        return self._select(logits, sampling, rows, count, guesses).view(len(rows), 1 + count, 2)
 
     def _select(
-        self, logits: torch.Tensor, sampling: SamplingBatch, selection: Ints | None, top_count: int
-    ) -> tuple[Ints, Records]:
-        """Launches the kernels, and returns what `_walk` does. With a `selection`, it only ranks."""
+        self,
+        logits: torch.Tensor,
+        sampling: SamplingBatch,
+        selection: Ints | None,
+        top_count: int,
+        guesses: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Launches the kernels, and returns pairs of int32: the endings, and then the scored tokens.
+
+        With a `selection` it only ranks, and there are no endings.
+        """
         rows, vocab_size = logits.shape
         if vocab_size > MAX_VOCABULARY:
             raise ValueError(f"the extension takes {MAX_VOCABULARY} tokens, not {vocab_size}")
         problem = Problem.of(logits, sampling, top_count)
         problem.features = _features(sampling.requests)
         uploaded = _upload(tables_of(sampling, selection), problem, logits.device)
+        if guesses is not None and len(sampling.entries):
+            _replace_guesses(uploaded, sampling, guesses)
         walks = len(sampling.requests) if selection is None else 0
         width = 1 + top_count
         scratch = uploaded.new_empty(self._library.dw_scratch_bytes(rows))
@@ -81,8 +113,36 @@ class GpuBackend(NativeBackend):
         tops = results.data_ptr() + walks * results.stride(0) * results.itemsize
         if error := self._library.dw_select(problem, scratch.data_ptr(), endings, tops, stream):
             raise RuntimeError(f"the acceptance kernels did not launch: {self.name} error {error}")
-        on_host = results.cpu().numpy()
-        return on_host[:walks], np.frombuffer(on_host[walks:], records.SCORED).reshape(rows, width)
+        return results
+
+
+def first_choices(ranking: torch.Tensor, vocab_size: int) -> torch.Tensor:
+    """Returns each row's best token, on the device. A row that has none gets some valid id."""
+    return ranking[:, 1, 1].clamp(0, vocab_size - 1)
+
+
+def read_rankings(rankings: Sequence[torch.Tensor]) -> list[tuple[Ints, Floats]]:
+    """Reads several rankings with one copy, and returns each as `rank_batch` does."""
+    ends = np.cumsum([len(ranking) for ranking in rankings])
+    best = _read_best(torch.cat(tuple(rankings)))
+    return [ranking_of(part) for part in np.split(best, ends[:-1])]
+
+
+def _read_best(ranking: torch.Tensor) -> Records:
+    """Returns [rows, count] of `SCORED`. A row's first entry is for its choice, which ranking omits."""
+    return ranking.cpu().numpy().view(records.SCORED)[:, 1:, 0]
+
+
+def _replace_guesses(
+    uploaded: torch.Tensor, sampling: SamplingBatch, guesses: torch.Tensor
+) -> None:
+    """Writes token ids into the uploaded rows, which follow the requests."""
+    rows = uploaded[sampling.requests.nbytes :][: sampling.rows.nbytes].view(torch.int32)
+    tokens = rows.view(len(sampling.rows), -1)[:, _TOKEN_FIELD]
+    indices = torch.from_numpy(np.flatnonzero(sampling.rows["parent"] >= 0))
+    if uploaded.is_cuda:
+        indices = indices.pin_memory()
+    tokens[indices.to(uploaded.device, non_blocking=True)] = guesses
 
 
 def _features(requests: Records) -> int:

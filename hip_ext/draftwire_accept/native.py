@@ -100,10 +100,14 @@ class NativeBackend(Backend):
         self, logits: torch.Tensor, sampling: SamplingBatch, rows: Ints, count: int
     ) -> tuple[Ints, Floats]:
         check_logits(logits, len(rows), sampling.vocab_size)
-        scored = self._rank(logits, sampling, rows, count)
-        # The kernels leave NaN in a row that has no valid token.
-        scores = np.fmax(scored["score"], -np.inf, dtype=np.float64)
-        return np.multiply(scored["token"], scores > -np.inf, dtype=np.int64), scores
+        return ranking_of(self._rank(logits, sampling, rows, count))
+
+
+def ranking_of(scored: Records) -> tuple[Ints, Floats]:
+    """Turns the kernels' best tokens into what `Backend.rank_batch` returns."""
+    # The kernels leave NaN in a row that has no valid token.
+    scores = np.fmax(scored["score"], -np.inf, dtype=np.float64)
+    return np.multiply(scored["token"], scores > -np.inf, dtype=np.int64), scores
 
 
 def _read_endings(sampling: SamplingBatch, endings: Ints) -> Acceptance:

@@ -103,6 +103,7 @@ class GraphForward:
         on_host, _ = build_metadata(batch, self._eager.tiling, table_starts, shape)
         on_host = pinned_for(self._buffer.device, on_host)
         self._buffer[: len(on_host)].copy_(on_host, non_blocking=True)
+        self._metadata[shape].take_unread_tokens(batch)
         return True
 
     def __call__(self, cache: KVCache, batch: Batch) -> torch.Tensor:

@@ -125,6 +125,11 @@ class AttentionMetadata:
         self.prefill_splits = buffer[shape.prefill_start :]
         self.nodes = buffer[shape.nodes_start :]
 
+    def take_unread_tokens(self, batch: Batch) -> None:
+        """Fills in the token ids that only the device knows. It must follow each upload."""
+        if batch.unread_token_ids is not None:
+            self.token_ids[: len(batch.token_ids)] = batch.unread_token_ids
+
 
 def upload(batch: Batch, tiling: Tiling, device: torch.device) -> AttentionMetadata:
     """Returns a batch's metadata with no padding, in new tensors. It does not wait for the device."""
@@ -135,7 +140,9 @@ def upload(batch: Batch, tiling: Tiling, device: torch.device) -> AttentionMetad
         pinned_for(device, tensor).to(device, non_blocking=True)
         for tensor in (buffer, block_tables)
     )
-    return AttentionMetadata(buffer, block_tables, shape)
+    metadata = AttentionMetadata(buffer, block_tables, shape)
+    metadata.take_unread_tokens(batch)
+    return metadata
 
 
 def build_metadata(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import statistics
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from draftwire_accept import InputBatch
+from draftwire_accept.input_batch import Masks, SamplingBatch
 from draftwire_accept.ragged import Ints, PackedTrees, starts_of
 from draftwire_engine.batch import Batch, synthetic_segment
 from draftwire_engine.block_tables import BlockTables
@@ -97,44 +99,54 @@ class DraftModelProposer:
         `nodes` must be sorted by sequence, and the committed tokens must have their blocks. A sequence
         with no room for its guesses is left as it is.
         """
-        step = _Step(*_lay_out(trees.nodes, trees.sizes, nodes))
+        step = self._lay_out_step(trees, nodes)
+        if step is not None:
+            logits, sampling, rows = self._run(step, self._masks(trees, step))
+            ranking = self.runner.backend.rank_batch(logits, sampling, rows, MAX_BRANCHES)
+            trees.add_candidates(step.ranked, *ranking)
+
+    def _lay_out_step(self, trees: GuessTrees, nodes: Ints) -> Step | None:
+        """Gives `nodes` their slots, in the sequences that have room. Returns None if none has."""
+        while len(nodes):
+            step = Step(*_lay_out(trees.nodes, trees.sizes, nodes))
+            slots = self._inputs.lengths[step.seqs] + step.sizes
+            has_room = self.tables.grow(step.seqs, slots) & (step.sizes <= MAX_NODES)
+            if has_room.all():
+                return step
+            # The slots that were handed out will never be filled.
+            for seq in step.seqs.tolist():
+                trees.tree(seq)["cache_offset"] = -1
+            nodes = nodes[np.isin(trees.seqs_of(nodes), step.seqs[has_room])]
+        return None
+
+    def _run(
+        self, step: Step, masks: Masks, unread_token_ids: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, SamplingBatch, Ints]:
+        """Runs a step's pass, and returns what ranking takes: the logits, the batch, and their rows."""
         seqs = step.seqs
-        lengths = self._inputs.lengths[seqs]
-        has_room = self.tables.grow(seqs, lengths + step.sizes) & (step.sizes <= MAX_NODES)
-        if not has_room.all():
-            self._propose_without(trees, nodes, seqs, seqs[~has_room])
-            return
         packed = PackedTrees(step.sizes, step.token_ids, step.parents, step.depths)
         trunk_rows = self.tables.num_uncomputed(seqs)
         batch = self.tables.batch(seqs, trunk_rows, packed, step.num_cached)
+        if unread_token_ids is not None:
+            batch = replace(batch, unread_token_ids=unread_token_ids)
         pending = self._launch(batch.with_logits_for(step.ranked_owners, step.ranked_offsets))
 
         # The targets' vocabularies differ only during a rollout.
         vocab_size = min(self._vocab_sizes[seqs].min(), self.runner.model.vocab_size)
-        sampling = self._inputs.describe(seqs, packed, vocab_size, self._masks(trees, step))
-        has_new_tokens = trunk_rows.any()
+        sampling = self._inputs.describe(seqs, packed, vocab_size, masks)
         rows = sampling.first_rows[step.ranked_owners] + 1 + step.ranked_offsets
 
         logits = pending.result().logits_for(vocab_size)
-        token_ids, logprobs = self.runner.backend.rank_batch(logits, sampling, rows, MAX_BRANCHES)
-        if has_new_tokens:
-            self.tables.mark_computed(seqs, lengths)
-        trees.add_candidates(step.ranked, token_ids, logprobs)
-
-    def _propose_without(self, trees: GuessTrees, nodes: Ints, seqs: Ints, left_out: Ints) -> None:
-        """Starts a step again. The slots that it had handed out were never filled."""
-        for seq in seqs.tolist():
-            trees.tree(seq)["cache_offset"] = -1
-        nodes = nodes[~np.isin(trees.seqs_of(nodes), left_out)]
-        if len(nodes):
-            self.propose(trees, nodes)
+        if trunk_rows.any():
+            self.tables.mark_computed(seqs, self._inputs.lengths[seqs])
+        return logits, sampling, rows
 
     def _launch(self, batch: Batch) -> PendingPass:
         # Any id will do for one that only the target has, since a draft cannot change the output.
         batch.token_ids[:] %= self.runner.model.vocab_size
         return self.runner.launch(batch)
 
-    def _masks(self, trees: GuessTrees, step: _Step) -> dict[int, dict[int, bytes]]:
+    def _masks(self, trees: GuessTrees, step: Step) -> dict[int, dict[int, bytes]]:
         masks: dict[int, dict[int, bytes]] = {}
         if not self._grammars:
             return masks
@@ -147,7 +159,7 @@ class DraftModelProposer:
         return masks
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     """The layout of one step. Each sequence's guesses lie in the slots after its committed tokens."""
 
     seqs: Ints
@@ -165,7 +177,7 @@ class _Step(NamedTuple):
 def _lay_out(
     nodes: Nodes, tree_sizes: Ints, wanted: Ints
 ) -> tuple[Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints]:
-    """Gives the `wanted` nodes and their ancestors slots in the cache, and returns a `_Step`'s fields."""
+    """Gives the `wanted` nodes and their ancestors slots in the cache, and returns a `Step`'s fields."""
     width = len(nodes) // len(tree_sizes)
     seqs, sizes, num_cached, guesses, ranked, ranked_owners = [
         [0 for _ in range(0)] for _ in range(6)

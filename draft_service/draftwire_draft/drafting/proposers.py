@@ -14,7 +14,7 @@ from draftwire_engine.runner import Runner
 from draftwire_serving.config import DraftConfig
 from draftwire_speculation.guess_trees import GuessTrees
 from draftwire_speculation.proposer import Proposer
-from draftwire_speculation.proposers.draft_model import DraftModelProposer
+from draftwire_speculation.proposers.draft_chains import model_proposer
 from draftwire_speculation.proposers.grammar import GrammarProposer
 from draftwire_speculation.proposers.history import HistoryProposer
 from draftwire_speculation.proposers.lookup import LookupProposer
@@ -34,7 +34,7 @@ class Proposers:
     def __init__(self, config: DraftConfig, runner: Runner | None, streams: Streams) -> None:
         inputs = streams.inputs
         self.trees = GuessTrees(inputs, config.max_branches)
-        self.model = DraftModelProposer(runner, inputs) if runner else None
+        self.model = model_proposer(runner, inputs) if runner else None
         # These cost next to nothing, so they are asked about every likely node. A new proposer of
         # that kind goes in this list, ahead of the grammar's, which checks what the others added.
         self._from_text: list[Proposer] = [PredictionProposer(inputs)]

@@ -9,16 +9,20 @@ import numpy as np
 from draftwire_accept.ragged import Bools, Floats, Ints
 from draftwire_draft.drafting import shaping
 from draftwire_draft.drafting.ahead import DraftAhead
+from draftwire_draft.drafting.chains import chain_steps
 from draftwire_draft.drafting.model_cache import ModelCache
 from draftwire_draft.drafting.policy import Policy
 from draftwire_draft.drafting.proposers import Proposers
 from draftwire_draft.drafting.sender import WindowSender
 from draftwire_draft.drafting.streams import Status, Streams
 from draftwire_speculation.pricing import PRICED_GUESSES
+from draftwire_speculation.proposers.draft_chains import ChainingProposer
 from draftwire_speculation.proposers.draft_model import DraftModelProposer
 
 # A fixed window holds up the others of its round for this many steps. It then goes on by itself.
 _STEPS_TOGETHER = 8
+# The lengths that a chain on a GPU may have.
+_CHAIN_STEPS = range(1, _STEPS_TOGETHER + 1)
 # The most steps that any one window gets.
 _MAX_STEPS = 32
 # On shared cores, a pass that is late is waited for by this share of a pass more.
@@ -76,8 +80,18 @@ class Rounds:
             nodes, gains = self._next_growth(seqs, max_depths, must_measure)
             if not self._is_worth_a_step(seqs, gains, steps_taken):
                 return seqs[(gains > 0) & self._streams.is_fixed(seqs)]
-            self._expand(model, seqs[gains > 0], nodes, started)
-            steps_taken += 1
+            growing = seqs[gains > 0]
+            is_usual = max(model.tables.num_uncomputed(growing).tolist()) <= PRICED_GUESSES
+            if isinstance(model, ChainingProposer):
+                steps = self._expand_chains(model, seqs, nodes)
+            else:
+                steps = self._expand(model, growing, nodes)
+            self._proposers.propose_from_text(growing)
+            if len(without_room := nodes[~self._trees.nodes["expanded"][nodes]]):
+                self._streams.steps_left[self._trees.seqs_of(without_room)] = 0
+            elif is_usual:
+                self._policy.observe_step(len(growing), (self._clock() - started) / steps)
+            steps_taken += steps
 
     def _next_growth(
         self, seqs: Ints, max_depths: Ints, must_measure: Bools
@@ -105,21 +119,44 @@ class Rounds:
                 return True
             gains = np.where(is_fixed, 0, gains)
         seconds = self._policy.step_seconds(max(1, int(np.count_nonzero(gains))))
+        return bool(sum(gains.tolist()) > self._cost_of_waiting(seqs, seconds))
+
+    def _cost_of_waiting(self, seqs: Ints, seconds: float) -> float:
+        """Returns the tokens that `seqs` lose together if their windows leave so much later."""
+        streams = self._streams
         hidden = min(max(streams.hidden_until[seqs[0]] - self._clock(), 0.0), seconds)
         delay = seconds - hidden + _HIDDEN_TIME_SHARE * hidden
-        return bool(sum(gains.tolist()) > delay * sum(streams.tokens_per_second[seqs].tolist()))
+        return float(delay * sum(streams.tokens_per_second[seqs].tolist()))
 
-    def _expand(self, model: DraftModelProposer, seqs: Ints, nodes: Ints, started: float) -> None:
-        """One draft step: a forward pass for `nodes`, and then the text proposers for its guesses."""
-        streams = self._streams
-        is_usual = max(model.tables.num_uncomputed(seqs).tolist()) <= PRICED_GUESSES
+    def _expand(self, model: DraftModelProposer, seqs: Ints, nodes: Ints) -> int:
+        """Runs one step for `nodes`. Returns the number of steps, as `_expand_chains` does."""
         model.propose(self._trees, nodes)
-        self._proposers.propose_from_text(seqs)
-        streams.steps_left[seqs] -= 1
-        if len(without_room := nodes[~self._trees.nodes["expanded"][nodes]]):
-            streams.steps_left[self._trees.seqs_of(without_room)] = 0
-        elif is_usual:
-            self._policy.observe_step(len(seqs), self._clock() - started)
+        self._streams.steps_left[seqs] -= 1
+        return 1
+
+    def _expand_chains(self, model: ChainingProposer, waiting: Ints, nodes: Ints) -> int:
+        """Runs a step for `nodes`, and a chain below each tree's best one. Returns the most steps."""
+        streams = self._streams
+        tips = nodes[np.diff(self._trees.seqs_of(nodes), prepend=-1) != 0]
+        seqs = self._trees.seqs_of(tips)
+        tip_nodes = self._trees.nodes[tips]
+        room = np.minimum(self._trees.max_depths[seqs], model.max_depths(seqs)) - tip_nodes["depth"]
+        max_steps = model.max_steps(seqs)
+        seconds = self._policy.step_seconds(len(seqs))
+        steps = chain_steps(
+            tip_nodes,
+            streams.window_costs[seqs],
+            np.minimum(np.minimum(room, max_steps), streams.steps_left[seqs]),
+            streams.is_fixed(seqs),
+            self._policy.acceptance.value,
+            np.array([self._cost_of_waiting(waiting, n * seconds) for n in _CHAIN_STEPS]),
+        )
+        model.propose_chains(self._trees, nodes, tips, steps)
+        streams.steps_left[seqs] -= steps
+        # One chain completes a window, unless a grammar stopped it or the window is a long fixed one.
+        is_cut_short = (max_steps == 1) | (streams.fixed_sizes[seqs] > _STEPS_TOGETHER)
+        streams.steps_left[seqs[~is_cut_short]] = 0
+        return int(steps.max())
 
     def _send_windows(self, seqs: Ints, round_started: float) -> None:
         streams = self._streams
