@@ -99,6 +99,39 @@ def test_each_placement_asks_for_its_gpus():
     ]
 
 
+def test_gpu_pods_can_follow_the_device_plugins_recipe_and_roll_with_no_spare_gpu():
+    def settings(values):
+        found = {}
+        for document in render(values):
+            if document["kind"] == "Deployment":
+                pod = document["spec"]["template"]["spec"]
+                resources = pod["containers"][0]["resources"]
+                found[document["metadata"]["name"]] = (
+                    resources.get("limits"),
+                    resources["requests"].get("ephemeral-storage"),
+                    pod["securityContext"]["seccompProfile"]["type"],
+                    pod.get("hostIPC", False),
+                    document["spec"]["strategy"]["rollingUpdate"],
+                )
+        return found
+
+    surge = {"maxSurge": 1, "maxUnavailable": 0}
+    in_place = {"maxSurge": 0, "maxUnavailable": 1}
+    changed = (
+        "gpuResource=amd.com/cpx_nps4,gpuPods.seccompProfile=Unconfined,gpuPods.hostIPC=true,"
+        "verifier.rollingUpdate.maxSurge=0,verifier.rollingUpdate.maxUnavailable=1,"
+        "verifier.downloadSize=150Gi"
+    )
+    assert settings(changed) == {
+        "x-verifier": ({"amd.com/cpx_nps4": 1}, "150Gi", "Unconfined", True, in_place),
+        "x-draft": (None, "1Gi", "RuntimeDefault", False, surge),
+    }
+    as_before = ({"amd.com/gpu": 1}, None, "RuntimeDefault", False, surge)
+    assert settings("weights.existingClaim=weights")["x-verifier"] == as_before
+    older = "gpuResource=null,gpuPods=null,verifier.rollingUpdate=null,verifier.downloadSize=null"
+    assert settings(older)["x-verifier"] == as_before
+
+
 def test_the_mesh_neither_ends_nor_retries_a_stream_and_outlasts_the_drain():
     documents = render(VALUES["lookup"])
     routes = [

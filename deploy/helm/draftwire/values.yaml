@@ -8,11 +8,16 @@ verifier:
   model: HuggingFaceTB/SmolLM2-1.7B-Instruct
   # A commit, so that replicas which start later have the same weights. Empty for a folder.
   revision: 31b70e2e869a7173562077fd711b654946d38674
-  gpus: 1  # amd.com/gpu for each replica, and so its tensor-parallel ranks; 0 runs on CPUs
+  gpus: 1  # of gpuResource for each replica, and so its tensor-parallel ranks; 0 runs on CPUs
   memoryFraction: 0.9  # of each GPU. With the shared placement, the draft has the rest.
   replicas: 2
   shmSize: 8Gi
   startupSeconds: 1800  # for download, load and warm-up
+  # The node's disk that a pod requests for its models, unless weights.existingClaim has them.
+  # A 70B model in 16 bits needs 150Gi.
+  downloadSize: 8Gi
+  # With no GPUs to spare for a new pod, use {maxSurge: 0, maxUnavailable: 1}.
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   resources:
     requests: {cpu: "4", memory: 16Gi}
   extraArgs: []
@@ -26,11 +31,22 @@ draft:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
   replicas: 2
+  downloadSize: 1Gi
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   resources:
     requests: {cpu: "4", memory: 4Gi}
   extraArgs: []
   nodeSelector: {}
   tolerations: []
+
+# The device plugin's name for a GPU. With its mixed naming, a partition is such as amd.com/cpx_nps4.
+gpuResource: amd.com/gpu
+
+# For the pods that have a GPU. The device plugin's own recipe uses Unconfined, with which ROCm can
+# place memory on the GPU's NUMA node, and hostIPC. The baseline Pod Security Standard allows neither.
+gpuPods:
+  seccompProfile: RuntimeDefault
+  hostIPC: false
 
 # The ids of the nodes' groups that own /dev/kfd and /dev/dri/renderD*. The pods are not root, and
 # cannot open a GPU without them. Read yours with `stat -c %g /dev/kfd`; these are common ones.

@@ -5,6 +5,15 @@
 {{- $ready := eq $role "verifier" | ternary "draftwire.v1.VerifierService" "draftwire.v1.GenerationService" }}
 {{- /* The preStop sleep, the grace period, and time to hand over and flush telemetry. */}}
 {{- $stopSeconds := add 5 $.Values.gracePeriodSeconds 20 }}
+{{- /* `helm upgrade --reuse-values` leaves out the values that an older chart lacked, so they have defaults here. */}}
+{{- $gpuPod := gt $gpus 0 | ternary $.Values.gpuPods dict | default dict }}
+{{- $resources := deepCopy $own.resources }}
+{{- if gt $gpus 0 }}
+{{- $resources = mergeOverwrite $resources (dict "limits" (dict ($.Values.gpuResource | default "amd.com/gpu") $gpus)) }}
+{{- end }}
+{{- if and $own.downloadSize (not $.Values.weights.existingClaim) }}
+{{- $resources = merge $resources (dict "requests" (dict "ephemeral-storage" $own.downloadSize)) }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -16,7 +25,7 @@ spec:
   {{- end }}
   progressDeadlineSeconds: {{ add $.Values.verifier.startupSeconds 600 }}
   strategy:
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    rollingUpdate: {{ $own.rollingUpdate | default (dict "maxSurge" 1 "maxUnavailable" 0) | toJson }}
   selector:
     matchLabels:
       {{- include "draftwire.selector" $scope | nindent 6 }}
@@ -40,6 +49,9 @@ spec:
       terminationGracePeriodSeconds: {{ $stopSeconds }}
       automountServiceAccountToken: false
       enableServiceLinks: false  # their variables could begin with DRAFTWIRE_
+      {{- if $gpuPod.hostIPC }}
+      hostIPC: true
+      {{- end }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -47,7 +59,7 @@ spec:
         {{- if gt $gpus 0 }}
         supplementalGroups: {{ toJson $.Values.gpuGroups }}
         {{- end }}
-        seccompProfile: {type: RuntimeDefault}
+        seccompProfile: {type: {{ $gpuPod.seccompProfile | default "RuntimeDefault" }}}
       {{- with $.Values.image.pullSecrets }}
       imagePullSecrets: {{ toJson . }}
       {{- end }}
@@ -111,7 +123,7 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          resources: {{ gt $gpus 0 | ternary (dict "limits" (dict "amd.com/gpu" $gpus)) dict | mergeOverwrite (deepCopy $own.resources) | toJson }}
+          resources: {{ toJson $resources }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
