@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from draftwire_accept import AcceptRequest, SamplingParams
@@ -19,6 +20,19 @@ def test_one_requests_window_has_a_block_for_each_of_304_compute_units(stand_in_
     largest_grid.value = 0
     GpuBackend(stand_in_library).accept(torch.zeros(5, 128_256), [request])
     assert largest_grid.value >= 304
+
+
+def test_a_failed_launch_leaves_no_error_for_torch_to_find(stand_in_library):
+    library = ctypes.CDLL(str(stand_in_library))
+    launch_error = ctypes.c_int.in_dll(library, "stand_in_launch_error")
+    request = AcceptRequest(SamplingParams(temperature=0), [0], 1)
+    launch_error.value = 719
+    try:
+        with pytest.raises(RuntimeError, match="error 719"):
+            GpuBackend(stand_in_library).accept(torch.zeros(1, 64), [request])
+    finally:
+        launch_error.value = 0
+    assert ctypes.c_int.in_dll(library, "stand_in_last_error").value == 0
 
 
 def test_the_kernels_are_clean_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):

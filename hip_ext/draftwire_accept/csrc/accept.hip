@@ -180,6 +180,8 @@ DW_EXPORT int dw_select(const Problem* problem, void* scratch, Ending* endings, 
     launch(summarise_chunks, chunks);
     launch(merge_summaries, problem->logit_rows);
   }
+  // torch checks the last error after its next kernel, and would fail on this one in the fallback.
+  if (error != hipSuccess) static_cast<void>(hipGetLastError());
   return error;
 }
 

@@ -7,6 +7,7 @@ using hipError_t = cudaError_t;
 using hipStream_t = cudaStream_t;
 #define hipSuccess cudaSuccess
 #define hipErrorInvalidValue cudaErrorInvalidValue
+#define hipGetLastError cudaGetLastError
 #define hipLaunchKernel cudaLaunchKernel
 #define DW_SHUFFLE_XOR(value, distance) __shfl_xor_sync(0xFFFFFFFFu, value, distance)
 #else

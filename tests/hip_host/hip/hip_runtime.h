@@ -137,4 +137,5 @@ T __shfl_xor(T value, int distance) {
 
 inline void atomicAdd(unsigned long long* counter, unsigned long long amount) { *counter += amount; }
 
+hipError_t hipGetLastError();
 hipError_t hipLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments, size_t, hipStream_t);
