@@ -172,6 +172,7 @@ verifier_tuning = of(
     "max_queued",
     "max_batch_rows",
     "max_wait",
+    "status_interval",
 )
 
 draft_tuning = of(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import os
+import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
@@ -23,6 +25,7 @@ from draftwire_cli.pair import Service, check_ports, free_address
 from draftwire_engine.errors import StartupError
 from draftwire_serving.config import DraftConfig
 from draftwire_serving.listener import GENERATION_SERVICE, LIVENESS, health_of
+from draftwire_serving.telemetry import WORKERS_FOLDER_VARIABLE
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +67,9 @@ def run_workers(config: DraftConfig, **log_settings: Any) -> None:
         statuses = stack.enter_context(_health_server(config.health_listen))
         if config.metrics_listen:
             stack.enter_context(_metrics_server(config.metrics_listen, workers))
+        if config.http:
+            # The workers inherit this, so that any of them can answer `/metrics` for all.
+            os.environ[WORKERS_FOLDER_VARIABLE] = stack.enter_context(tempfile.TemporaryDirectory())
         for worker in workers:
             stack.enter_context(worker)
         try:

@@ -182,6 +182,11 @@ class VerifierConfig(ServiceConfig):
     max_wait: float = setting(
         seconds(), "The longest that a request waits for the draft service's next guesses.", 1.0
     )
+    status_interval: float = setting(
+        seconds(),
+        "Log the throughput and load this often while there is work. 0 turns it off.",
+        10.0,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -82,6 +82,12 @@ def test_both_workers_serve_count_and_drain(two_workers, oracle):
         served = [metrics[f"draftwire_tokens_total{{output,{worker}}}"] for worker in (0, 1)]
         assert min(served) > 0
         assert sum(served) == 25 * 4
+        # Each scrape reaches either worker, and gets the sum.
+        for _ in range(12):
+            shared = scrape(config.http)
+            assert shared["vllm:generation_tokens_total"] == 25 * 4
+            assert shared["vllm:e2e_request_latency_seconds_count"] == 25
+            assert (shared["vllm:num_requests_running"], shared["vllm:cache_config_info"]) == (0, 1)
 
         streams = [
             client.stream(PROMPT, max_tokens=400, max_draft_tokens=0, **GREEDY)

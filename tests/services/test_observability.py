@@ -162,6 +162,32 @@ async def test_preemption_and_a_request_that_gave_up_in_the_queue_are_explained(
     assert (totals["request_success_total abort"], totals["num_requests_waiting"]) == (1, 0)
 
 
+async def test_the_status_line_sums_its_interval_and_stops_when_idle(cluster, caplog):
+    verifier = await cluster.verifier(pass_seconds=0, status_interval=0)
+    client = await cluster.client(await cluster.draft(verifier))
+    status = verifier.dispatcher.metrics.status
+    status.log(2, "id")
+    finishes = [
+        (await client.generate(LONG_PROMPT, max_tokens=20, **GREEDY)).finish for _ in range(2)
+    ]
+    for _ in range(3):
+        status.log(2, "id")
+    busy, idle = (record.fields for record in lines_with(caplog, "running"))
+    assert (busy["output_tokens_per_s"], busy["prefill_tokens_per_s"]) == (20, 24)
+    assert busy["prefix_hit_rate"] == 0.4
+    assert busy["tokens_per_pass"] == round(40 / sum(f.target_passes for f in finishes), 3)
+    assert (idle["output_tokens_per_s"], idle["running"], idle["queued"]) == (0, 0, 0)
+
+
+async def test_the_status_line_comes_by_itself_with_the_id_that_requests_name(cluster, caplog):
+    verifier = await cluster.verifier(status_interval=0.05)
+    client = await cluster.client(await cluster.draft(verifier))
+    await client.generate(PROMPT, max_tokens=2)
+    (request,) = await request_lines(caplog, 1)
+    await eventually(lambda: lines_with(caplog, "running"))
+    assert lines_with(caplog, "running")[0].fields["verifier_id"] == request.fields["verifier_id"]
+
+
 def test_a_fields_text_cannot_pass_for_another_field_or_line():
     record = logging.makeLogRecord({"msg": "m", "fields": {"model": "a b=1\nc", "n": 1e-05}})
     assert TextFormatter().format(record).endswith(r'm model="a b=1\nc" n=1e-05')

@@ -51,6 +51,10 @@ async def running(
         # The engine may have chosen max_running from the device's memory.
         limiter.limit = dispatcher.info.max_running + config.max_queued
 
+        if config.status_interval:
+            status_log = dispatcher.metrics.status.run(config.status_interval, service.verifier_id)
+            await stack.enter_async_context(in_background(status_log))
+
         def is_alive() -> bool:
             return not (host.has_failed() or host.is_hung())
 

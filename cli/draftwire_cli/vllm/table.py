@@ -110,6 +110,9 @@ FLAGS: dict[str, Rule] = {
     "--otlp-traces-endpoint URL": Exports("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"),
     "--uvicorn-log-level LEVEL": _OWN_LOGS,
     "--disable-uvicorn-access-log": _OWN_LOGS,
+    "--disable-log-stats": Means(
+        "status_interval", lambda is_off: 0 if is_off else 10, "The same as --status-interval 0."
+    ),
     "--enable-log-*": _OWN_LOGS,
     "--disable-log-*": _OWN_LOGS,
 }
@@ -121,6 +124,7 @@ API_KEY_VARIABLE = "VLLM_API_KEY"
 VARIABLES: dict[str, Rule] = {
     API_KEY_VARIABLE: Means("token"),
     "VLLM_CPU_KVCACHE_SPACE": Means("cache_size", "{}GiB".format, "--cache-size, in GiB."),
+    "VLLM_LOG_STATS_INTERVAL": Means("status_interval"),
     "VLLM_LOGGING_LEVEL": Means("log_level", str.lower),
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": Refused(
         "a model's output is unsound past its context; scale its RoPE with --hf-overrides", ("0",)
