@@ -6,20 +6,21 @@ torch is imported inside the commands, so that `--help` stays fast.
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from draftwire_cli import flags, process
+from draftwire_cli.rank_check import check_ranks
 
 if TYPE_CHECKING:
     import torch
 
     from draftwire_engine.runner import Runner
 
-# The number of cached tokens behind each pass that is timed.
-_CONTEXT = 1024
 # A GPU's timings are short enough to take the median of several.
 _GPU_REPEATS = 9
 _SMALL_LLAMA: dict[str, Any] = {
@@ -54,22 +55,25 @@ def _show_host(device: torch.device) -> None:
         _line("extension's compiler", find_compiler(PLATFORM) or "not found")
 
 
-def _load(name: str | None, revision: str | None, device: torch.device, dtype: str) -> Runner:
-    """Loads the named model, or else a small random Llama, which runs the start-up checks."""
+@contextmanager
+def _small_llama() -> Iterator[str]:
+    """Yields the folder of a checkpoint with random weights."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from draftwire_engine.cache.blocks import blocks_for
+    with tempfile.TemporaryDirectory() as folder:
+        small: Any = LlamaForCausalLM(LlamaConfig(**_SMALL_LLAMA))
+        small.bfloat16().save_pretrained(folder)
+        yield folder
+
+
+def _load(name: str | None, revision: str | None, device: torch.device, dtype: str) -> Runner:
+    """Loads the named model, or else a small random Llama, which runs the start-up checks."""
+    from draftwire_engine.diagnostics import small_runner
     from draftwire_engine.loading.checkpoint import Checkpoint
     from draftwire_engine.loading.loader import load_model
-    from draftwire_engine.runner import Runner
 
-    with tempfile.TemporaryDirectory() as folder:
-        if name is None:
-            small: Any = LlamaForCausalLM(LlamaConfig(**_SMALL_LLAMA))
-            small.bfloat16().save_pretrained(folder)
-        model = load_model(Checkpoint.find(name or folder, revision), device, dtype)
-    blocks = blocks_for(2 * _CONTEXT)
-    return Runner(model, blocks * model.cache_spec.block_bytes, blocks)
+    with nullcontext(name) if name else _small_llama() as source:
+        return small_runner(load_model(Checkpoint.find(source, revision), device, dtype))
 
 
 def _show_checks(runner: Runner) -> None:
@@ -78,9 +82,13 @@ def _show_checks(runner: Runner) -> None:
         "Checks against the references "
         f"({runtime.dtype}; {runtime.kernels}, {runtime.acceptance_backend})"
     )
+    _show_fast_paths(runner.fast_paths)
+
+
+def _show_fast_paths(fast_paths: Mapping[str, bool]) -> None:
     passed = click.style("passed", "green")
     off = click.style("OFF", "red", bold=True)
-    for name, is_on in runner.fast_paths.items():
+    for name, is_on in fast_paths.items():
         _line(name, passed if is_on else off)
 
 
@@ -89,22 +97,55 @@ def _show_timings(runner: Runner) -> None:
 
     device = runner.model.device
     click.echo(
-        f"Timings ({_CONTEXT} tokens of context; acceptance of {diagnostics.REQUESTS} requests, "
+        f"Timings ({diagnostics.CONTEXT} tokens of context; acceptance of {diagnostics.REQUESTS} requests, "
         f"{diagnostics.ROWS} rows and {diagnostics.VOCAB_SIZE} tokens, with top-p)"
     )
-    jobs = diagnostics.pass_jobs(runner, _CONTEXT)
-    jobs |= diagnostics.attention_jobs(runner, _CONTEXT)
+    jobs = diagnostics.pass_jobs(runner, diagnostics.CONTEXT)
+    jobs |= diagnostics.attention_jobs(runner, diagnostics.CONTEXT)
     jobs |= diagnostics.acceptance_jobs(runner.backend, device)
     repeats = _GPU_REPEATS if devices.is_gpu(device) else 1
     for name, seconds in diagnostics.median_seconds(jobs, device, repeats).items():
         _line(name, f"{1e3 * seconds:.3f} ms")
 
 
+def _show_ranks(device: torch.device, ranks: int) -> dict[str, bool]:
+    """Checks tensor parallelism, and returns the fast paths that the ranks should have."""
+    from draftwire_engine import devices
+
+    devices.rank_devices(str(device), ranks)
+    click.echo(f"Tensor parallelism ({ranks} ranks of a small random Llama)")
+    with _small_llama() as folder:
+        report = check_ranks(folder, str(device), ranks)
+    # On a CPU, ranks always run on torch's own layers.
+    fast_paths = report.fast_paths if devices.is_gpu(device) else {}
+    _show_fast_paths({"sharded logits": True, **fast_paths})
+    _line("all-reduce", f"{1e3 * report.all_reduce_seconds:.3f} ms")
+    return fast_paths
+
+
+def _default_ranks(device: torch.device) -> int:
+    import torch
+
+    has_next_gpu = device.type == "cuda" and device.index + 1 < torch.cuda.device_count()
+    return 2 if has_next_gpu else 1
+
+
 @click.command()
 @flags.target_model()
 @flags.device
 @flags.dtype
-def doctor(target_model: str | None, target_revision: str | None, device: str, dtype: str) -> None:
+@flags.flag(
+    "--tensor-parallel",
+    type=click.IntRange(min=1),
+    help="Also check this many ranks, on a small model. Unset: two, if there is a second GPU.",
+)
+def doctor(
+    target_model: str | None,
+    target_revision: str | None,
+    device: str,
+    dtype: str,
+    tensor_parallel: int | None,
+) -> None:
     """Run the services' start-up checks, and time the kernels.
 
     Without --target-model it uses a small random Llama. The status is 1 if a fast path is off.
@@ -118,7 +159,9 @@ def doctor(target_model: str | None, target_revision: str | None, device: str, d
     runner = _load(target_model, target_revision, chosen, dtype)
     _show_checks(runner)
     _show_timings(runner)
-    if not all(runner.fast_paths.values()):
+    ranks = tensor_parallel or _default_ranks(chosen)
+    sharded = _show_ranks(chosen, ranks) if ranks > 1 else {}
+    if not all([*runner.fast_paths.values(), *sharded.values()]):
         raise click.ClickException("a fast path is off; the warnings above say why")
 
 

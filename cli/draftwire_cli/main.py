@@ -65,7 +65,7 @@ for command in (generate, evaluate, doctor, build_extension):
 def verifier(log_level: str, log_format: str, **values: Any) -> None:
     """Run the verifier service, which hosts the target model."""
     config = VerifierConfig(**values)
-    process.prepare(log_level, log_format)
+    process.prepare(log_level, log_format, config.tensor_parallel)
     process.log_start("verifier", config)
     pairing = Pairing.from_environment()
     # The fork comes first: a child can use neither a GPU nor OpenMP threads that its parent has started.

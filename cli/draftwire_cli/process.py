@@ -30,9 +30,20 @@ _ENVIRONMENT = {
     # How long OpenMP's threads spin before they sleep: long enough to span the Python code between
     # two kernels, and short enough to leave the cores to the other service after a pass.
     "GOMP_SPINCOUNT": "30000",
+    # In KiB. ROCm pins a larger copy's source in place, which for a mapped checkpoint stalls the GPU
+    # at each tensor, and leaves a private copy of the whole file in the host's memory.
+    "GPU_PINNED_MIN_XFER_SIZE": str(4 << 20),
     "GRPC_VERBOSITY": "ERROR",
     "TOKENIZERS_PARALLELISM": "false",
     "TRANSFORMERS_VERBOSITY": "error",
+}
+# For tensor parallelism only, since the first costs some of each GPU's memory.
+RANK_ENVIRONMENT = {
+    # Without it, RCCL refuses to start on an MI300 or MI350 whose firmware is old or cannot be read.
+    "HSA_NO_SCRATCH_RECLAIM": "1",
+    # A rank can launch an eager collective while its last graph still runs. NCCL allows that by
+    # default, and some releases of RCCL do not.
+    "NCCL_GRAPH_MIXING_SUPPORT": "1",
 }
 # Loopback, in the forms that gRPC and Python's HTTP clients recognise in no_proxy.
 _LOOPBACK = "localhost,127.0.0.1,127.0.0.0/8,::1"
@@ -68,12 +79,12 @@ def _raise_open_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def prepare(log_level: str, log_format: str = "text") -> None:
+def prepare(log_level: str, log_format: str = "text", tensor_parallel: int = 1) -> None:
     """Sets up the environment, limits and logging of a process that will run a model.
 
-    Call it before torch is imported, because OpenMP reads its variables only then.
+    Call it before torch is imported, because OpenMP and ROCm read their variables only once.
     """
-    for name, value in _ENVIRONMENT.items():
+    for name, value in (_ENVIRONMENT | (RANK_ENVIRONMENT if tensor_parallel > 1 else {})).items():
         os.environ.setdefault(name, value)
     _raise_open_file_limit()
     handler = NonBlockingHandler(sys.__stderr__.fileno() if sys.__stderr__ else None)

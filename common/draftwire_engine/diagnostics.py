@@ -14,7 +14,8 @@ from draftwire_accept.reference import ReferenceBackend, select
 from draftwire_engine import devices
 from draftwire_engine.attention.interface import LayerOptions
 from draftwire_engine.batch import Segment, synthetic_segment
-from draftwire_engine.cache.blocks import BLOCK_SLOTS
+from draftwire_engine.cache.blocks import BLOCK_SLOTS, blocks_for
+from draftwire_engine.model import Model
 from draftwire_engine.runner import Runner
 
 # The batch that is timed: this many requests, each with a window of this many rows, over Llama 3's
@@ -23,9 +24,17 @@ REQUESTS = 8
 ROWS = 8
 VOCAB_SIZE = 128_256
 _RIGHT_GUESSES = 3
+# The number of cached tokens behind each pass that is timed.
+CONTEXT = 1024
 
 Jobs = dict[str, Callable[[], object]]
 """The work to time, by the name under which it is reported."""
+
+
+def small_runner(model: Model) -> Runner:
+    """Returns a runner whose cache has room for the passes that are timed here."""
+    blocks = blocks_for(2 * CONTEXT)
+    return Runner(model, blocks * model.cache_spec.block_bytes, blocks)
 
 
 def median_seconds(

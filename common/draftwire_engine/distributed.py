@@ -16,10 +16,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
+
+T = TypeVar("T")
 
 # The timeout of a collective. It is long because ranks wait for each other while weights load.
 _LOAD_TIMEOUT = timedelta(hours=2)
@@ -41,6 +43,14 @@ def all_reduce_min(value: int) -> int:
     shared = torch.tensor([int(value)], device="cuda" if dist.get_backend() == "nccl" else "cpu")
     dist.all_reduce(shared, dist.ReduceOp.MIN)
     return int(shared)
+
+
+def all_gather(value: T) -> list[T]:
+    """Returns each tensor-parallel rank's value, in order. Every rank must call it."""
+    values = [value] * size()
+    if size() > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 def retire_collectives() -> None:

@@ -39,7 +39,13 @@ def check_fast_path(
         logger.warning(
             "FAST PATH OFF: %s failed its check (%s). %s, more slowly.",
             name,
-            problem or "on another rank",
+            _reason(problem),
             fallback,
         )
     return fast_paths[name]
+
+
+def _reason(problem: str | None) -> str | None:
+    """Returns this rank's problem, or else the first that another had. Only rank 0's warnings are seen."""
+    problems = enumerate(distributed.all_gather(problem))
+    return problem or next((f"on rank {rank}, {other}" for rank, other in problems if other), None)
