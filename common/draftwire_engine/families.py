@@ -8,6 +8,7 @@ in a way that the start-up check's short prompt does not reveal.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -30,7 +31,7 @@ class Family:
     class_prefix: str
     # The kinds of its modules that compute exactly what the fast paths compute.
     replaceable: tuple[str, ...] = _LLAMA_STYLE
-    # Whether the CPU's fused decoder can run its whole forward pass.
+    # Whether the fused decoders, for CPUs and for GPUs, can run its whole forward pass.
     fused_decoder: bool = False
 
 
@@ -67,5 +68,14 @@ def replaceable_kind(layer: nn.Module) -> str | None:
     return None
 
 
-def has_fused_decoder(model_type: str) -> bool:
-    return model_type in FAMILIES and FAMILIES[model_type].fused_decoder
+def fused_decoder_types() -> list[str]:
+    return [model_type for model_type, family in FAMILIES.items() if family.fused_decoder]
+
+
+def has_fused_decoder(config: Any) -> bool:
+    return config.model_type in fused_decoder_types() and config.hidden_act == "silu"
+
+
+def can_fuse(module: Any) -> bool:
+    """Says whether a fused decoder can run the whole of `module`, which a draft head is not."""
+    return type(module).__name__.endswith("ForCausalLM") and has_fused_decoder(module.config)

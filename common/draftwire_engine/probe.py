@@ -14,7 +14,7 @@ from draftwire_engine.cache.kv_cache import KVCache
 from draftwire_engine.cache.spec import CacheSpec, PagedKVSpec
 from draftwire_engine.errors import MismatchError, UnsupportedFeatureError
 from draftwire_engine.model import Forward, Model, call_module, input_tensors
-from draftwire_engine.quantization import fp8
+from draftwire_engine.quantization.layers import count_fp8_weights
 
 # Enough for a prefill of three tokens and a path of three through a tree.
 _PROMPT_LENGTH = 6
@@ -42,7 +42,7 @@ class Probe:
     def __init__(self, module: Any, device: torch.device, context_length: int) -> None:
         self._device = device
         self._context_length = context_length
-        self._is_fp8 = fp8.count_fp8_weights(module) > 0
+        self._is_fp8 = count_fp8_weights(module) > 0
         embeddings = module.get_input_embeddings().weight.shape[0]
         length = min(_PROMPT_LENGTH, context_length)
         # Any fixed ids will do, as long as they differ from each other.
@@ -110,11 +110,21 @@ class Probe:
         cache = cache or KVCache(model.cache_spec, 2, self._device)
         if cache.block_count < 2:
             raise ValueError("the check needs a cache of two blocks")
+        self.compare(model, self._run_paged(model, cache), self._stock_logits[-3:], tolerance)
+
+    def compare(
+        self,
+        model: Model,
+        actual: torch.Tensor,
+        expected: torch.Tensor,
+        tolerance: float | None = None,
+    ) -> None:
+        """Raises `MismatchError` if two sets of logits differ by more than the model's rounding."""
         if tolerance is None:
             is_fp8 = self._is_fp8 or model.cache_spec.is_fp8
             tolerance = _FP8_TOLERANCE if is_fp8 else _TOLERANCES[model.dtype]
-        actual = _centred(self._run_paged(model, cache))
-        expected = _centred(self._stock_logits[-3:])
+        actual = _centred(actual)
+        expected = _centred(expected)
         error = float((actual - expected).norm() / expected.norm().clamp(min=1e-12))
         # Written this way round so that NaN fails too.
         if not error <= tolerance:

@@ -24,7 +24,14 @@ SAMPLED = {
     "ignore_eos": True,
 }
 RECENT_ATTENTION = ["deepseek_v3", "gemma4_text", "llama4_text"]
-ALL_ON = {"norms": True, "attention": True, "moves": True, "graphs": True, "acceptance": True}
+ALL_ON = {
+    "norms": True,
+    "attention": True,
+    "moves": True,
+    "graphs": True,
+    "acceptance": True,
+    "fused": True,
+}
 
 
 def bench_on(device, target, **settings):
@@ -117,7 +124,7 @@ def test_a_fast_path_that_fails_its_check_is_turned_off_loudly_or_is_fatal(
         folder = zoo.model(
             rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
         )
-    bench = bench_on(device, folder)
+    bench = bench_on(device, folder, fuse=False)
     runner = bench.target.runner
     assert sorted(name for name, is_on in runner.fast_paths.items() if not is_on) == off
     assert f"FAST PATH OFF: {broken}" in caplog.text

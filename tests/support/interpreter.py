@@ -44,7 +44,24 @@ def mend_interpreter():
 
     interpreter._convert_float = convert
     interpreter.InterpreterBuilder.create_dot = create_dot
+    _add_fnuz(interpreter)
     _skip_repeated_work(interpreter)
+
+
+def _add_fnuz(interpreter):
+    """The interpreter's table of types lacks MI300's FP8."""
+    stock_patch = interpreter._patch_lang_core
+
+    def patch(language, scope):
+        stock_patch(language, scope)
+        to_ir = language.dtype.to_ir
+        scope.set_attr(
+            language.dtype,
+            "to_ir",
+            lambda dtype, builder: dtype if dtype.is_fp8e4b8() else to_ir(dtype, builder),
+        )
+
+    interpreter._patch_lang_core = patch
 
 
 def _skip_repeated_work(interpreter):

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from draftwire_accept.ragged import Ints
-from draftwire_engine import families
 from draftwire_engine.attention.interface import LayerOptions
 from draftwire_engine.batch import Batch
 from draftwire_engine.cache.kv_cache import KVCache
@@ -19,12 +18,6 @@ from draftwire_engine.cpu.layers import RMSNorm
 from draftwire_engine.cpu.library import DecoderLayout, LayerLayout, MatrixLayout
 from draftwire_engine.cpu.packer import Packer
 from draftwire_engine.taps import FINAL, Taps, taps_of
-
-
-def can_fuse(module: Any) -> bool:
-    return (
-        families.has_fused_decoder(module.config.model_type) and module.config.hidden_act == "silu"
-    )
 
 
 class FusedDecoder:

@@ -14,7 +14,7 @@ from draftwire_engine import families
 from draftwire_engine.attention.reference import TorchAttention
 from draftwire_engine.cpu import layers
 from draftwire_engine.cpu.attention import NativeAttention, fits_kernel
-from draftwire_engine.cpu.decoder import FusedDecoder, can_fuse
+from draftwire_engine.cpu.decoder import FusedDecoder
 from draftwire_engine.cpu.matrix import Matrix
 from draftwire_engine.cpu.packer import Packer
 from draftwire_engine.model import Forward, Model, TransformersForward
@@ -32,7 +32,7 @@ def install_fast_paths(module: Any, probe: Probe, packer: Packer, *, fuse: bool)
     With `fuse`, a family that allows it leaves transformers' code for the fused decoder.
     """
     native_attention = fits_kernel(packer.kernels, probe.cache_spec)
-    fused = fuse and native_attention and can_fuse(module)
+    fused = fuse and native_attention and families.can_fuse(module)
     forward: Forward
     if fused:
         forward = FusedDecoder(module, packer, probe.layer_options)

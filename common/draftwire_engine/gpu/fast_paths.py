@@ -12,12 +12,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from draftwire_engine import distributed, families
+from draftwire_engine import families
 from draftwire_engine.cache.kv_cache import KVCache
-from draftwire_engine.errors import MismatchError
+from draftwire_engine.errors import StartupError
 from draftwire_engine.fast_paths import FastPaths, check_fast_path
+from draftwire_engine.gpu.layers import fast_paths as layer_paths
+from draftwire_engine.gpu.layers.fast_paths import agree_on
 from draftwire_engine.gpu.runtime import GpuRuntime
 from draftwire_engine.gpu.tiling import Tiling
+from draftwire_engine.gpu.tuning import tune_products
 from draftwire_engine.model import Forward, Model
 from draftwire_engine.probe import Probe
 
@@ -25,29 +28,47 @@ _WITHOUT_TRITON = "It runs on masked SDPA, with no graphs"
 
 
 def install_fast_paths(
-    reference: Model, module: Any, probe: Probe, runtime: GpuRuntime, *, graphs: bool
+    reference: Model,
+    module: Any,
+    probe: Probe,
+    runtime: GpuRuntime,
+    *,
+    fuse: bool,
+    graphs: bool,
+    invariant: bool,
 ) -> Model:
-    """Returns `reference` with fused norms and Triton attention, as far as they pass their checks.
+    """Returns `reference` on the GPU's kernels, as far as they pass their checks.
 
-    Graphs need the cache, so they are captured later, by the model's `bind_to_cache`.
+    With `invariant`, a result that is fused is also batch-invariant. Graphs need the cache, so they
+    are captured later, by the model's `bind_to_cache`.
     """
     reference = replace(reference, load_acceptance=runtime.load_acceptance)
     fast_paths = dict(reference.fast_paths)
     # With a padding id, GPT-2 would read the token ids back from the device, to warn of padding.
     module.config.pad_token_id = None
     _fuse_norms(reference, module, probe, fast_paths)
+    layer_paths.install_quantized_products(reference, module, probe, fast_paths)
+    layer_paths.install_experts(reference, module, probe, fast_paths)
 
     model = reference
 
     def switch_to_triton() -> None:
         nonlocal model
-        model = _on_triton(reference, module, probe)
+        model = _on_triton(reference, module, probe, invariant)
 
     if not check_fast_path(fast_paths, "attention", switch_to_triton, fallback=_WITHOUT_TRITON):
         if graphs:
             fast_paths["graphs"] = False
         return replace(reference, fast_paths=fast_paths)
-    bind = partial(_bind_to_cache, model, reference.forward, probe, runtime, graphs)
+    if fuse and families.can_fuse(module):
+        model = layer_paths.on_fused_decoder(model, module, probe, fast_paths)
+    if invariant and model.fused:
+        layer_paths.check_batch_invariance(model)
+    if runtime.tunable and not invariant:
+        tune_products(model, module, probe, runtime.tunable, runtime.graph_sizes, fast_paths)
+    # Masked SDPA is not batch-invariant, so it is then nothing to fall back to.
+    fallback = None if invariant else reference.forward
+    bind = partial(_bind_to_cache, model, fallback, probe, runtime, graphs)
     return replace(model, fast_paths=fast_paths, bind_to_cache=bind)
 
 
@@ -73,23 +94,17 @@ def _fuse_norms(model: Model, module: Any, probe: Probe, fast_paths: FastPaths) 
             del layer.forward
 
 
-def _on_triton(reference: Model, module: Any, probe: Probe) -> Model:
+def _on_triton(reference: Model, module: Any, probe: Probe, invariant: bool) -> Model:
     """Returns the model with Triton attention. Raises if the kernels or the whole model differ."""
     from draftwire_engine.gpu.checks import check_attention
     from draftwire_engine.gpu.forward import EagerForward
 
-    problem = None
-    try:
-        check_attention(reference.cache_spec, probe.layer_options, reference.device)
-    except Exception as error:
-        problem = error
-    # The ranks vote now, because the forward pass below needs all of them.
-    if not distributed.all_reduce_min(problem is None):
-        raise MismatchError(problem or "it failed on another rank")
+    spec = reference.cache_spec
+    agree_on(partial(check_attention, spec, probe.layer_options, reference.device, invariant))
     model = replace(
         reference,
-        forward=EagerForward(module, Tiling.of(reference.cache_spec, reference.device)),
-        cache_spec=replace(reference.cache_spec, transposed_keys=False),
+        forward=EagerForward(module, Tiling.of(spec, reference.device, invariant)),
+        cache_spec=replace(spec, transposed_keys=False),
         kernels="triton",
     )
     probe.check(model)
@@ -98,7 +113,7 @@ def _on_triton(reference: Model, module: Any, probe: Probe) -> Model:
 
 def _bind_to_cache(
     model: Model,
-    reference_forward: Forward,
+    reference_forward: Forward | None,
     probe: Probe,
     runtime: GpuRuntime,
     graphs: bool,
@@ -113,6 +128,8 @@ def _bind_to_cache(
     # Triton compiles different code for a cache past 2 GiB, so the earlier check is not enough.
     check = partial(probe.check, model, cache)
     if not check_fast_path(fast_paths, "attention", check, fallback=_WITHOUT_TRITON):
+        if reference_forward is None:
+            raise StartupError("--batch-invariant needs Triton attention, which failed its check")
         if graphs:
             fast_paths["graphs"] = False
         return reference_forward

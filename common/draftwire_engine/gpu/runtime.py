@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -78,8 +79,12 @@ class GpuRuntime:
     make_recorder: Callable[[], Recorder] = GraphRecorder
     graph_sizes: Sequence[int] = GRAPH_SIZES
     load_acceptance: NativeBackendLoader = load_native_backend
+    # `torch.cuda.tunable`, where it has algorithms to choose from.
+    tunable: Any = None
 
 
 def runtime_for(device: torch.device) -> GpuRuntime | None:
     """Returns the real runtime for a GPU, and None for a CPU."""
-    return GpuRuntime() if devices.is_gpu(device) else None
+    if not devices.is_gpu(device):
+        return None
+    return GpuRuntime(tunable=torch.cuda.tunable if torch.version.hip else None)

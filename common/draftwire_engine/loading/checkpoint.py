@@ -22,6 +22,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from draftwire_engine.errors import StartupError
 from draftwire_engine.loading import configuration, hub, weights
 from draftwire_engine.loading.support import check_config
+from draftwire_engine.quantization import formats
 
 logger = logging.getLogger(__name__)
 
@@ -229,7 +230,7 @@ class Checkpoint:
 
     def stored_dtype(self) -> torch.dtype:
         """Returns the type that holds most of the weights' bytes. config.json can be wrong."""
-        if getattr(self.config, "quantization_config", None):
+        if formats.is_fp8(self.config):
             # FP8 products come out in this type, so it serves for all that is not 8-bit.
             return torch.bfloat16
         return weights.dominant_dtype(self.stored_tensors)

@@ -26,10 +26,15 @@ from draftwire_engine.gpu.runtime import GpuRuntime, runtime_for
 from draftwire_engine.loading import weights
 from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.sharding import plan_sharding, unsupported_sharding_reason
-from draftwire_engine.loading.support import UnsupportedModelError, context_length
+from draftwire_engine.loading.support import (
+    UnsupportedModelError,
+    context_length,
+    unsupported_invariance_reason,
+)
 from draftwire_engine.model import Model, TransformersForward
 from draftwire_engine.probe import Probe
-from draftwire_engine.quantization import fp8
+from draftwire_engine.quantization import formats, layers, quantizer
+from draftwire_engine.quantization.weight import local
 from draftwire_engine.taps import Taps
 
 logger = logging.getLogger(__name__)
@@ -54,6 +59,7 @@ def load_model(
     *,
     fuse: bool = True,
     graphs: bool = True,
+    batch_invariant: bool = False,
     quantise: bool = False,
     max_length: int | None = None,
     gpu_runtime: GpuRuntime | None = None,
@@ -62,12 +68,13 @@ def load_model(
     """Loads a model, installs the device's fast paths, and checks each against stock transformers.
 
     `dtype_name` is the type of the activations and the cache: "auto" means float32 on a CPU, and
-    the weights' type on a GPU. With `fuse`, a Llama-shaped model on the CPU kernels runs as one
-    native call. `quantise` rounds the weights to int8, which only a draft may do. `gpu_runtime`
+    the weights' type on a GPU. With `fuse`, a Llama-shaped model runs on the device's fused
+    decoder. With `batch_invariant`, a token's logits do not depend on their batch, or the model is
+    refused. `quantise` rounds the weights to int8, which only a draft may do. `gpu_runtime`
     replaces the device's real runtime. Every pass records its hidden states in `taps`.
     """
     context = context_length(checkpoint.config, max_length)
-    check_placement(checkpoint, device, distributed.size())
+    check_placement(checkpoint, device, distributed.size(), batch_invariant)
     dtype = _choose_dtype(checkpoint, device, dtype_name)
     checkpoint.warn_of_surprises()
     gpu_runtime = gpu_runtime or runtime_for(device)
@@ -77,17 +84,30 @@ def load_model(
             model = _load_on_cpu_kernels(
                 checkpoint, kernels, context, taps, fuse=fuse, quantise=quantise
             )
-            return replace(model, taps=taps)
-        if quantise:
-            logger.info("%s is not quantised: only the CPU kernels can do that.", checkpoint.name)
-        module = _read_weights(checkpoint, dtype, device)
-        weights.copy_out_of_files(_tensors(module))
-        if taps:
-            taps.attach(module)
-        model = model_from_module(module, device, context, graphs=graphs, gpu_runtime=gpu_runtime)
-        # This comes after some passes, because a quantizer may widen weights on their first use.
-        if fp8.quantization_config(checkpoint.config) and not fp8.count_fp8_weights(module):
-            raise UnsupportedFeatureError("transformers widened its FP8 weights")
+        else:
+            if quantise:
+                logger.info(
+                    "%s is not quantised: only the CPU kernels can do that.", checkpoint.name
+                )
+            module = _read_weights(checkpoint, dtype, device)
+            if not gpu_runtime:
+                _widen(checkpoint, module, dtype)
+            weights.copy_out_of_files(_tensors(module))
+            if taps:
+                taps.attach(module)
+            model = model_from_module(
+                module,
+                device,
+                context,
+                fuse=fuse,
+                graphs=graphs,
+                batch_invariant=batch_invariant,
+                gpu_runtime=gpu_runtime,
+            )
+        if batch_invariant and not model.fused:
+            raise UnsupportedFeatureError(
+                "--batch-invariant needs the fused decoder, which is off, as the log explains"
+            )
     except (UnsupportedFeatureError, MismatchError) as error:
         raise UnsupportedModelError(checkpoint.name, checkpoint.config, str(error)) from error
     except torch.OutOfMemoryError as error:
@@ -95,10 +115,14 @@ def load_model(
     return replace(model, taps=taps)
 
 
-def check_placement(checkpoint: Checkpoint, device: torch.device, ranks: int = 1) -> None:
+def check_placement(
+    checkpoint: Checkpoint, device: torch.device, ranks: int = 1, batch_invariant: bool = False
+) -> None:
     """Refuses, before its weights download, a model that cannot run on `ranks` such devices."""
     reason = unsupported_sharding_reason(checkpoint.config, ranks)
-    reason = reason or fp8.unsupported_device_reason(checkpoint.config, device, ranks)
+    reason = reason or formats.unsupported_device_reason(checkpoint.config, device)
+    if batch_invariant:
+        reason = reason or unsupported_invariance_reason(checkpoint.config)
     if reason:
         raise UnsupportedModelError(checkpoint.name, checkpoint.config, reason)
 
@@ -109,7 +133,9 @@ def model_from_module(
     device: torch.device,
     context: int,
     *,
+    fuse: bool = True,
     graphs: bool = True,
+    batch_invariant: bool = False,
     gpu_runtime: GpuRuntime | None = None,
 ) -> Model:
     """Returns a checked model that runs on torch's layers, and on a GPU's fast paths if it has one."""
@@ -118,7 +144,9 @@ def model_from_module(
     probe.check(model)
     gpu_runtime = gpu_runtime or runtime_for(device)
     if gpu_runtime:
-        return gpu_fast_paths.install_fast_paths(model, module, probe, gpu_runtime, graphs=graphs)
+        return gpu_fast_paths.install_fast_paths(
+            model, module, probe, gpu_runtime, fuse=fuse, graphs=graphs, invariant=batch_invariant
+        )
     return replace(model, fast_paths={"kernels": False})
 
 
@@ -204,7 +232,7 @@ def _vectors_and_embeddings(module: nn.Module) -> list[torch.Tensor]:
 def _read_exact_weights(checkpoint: Checkpoint, device: torch.device) -> Any:
     """Returns the stock model with no weight rounded, and as few as possible widened."""
     dtype = checkpoint.stored_dtype()
-    module = _read_weights(checkpoint, dtype, device)
+    module = _widen(checkpoint, _read_weights(checkpoint, dtype, device))
     if dtype == torch.float32:
         return module
     rounded = [tensor for tensor in checkpoint.stored_tensors if tensor.dtype != dtype]
@@ -214,7 +242,18 @@ def _read_exact_weights(checkpoint: Checkpoint, device: torch.device) -> Any:
         "%s mixes data types within a layer, so it is held in float32, and runs more slowly.",
         checkpoint.name,
     )
-    return _read_weights(checkpoint, torch.float32, device)
+    return _widen(checkpoint, _read_weights(checkpoint, torch.float32, device))
+
+
+def _widen(checkpoint: Checkpoint, module: Any, dtype: torch.dtype | None = None) -> Any:
+    """Unpacks any 4-bit weights of a model on a CPU, which has no kernel for them."""
+    if formats.quantization_config(checkpoint.config) and not formats.is_fp8(checkpoint.config):
+        layers.widen(module, dtype)
+        size = sum(tensor.nbytes for tensor in map(local, module.parameters())) / 2**30
+        logger.info(
+            "%s takes %.1f GiB: only a GPU keeps 4-bit weights packed.", checkpoint.name, size
+        )
+    return module
 
 
 def _read_weights(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
@@ -222,9 +261,9 @@ def _read_weights(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devi
     logger.info("Loading %s", checkpoint.name)
     # This downloads the weights.
     use_safetensors = checkpoint.weight_files[0].suffix == ".safetensors"
-    config = _for_inference(fp8.config_for_loading(checkpoint.config))
+    config = _for_inference(quantizer.config_for_loading(checkpoint.config))
     try:
-        with checkpoint.folder_without_adapter() as folder:
+        with checkpoint.folder_without_adapter() as folder, weights.allocated_separately():
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 folder,
                 config=config,
@@ -251,7 +290,6 @@ def _read_weights(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devi
             len(unused),
             unused[0],
         )
-    fp8.adapt_to_device(module, device)
     return module.eval().requires_grad_(False)
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
+from draftwire_engine import families
 from draftwire_engine.errors import StartupError
 from draftwire_engine.loading import configuration
-from draftwire_engine.quantization import fp8
+from draftwire_engine.quantization import formats
 
 logger = logging.getLogger(__name__)
 
@@ -59,11 +60,19 @@ def unsupported_reason(config: Any, remote_class: Any) -> str | None:
         )
     if not model_class.is_backend_compatible():
         return "its code does not take a custom attention function"
-    if reason := fp8.unsupported_format_reason(config):
+    if reason := formats.unsupported_format_reason(config):
         return reason
     if not getattr(config.get_text_config(), "max_position_embeddings", None):
         return "its configuration has no max_position_embeddings"
     return None
+
+
+def unsupported_invariance_reason(config: Any) -> str | None:
+    """Returns why the model's logits cannot be made independent of their batch, or None."""
+    if families.has_fused_decoder(config):
+        return None
+    types = ", ".join(families.fused_decoder_types())
+    return f"--batch-invariant holds only for models that run on the fused decoder: {types}"
 
 
 def check_config(name: str, config: Any, remote_class: Any = None) -> None:

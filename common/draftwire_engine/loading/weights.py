@@ -6,6 +6,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from pickle import UnpicklingError
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from transformers import modeling_utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
@@ -108,6 +110,21 @@ def restore_in_float32(
             return False
         loaded[name].data = tensor.read().to(torch.float32, copy=True)
     return True
+
+
+@contextmanager
+def allocated_separately() -> Iterator[None]:
+    """Within the block, transformers gives each weight on a GPU an allocation of its own.
+
+    It would otherwise carve them all from one, of which no part can go back to the device. The
+    weights that are merged after loading would then take their memory twice.
+    """
+    warm_up = modeling_utils.caching_allocator_warmup
+    modeling_utils.caching_allocator_warmup = lambda *_: None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        modeling_utils.caching_allocator_warmup = warm_up
 
 
 def copy_out_of_files(tensors: Iterable[torch.Tensor]) -> None:
