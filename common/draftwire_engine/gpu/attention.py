@@ -20,14 +20,17 @@ _ELEMENTS_A_STEP = 8192
 # The query heads that a program of `combine` serves. More would leave one stream too few programs.
 _COMBINED_HEADS = 2
 # An NVIDIA warp has half the registers of an AMD wave, so an output this large needs twice the warps.
-_LARGE_OUTPUT = 8192
+_LARGE_OUTPUT_BYTES = 16 << 10
 
 
 @cache
-def _attend_constants(layer: PagedKVSpec, kind: TileKind, invariant: bool) -> dict[str, Any]:
+def _attend_constants(
+    layer: PagedKVSpec, kind: TileKind, invariant: bool, is_amd: bool
+) -> dict[str, Any]:
     """Returns the compile-time arguments of `attend` that depend only on the layer's shape."""
     program = ProgramShape(layer, kind)
     key_width, rest_width = program.key_widths
+    output_bytes = program.lanes * dot_size(layer.value_dim) * layer.dtype.itemsize
     return {
         "kv_heads": layer.num_kv_heads,
         "group": program.group,
@@ -41,6 +44,7 @@ def _attend_constants(layer: PagedKVSpec, kind: TileKind, invariant: bool) -> di
         "step": program.step,
         "has_trees": kind is DECODE,
         "invariant": invariant,
+        "num_warps": 4 if is_amd or output_bytes < _LARGE_OUTPUT_BYTES else 8,
         "num_stages": 1,
         # The compiler could fuse a multiply and an add in masked steps and not in the others.
         "enable_fp_fusion": not invariant,
@@ -121,9 +125,8 @@ class TritonAttention:
         ):
             if not split_count:
                 continue
-            constants = _attend_constants(layer, kind, self._invariant)
+            constants = _attend_constants(layer, kind, self._invariant, bool(torch.version.hip))
             lane_sets = ProgramShape(layer, kind).programs_for(min(kind.rows, shape.rows))
-            is_large = constants["lanes"] * constants["value_width"] >= _LARGE_OUTPUT
             kernels.attend[split_count, layer.num_kv_heads, lane_sets](
                 query,
                 *self._cache.layers[layer_index],
@@ -144,7 +147,6 @@ class TritonAttention:
                 sliding_window=options.sliding_window,
                 chunk_size=options.chunk_size,
                 softcap=options.softcap,
-                num_warps=8 if is_large and not torch.version.hip else 4,
                 **constants,
             )
         if shape.partials:

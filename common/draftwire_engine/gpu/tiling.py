@@ -87,15 +87,23 @@ class ProgramShape:
         width = max(self.key_widths[0], dot_size(self.layer.value_dim))
         return width * self.layer.dtype.itemsize
 
+    def _scaled(self, limit: int) -> int:
+        """The limits are for 16 bits. Products in float32 take many more registers on NVIDIA."""
+        return limit * torch.bfloat16.itemsize // self.layer.dtype.itemsize
+
     @property
     def lanes(self) -> int:
-        fitting = min(self.kind.max_lanes, self.kind.max_query_bytes // self._head_bytes)
+        fitting = min(
+            self._scaled(self.kind.max_lanes), self.kind.max_query_bytes // self._head_bytes
+        )
         return dot_size(min(self.kind.rows * self.group, fitting))
 
     @property
     def step(self) -> int:
         """The number of slots that a program reads at a time."""
-        return dot_size(min(_KEY_BYTES_PER_STEP // self._head_bytes, self.kind.max_step))
+        return dot_size(
+            min(_KEY_BYTES_PER_STEP // self._head_bytes, self._scaled(self.kind.max_step))
+        )
 
     def programs_for(self, rows: int) -> int:
         """Returns how many programs share the queries of `rows` rows under one key head."""

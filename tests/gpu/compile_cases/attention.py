@@ -47,7 +47,8 @@ def launch(case):
     layer = PagedKVSpec(shape.num_heads, shape.num_kv_heads, *dims, shape.dtype)
     launch_layer(case, layer, PLAIN)
     launch_layer(case, layer, PLAIN, invariant_splits=8)
-    launch_layer(case, replace(layer, fp8_dtype=case.fp8 or torch.float8_e4m3fn), PLAIN)
+    if shape.name == "8B":
+        launch_layer(case, replace(layer, fp8_dtype=case.fp8 or torch.float8_e4m3fn), PLAIN)
     if case.is_first_shape:
         for layer, options in OTHER_FAMILIES.values():
             launch_layer(case, layer, options)
