@@ -32,11 +32,12 @@ def run_rank(rank, ranks, out, folders):
     torch.save(results, out / f"{rank}.pt")
 
 
-def main(ranks, out, *folders):
+def fork_ranks(run, ranks, *arguments):
+    """Calls `run(rank, ranks, *arguments)` in a process for each rank. Says whether any failed."""
     fork = multiprocessing.get_context("fork")
     processes = [
-        fork.Process(target=run_rank, args=(rank, int(ranks), Path(out), folders), daemon=True)
-        for rank in range(int(ranks))
+        fork.Process(target=run, args=(rank, ranks, *arguments), daemon=True)
+        for rank in range(ranks)
     ]
     for process in processes:
         process.start()
@@ -49,4 +50,4 @@ def main(ranks, out, *folders):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(fork_ranks(run_rank, int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))
