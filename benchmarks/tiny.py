@@ -18,9 +18,10 @@ _SPECIALS = ["<unk>", "<s>", "</s>"]
 _TOKENS = _SPECIALS + list(string.ascii_letters + string.digits + string.punctuation + " \n")
 
 
-def character_tokenizer() -> Any:
-    """Returns a tokenizer whose tokens are single characters."""
-    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(_TOKENS)}, []))
+def character_tokenizer(vocab_size: int = len(_TOKENS)) -> Any:
+    """Returns a tokenizer that splits text into characters. Any further tokens are numbers."""
+    tokens = _TOKENS + [f" {number}" for number in range(len(_TOKENS), vocab_size)]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     backend.decoder = decoders.Fuse()
     backend.add_special_tokens(_SPECIALS)
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
