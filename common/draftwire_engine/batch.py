@@ -13,6 +13,7 @@ import torch
 
 from draftwire_accept.ragged import NO_INTS, Bools, Ints, PackedTrees, spread, starts_of
 from draftwire_engine.cache.blocks import BLOCK_SLOTS, blocks_for
+from draftwire_engine.cache.states import NO_STATE, StateAccess
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Segment:
     parents: Sequence[int] = ()
     # The new rows whose logits are wanted, in ascending order.
     logits_indices: Sequence[int] = ()
+    # In a recurrent model, the state that holds the trunk so far, and that the pass advances.
+    state: int = NO_STATE
 
     @property
     def end_slot(self) -> int:
@@ -69,7 +72,8 @@ def synthetic_segment(
     """Returns `rows` made-up rows behind `context` cached tokens, for timing or sizing a pass.
 
     With `as_guesses`, the rows after the first are a chain of guesses. Without `all_logits`, only
-    the last row gets logits. The pass overwrites the cache's first blocks, so they must be unused.
+    the last row gets logits. The pass overwrites the cache's first blocks and its first state, so
+    they must be unused.
     """
     return Segment(
         blocks=range(blocks_for(context + rows)),
@@ -78,6 +82,7 @@ def synthetic_segment(
         token_ids=[row % vocab_size for row in range(rows)],
         parents=range(-1, rows - 2) if as_guesses else (),
         logits_indices=range(rows) if all_logits else (rows - 1,),
+        state=0,
     )
 
 
@@ -100,6 +105,10 @@ class Batch:
     logits_indices: Ints = field(default_factory=lambda: NO_INTS)
     # [sequences]. Each one's index from pass to pass, by which a GPU keeps its block table.
     seqs: Ints | None = None
+    # Like `block_tables`, for the layers with windows if the cache has a pool for them.
+    window_tables: Ints | None = None
+    # What the delta nets of a recurrent model read and write.
+    states: StateAccess | None = None
     # [rows]. Token ids that a GPU has chosen and the host has not read, which replace `token_ids`.
     # Only a pass on the Triton kernels takes them.
     unread_token_ids: torch.Tensor | None = None
@@ -113,17 +122,22 @@ class Batch:
                 raise ValueError("a segment's rows run past its blocks")
             table[: len(segment.blocks)] = segment.blocks
         query_lens = _joined([len(segment.token_ids)] for segment in segments)
+        first_slots = _joined([segment.first_slot] for segment in segments)
+        trees = PackedTrees.of([_tree_of(segment) for segment in segments])
+        states = _joined([segment.state] for segment in segments)
+        trunks = first_slots + query_lens - trees.sizes
         return cls(
             token_ids=_joined(segment.token_ids for segment in segments),
             positions=_joined(segment.positions() for segment in segments),
             query_lens=query_lens,
-            first_slots=_joined([segment.first_slot] for segment in segments),
-            trees=PackedTrees.of([_tree_of(segment) for segment in segments]),
+            first_slots=first_slots,
+            trees=trees,
             block_tables=block_tables,
             logits_indices=_joined(
                 [first_row + row for row in segment.logits_indices]
                 for first_row, segment in zip(starts_of(query_lens), segments, strict=True)
             ),
+            states=StateAccess.in_place(states, first_slots, trunks, len(trees.parents)),
         )
 
     @property
@@ -147,6 +161,22 @@ class Batch:
         """Asks for the logits of the trunk's last token and all guesses, where `do_sample` is true."""
         owners, offsets = spread((self.trees.sizes + 1) * do_sample)
         return self.with_logits_for(owners, offsets - 1)
+
+    def with_window_tables(self, block_count: int) -> Self:
+        """Returns the batch with tables for a window pool of `block_count` blocks, if that is not 0.
+
+        A batch that was made from segments has none. Its own blocks are wrapped around into the
+        pool, which must therefore be unused. Block 0 stays apart from all others.
+        """
+        if not block_count or self.window_tables is not None:
+            return self
+        wrapped = (self.block_tables - 1) % (block_count - 1) + 1
+        return replace(self, window_tables=np.where(self.block_tables, wrapped, 0))
+
+    def in_window_pool(self, block_count: int) -> Self:
+        """Returns the batch as the layers see it that have a window pool of `block_count` blocks."""
+        tables = self.with_window_tables(block_count).window_tables
+        return self if tables is None else replace(self, block_tables=tables)
 
     def check_blocks(self) -> None:
         """Raises if the block tables are too narrow. Native kernels would write out of bounds."""

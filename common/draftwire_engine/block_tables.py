@@ -22,11 +22,20 @@ class BlockTables:
 
     A step calls the allocator only for the few sequences that cross into another block. So blocks that
     held rejected guesses stay with their sequence, until the cache runs short.
+
+    The subclasses in `hybrid_tables` add what layers with windows and recurrent layers need.
     """
+
+    # Whether a prompt gets some of its room chunk by chunk, and not all when it is opened.
+    grows_during_prefill = False
+    # Whether a pass that failed can run again. It cannot if it may have advanced a state.
+    passes_can_repeat = True
 
     def __init__(self, block_count: int, inputs: InputBatch) -> None:
         self.allocator = BlockAllocator(block_count)
         self.total_slots = block_count * BLOCK_SLOTS
+        # The most rows that a sequence could add in one pass, if it had the cache to itself.
+        self.max_chunk_rows = self.total_slots
         self.num_blocks = np.zeros(inputs.capacity, np.int64)
         # The leading slots that hold the keys and values of committed tokens.
         self.num_computed = np.zeros(inputs.capacity, np.int64)
@@ -40,6 +49,11 @@ class BlockTables:
     def usage(self) -> float:
         """The share of the blocks that sequences hold."""
         return 1 - self.allocator.available / self.allocator.block_count
+
+    @property
+    def vacancies(self) -> int:
+        """How many more sequences could be opened, if there were blocks for their tokens."""
+        return self._inputs.capacity
 
     def num_uncomputed(self, seqs: Ints) -> Ints:
         """While a sequence decodes this is 1: its last token has not been through the model."""
@@ -58,8 +72,11 @@ class BlockTables:
 
         It fails, changing nothing, unless `headroom` blocks would be left.
         """
+        return self._open(seq, headroom, self._cached_blocks(seq))
+
+    def _open(self, seq: int, headroom: int, hits: int) -> bool:
         table = self._tables[seq]
-        if not self.allocator.open(table, self._inputs.tokens(seq), headroom):
+        if not self.allocator.open(table, self._inputs.tokens(seq), headroom, hits):
             return False
         self.num_computed[seq] = table.computed
         self._mirror(seq)
@@ -67,14 +84,26 @@ class BlockTables:
 
     def catch_up(self, seq: int) -> int:
         """Takes the blocks of its prefix that others have cached since. Returns the tokens saved."""
+        return self._catch_up(seq, self._cached_blocks(seq))
+
+    def _cached_blocks(self, seq: int) -> int:
+        """Returns how many leading blocks a sequence has computed, or could take from the cache."""
         table = self._tables[seq]
         # The allocator hears only of commits that fill a block, so its count may be lower.
-        computed = table.computed = int(self.num_computed[seq])
-        self.allocator.catch_up(table, self._inputs.tokens(seq))
+        table.computed = int(self.num_computed[seq])
+        return self.allocator.cached_blocks(table, self._inputs.tokens(seq))
+
+    def _catch_up(self, seq: int, hits: int) -> int:
+        table = self._tables[seq]
+        computed = table.computed
+        self.allocator.catch_up(table, self._inputs.tokens(seq), hits)
         taken = slice(computed // BLOCK_SLOTS, table.computed // BLOCK_SLOTS)
         self._blocks[seq, taken] = table.blocks[taken]
         self.num_computed[seq] = table.computed
         return table.computed - computed
+
+    def _digest(self, seq: int, index: int) -> bytes:
+        return self._tables[seq].digest(self._inputs.tokens(seq), index)
 
     def next_digest(self, seq: int) -> bytes | None:
         """Sequences for which this is equal are about to compute the same block."""
@@ -97,6 +126,15 @@ class BlockTables:
                 self._mirror(seq)
                 has_room[index] = True
         return has_room
+
+    def grow_towards(self, seqs: Ints, slots: Ints) -> Ints:
+        """Makes room for as many of `slots` as fit in each sequence, and returns how many that is."""
+        reached = slots.copy()
+        for index in (~self.grow(seqs, slots)).nonzero()[0]:
+            one = slice(index, index + 1)
+            reached[index] = min(slots[index], self.reachable_slots(int(seqs[index])))
+            self.grow(seqs[one], reached[one])
+        return reached
 
     def reachable_slots(self, seq: int) -> int:
         """Returns the most slots that a sequence could grow to now."""
@@ -122,6 +160,17 @@ class BlockTables:
         blocks, offsets = np.divmod(slots, BLOCK_SLOTS)
         mapping: Ints = self._blocks[seqs, blocks].astype(np.int64) * BLOCK_SLOTS + offsets
         return mapping
+
+    def moves(self, seqs: Ints, from_slots: Ints, to_slots: Ints) -> tuple[Ints, Ints]:
+        """Returns the arguments of `Runner.move_slots` that move these slots within their sequences."""
+        return self.slot_mapping(seqs, from_slots), self.slot_mapping(seqs, to_slots)
+
+    def keep_paths(self, seqs: Ints, nodes: Ints, counts: Ints) -> None:
+        """Notes that each sequence's last pass accepted the first `counts` of its row of `nodes`."""
+
+    def for_launch(self, seqs: Ints, batch: Batch) -> Batch:
+        """Completes a batch. Unlike `batch`, it must be called once for each pass that is launched."""
+        return batch
 
     def batch(
         self, seqs: Ints, trunk_rows: Ints, trees: PackedTrees, num_cached: Ints | None = None

@@ -52,6 +52,10 @@ FAMILIES = {
     "llama4_text": Family("Llama4Text", replaceable=(RMS_NORM, MLP, INPUT_SCALED_MOE)),
     "minimax_m2": Family("MiniMaxM2"),
     "ministral3": Family("Ministral3"),
+    # Their norms scale by 1 + weight.
+    "qwen3_5_text": Family("Qwen3_5", replaceable=(MLP,)),
+    "qwen3_5_moe_text": Family("Qwen3_5Moe", replaceable=(MLP, EXPERTS)),
+    "qwen3_next": Family("Qwen3Next", replaceable=(MLP, EXPERTS)),
     "phi3": Family("Phi3", replaceable=(RMS_NORM,)),
 }
 

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from draftwire_accept.backends import NativeBackendLoader, load_native_backend
-from draftwire_engine.attention.interface import Attention, with_layer_indices
+from draftwire_engine.attention.interface import Attention, LayerOptions, with_layer_indices
 from draftwire_engine.batch import Batch
 from draftwire_engine.cache.kv_cache import KVCache
 from draftwire_engine.cache.spec import CacheSpec
+from draftwire_engine.delta_net.layer import Recurrence
+from draftwire_engine.delta_net.reference import TorchRecurrence
 from draftwire_engine.fast_paths import FastPaths
 from draftwire_engine.taps import Taps
 
@@ -26,10 +28,11 @@ def call_module(
     positions: torch.Tensor,  # [rows]
     logits_indices: torch.Tensor,
     attention: Attention,
+    recurrence: Recurrence | None = None,
 ) -> torch.Tensor:
     """Runs a transformers model on a ragged batch, which it sees as one long sequence.
 
-    Only `attention` knows where each sequence ends. Returns [logits_indices, vocab_size].
+    Only the backends know where each sequence ends. Returns [logits_indices, vocab_size].
     """
     logits: torch.Tensor = module(
         input_ids=token_ids[None],
@@ -37,6 +40,7 @@ def call_module(
         use_cache=False,
         logits_to_keep=logits_indices,
         paged_attention=with_layer_indices(module, attention),
+        **({"recurrence": recurrence} if recurrence else {}),
     ).logits
     return logits[0]
 
@@ -54,14 +58,34 @@ def input_tensors(
 
 @dataclass(frozen=True)
 class TransformersForward:
-    """A `Forward` that runs transformers' model code, with a new attention backend for each pass."""
+    """A `Forward` that runs transformers' model code, with new backends for each pass."""
 
     module: Any
     make_attention: Callable[[KVCache, Batch], Attention]
 
     def __call__(self, cache: KVCache, batch: Batch) -> torch.Tensor:
         inputs = input_tensors(batch, cache.device)
-        return call_module(self.module, *inputs, self.make_attention(cache, batch))
+        recurrence = TorchRecurrence(cache.states, batch) if cache.states else None
+        return call_module(self.module, *inputs, self._attention_for(cache, batch), recurrence)
+
+    def _attention_for(self, cache: KVCache, batch: Batch) -> Attention:
+        """Returns a backend that gives each layer the block tables of its own pool."""
+        full = self.make_attention(cache, batch)
+        if not cache.windowed:
+            return full
+        windowed = self.make_attention(cache, batch.in_window_pool(cache.pools.window_blocks))
+
+        def attend(
+            layer_index: int,
+            query: torch.Tensor,
+            key: torch.Tensor,
+            value: torch.Tensor,
+            options: LayerOptions,
+        ) -> torch.Tensor:
+            backend = windowed if layer_index in cache.windowed else full
+            return backend(layer_index, query, key, value, options)
+
+        return attend
 
 
 @dataclass(frozen=True)

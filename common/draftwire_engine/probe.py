@@ -12,6 +12,7 @@ from draftwire_engine.attention.interface import LayerOptions
 from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.cache.kv_cache import KVCache
 from draftwire_engine.cache.spec import CacheSpec, PagedKVSpec
+from draftwire_engine.delta_net.layer import DeltaNetInputs, adapt_delta_nets, state_spec_of
 from draftwire_engine.errors import MismatchError, UnsupportedFeatureError
 from draftwire_engine.model import Forward, Model, call_module, input_tensors
 from draftwire_engine.quantization.layers import count_fp8_weights
@@ -50,13 +51,17 @@ class Probe:
         self._stock_logits = self._run_stock(module)  # [prompt, vocab_size]
 
         adapt_layers(module)
+        self._delta_nets = adapt_delta_nets(module)
         calls = self._trace_attention(module)
         _refuse_unsupported(calls, module.config)
         indices = {call.layer_index for call in calls}
         if len(indices) < len(calls) or interface.NO_LAYER_INDEX in indices:
             interface.number_layers_by_call(module)
             calls = self._trace_attention(module)
-        self.cache_spec = CacheSpec({call.layer_index: _spec_of(call, calls) for call in calls})
+        self.cache_spec = CacheSpec(
+            {call.layer_index: _spec_of(call, calls) for call in calls},
+            states=state_spec_of(self._delta_nets, calls[0].key.dtype),
+        )
         self.layer_options = {call.layer_index: call.options for call in calls}
 
     def _run_stock(self, module: Any) -> torch.Tensor:
@@ -84,9 +89,14 @@ class Probe:
             calls.append(_AttentionCall(layer_index, query, key, value, options))
             return query.new_zeros(1, rows, num_heads, value.shape[3])
 
+        def skip(layer_index: int, inputs: DeltaNetInputs) -> torch.Tensor:
+            return inputs.qkv.new_zeros(*inputs.rates.shape, self._delta_nets[0].head_v_dim)
+
         module.set_attn_implementation(interface.IMPLEMENTATION)
         batch = Batch.of([Segment([0], 0, self._prompt[:1], logits_indices=(0,))])
-        call_module(module, *input_tensors(batch, self._device), record)
+        call_module(
+            module, *input_tensors(batch, self._device), record, skip if self._delta_nets else None
+        )
         return calls
 
     def model_for(self, forward: Forward) -> Model:
@@ -105,7 +115,7 @@ class Probe:
     ) -> None:
         """Raises `MismatchError` if the logits of `model` are far from stock transformers'.
 
-        It overwrites the first and last blocks of `cache`.
+        It overwrites the first and last blocks of `cache`, and its last state.
         """
         cache = cache or KVCache(model.cache_spec, 2, self._device)
         if cache.block_count < 2:
@@ -137,11 +147,14 @@ class Probe:
         """Returns the logits of the prompt's last three tokens.
 
         The prompt arrives in two passes, beside another sequence, and ends as a path through a
-        tree. So a model that mixes rows anywhere but in attention gets different logits.
+        tree. So a model that mixes rows anywhere but in our backends gets different logits.
         """
         *prefix, root, child, grandchild = self._prompt
         blocks = [cache.block_count - 1]
-        model.forward(cache, Batch.of([Segment(blocks, 0, prefix, logits_indices=(0,))]))
+        state = cache.pools.states - 1
+        model.forward(
+            cache, Batch.of([Segment(blocks, 0, prefix, logits_indices=(0,), state=state)])
+        )
         stray = self._prompt[0]
         neighbour = Segment([0], 0, [stray])
         tree = Segment(
@@ -150,6 +163,7 @@ class Probe:
             token_ids=[root, stray, child, grandchild],
             parents=(-1, -1, 1),
             logits_indices=(0, 2, 3),
+            state=state,
         )
         return model.forward(cache, Batch.of([neighbour, tree]))
 

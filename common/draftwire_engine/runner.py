@@ -15,6 +15,7 @@ from draftwire_accept import backend_for
 from draftwire_accept.ragged import Ints
 from draftwire_engine import devices, distributed
 from draftwire_engine.batch import Batch, Segment
+from draftwire_engine.cache import sizing
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
 from draftwire_engine.cache.kv_cache import KVCache
 from draftwire_engine.errors import StartupError
@@ -67,24 +68,27 @@ class Runner:
     """Owns a model's KV cache and acceptance backend, and runs its forward passes on all ranks."""
 
     @torch.no_grad()
-    def __init__(self, model: Model, cache_bytes: int, max_blocks: int) -> None:
+    def __init__(
+        self, model: Model, cache_bytes: int, max_blocks: int, load: sizing.Load | None = None
+    ) -> None:
         """Allocates a cache of at most `cache_bytes`.
 
         `max_blocks` is the most that could ever be in use, so a tiny model does not take it all.
+        `load` sizes the pools for windows and recurrent states.
         """
-        block_bytes = model.cache_spec.block_bytes
-        if cache_bytes < block_bytes:
-            raise StartupError(
-                f"a cache size of {cache_bytes} bytes is less than one block, {block_bytes} bytes"
-            )
+        spec = model.cache_spec
+        # The CPU's fused decoder takes one block table for all layers.
+        if model.fused and model.kernels != "triton" and len(spec.windowed) < len(spec.layers):
+            load = None
+        cache_bytes = distributed.all_reduce_min(cache_bytes)
+        blocks, pools = sizing.divide(spec, cache_bytes, max_blocks, model.context_length, load)
         self.model = model
         self.backend = backend_for(model.device, model.vocab_size, model.load_acceptance)
         self.fast_paths = {**model.fast_paths, "acceptance": self.backend.name != "torch"}
         self.followers: distributed.Followers | None = None
         self._moves = _NO_MOVES
         try:
-            blocks = distributed.all_reduce_min(min(cache_bytes // block_bytes, max_blocks))
-            self.cache = KVCache(model.cache_spec, blocks, model.device)
+            self.cache = KVCache(spec, blocks, model.device, pools)
         except (OSError, torch.OutOfMemoryError) as error:
             raise StartupError(
                 f"a cache size of {cache_bytes} bytes does not fit: {error}"
@@ -163,6 +167,7 @@ class Runner:
 
     def log_summary(self, name: str) -> None:
         runtime = self.runtime_info()
+        pools = self.cache.pools
         kernels = [runtime.kernels]
         if runtime.fused:
             kernels.append("fused")
@@ -176,5 +181,17 @@ class Runner:
             ", ".join(kernels),
             runtime.acceptance_backend,
             self.cache.block_count * BLOCK_SLOTS,
-            self.cache.block_count * self.model.cache_spec.block_bytes / 2**20,
+            sizing.bytes_for(self.cache.spec, self.cache.block_count, pools) / 2**20,
         )
+        if pools.window_blocks:
+            logger.info(
+                "Its layers with windows free the blocks behind them, and hold %d tokens at a time.",
+                (pools.window_blocks - 1) * BLOCK_SLOTS,
+            )
+        if states := self.cache.spec.states:
+            logger.info(
+                "It has %d recurrent states of %.1f MiB: one for each running request, and the "
+                "others for cached prefixes.",
+                pools.states,
+                states.state_bytes / 2**20,
+            )

@@ -135,6 +135,26 @@ RECENT_FAMILIES = {
     },
     "phi3": {**_SHAPE, "sliding_window": 8},
 }
+_DELTA_NETS = {
+    **_SHAPE,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 8,
+}
+_SHARED_EXPERT = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 16,
+}
+HYBRID_FAMILIES = {
+    "qwen3_5_text": _DELTA_NETS,
+    "qwen3_5_moe_text": {**_DELTA_NETS, **_SHARED_EXPERT},
+    "qwen3_next": {**_DELTA_NETS, **_SHARED_EXPERT},
+}
 
 
 def tokenizer(tokens=TOKENS, template=TEMPLATE):
@@ -166,7 +186,7 @@ class Zoo:
 def shape_of(family):
     """Returns the settings of a family's tiny configuration."""
     ids = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": EOS, "pad_token_id": 0}
-    return copy.deepcopy((FAMILIES | RECENT_FAMILIES).get(family, _SHAPE)) | ids
+    return copy.deepcopy((FAMILIES | RECENT_FAMILIES | HYBRID_FAMILIES).get(family, _SHAPE)) | ids
 
 
 @torch.no_grad()
@@ -182,6 +202,9 @@ def randomise(model, seed=0, noise=0.0):
         values += noise * torch.randn(parameter.shape, generator=changes)
         is_scale = parameter.ndim == 1 and not name.endswith("bias")
         parameter.copy_(1 + 0.1 * values if is_scale else 0.2 * values)
+        if name.endswith("A_log"):
+            # A delta net's heads then remember for dozens of tokens, so a wrong state shows.
+            parameter.copy_(values - 4)
 
 
 @torch.no_grad()

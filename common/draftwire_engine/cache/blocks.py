@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from draftwire_accept.ragged import Ints
+from draftwire_engine.cache.pool import BlockPool
 
 # The number of tokens in a block. kBlockSlots in cpu/csrc/kernels.h must equal it.
 BLOCK_SLOTS = 16
+# What a table lists in place of the blocks that have fallen out of a window.
+NULL_BLOCK = 0
 
 TokenIds = Sequence[int] | Ints
 
@@ -58,53 +60,38 @@ class BlockTable:
         return self.digest(token_ids, index) if index < self.reusable_blocks(token_ids) else None
 
 
-class BlockAllocator:
-    """Hands out blocks, and shares the full blocks of a common prefix between sequences.
+class BlockAllocator(BlockPool):
+    """Fills block tables, and shares the full blocks of a common prefix between sequences."""
 
-    A block is in use, evictable (unused, but holding a prefix that may be wanted again), or empty.
-    """
+    def cached_blocks(self, table: BlockTable, token_ids: TokenIds) -> int:
+        """Returns how many leading blocks the table has computed, or could take from the cache."""
+        count = table.computed // BLOCK_SLOTS
+        reusable = table.reusable_blocks(token_ids)
+        while count < reusable and table.digest(token_ids, count) in self._block_of:
+            count += 1
+        return count
 
-    def __init__(self, block_count: int) -> None:
-        self.block_count = block_count
-        self._ref_counts = [0] * block_count
-        # A stack, so that the same blocks are used again and few pages are ever touched.
-        self._empty = list(reversed(range(block_count)))
-        # The least recently used comes first.
-        self._evictable: OrderedDict[int, None] = OrderedDict()
-        self._block_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
-
-    @property
-    def available(self) -> int:
-        """The number of blocks that no sequence is using."""
-        return len(self._empty) + len(self._evictable)
-
-    def open(self, table: BlockTable, token_ids: TokenIds, headroom: int = 0) -> bool:
-        """Gives an empty table room for `token_ids`, starting from their longest cached prefix.
+    def open(
+        self, table: BlockTable, token_ids: TokenIds, headroom: int = 0, hits: int | None = None
+    ) -> bool:
+        """Gives an empty table room for `token_ids`, starting from `hits` cached blocks, or all.
 
         Returns False, and changes nothing, unless `headroom` blocks would be left.
         """
-        hits = []
-        for index in range(table.reusable_blocks(token_ids)):
-            block = self._block_of.get(table.digest(token_ids, index))
-            if block is None:
-                break
-            hits.append(block)
-        needed = blocks_for(len(token_ids)) - sum(self._ref_counts[block] > 0 for block in hits)
+        hits = self.cached_blocks(table, token_ids) if hits is None else hits
+        digests = [table.digest(token_ids, index) for index in range(hits)]
+        needed = blocks_for(len(token_ids)) - self.count_in_use(digests)
         if needed + headroom > self.available:
             return False
-        for block in hits:
-            self._share(block)
-        table.blocks = hits
-        table.computed = len(hits) * BLOCK_SLOTS
+        table.blocks = [self.share(digest) for digest in digests]
+        table.computed = hits * BLOCK_SLOTS
         return self.grow(table, len(token_ids))
 
-    def catch_up(self, table: BlockTable, token_ids: TokenIds) -> None:
-        """Swaps an open table's next blocks for any that other sequences have computed meanwhile."""
-        while (digest := table.next_digest(token_ids)) and digest in self._block_of:
-            index = table.computed // BLOCK_SLOTS
-            self._free(table.blocks[index])
-            table.blocks[index] = self._share(self._block_of[digest])
+    def catch_up(self, table: BlockTable, token_ids: TokenIds, hits: int) -> None:
+        """Swaps an open table's blocks, up to `hits`, for those that others have computed meanwhile."""
+        for index in range(table.computed // BLOCK_SLOTS, hits):
+            self.free(table.blocks[index])
+            table.blocks[index] = self.share(table.digest(token_ids, index))
             table.computed = (index + 1) * BLOCK_SLOTS
 
     def reachable(self, table: BlockTable) -> int:
@@ -116,57 +103,24 @@ class BlockAllocator:
         if slots > self.reachable(table):
             return False
         while len(table.blocks) < blocks_for(slots):
-            table.blocks.append(self._take())
+            table.blocks.append(self.take())
         return True
 
     def commit(self, table: BlockTable, token_ids: TokenIds, computed: int) -> None:
         """Records that the first `computed` of `token_ids` are cached, and shares their full blocks."""
         for index in range(table.computed // BLOCK_SLOTS, computed // BLOCK_SLOTS):
-            digest = table.digest(token_ids, index)
-            block = table.blocks[index]
-            if self._block_of.setdefault(digest, block) == block:
-                self._digest_of[block] = digest
+            self.name(table.blocks[index], table.digest(token_ids, index))
         table.computed = computed
 
     def shrink(self, table: BlockTable, slots: int) -> None:
         """Frees the blocks past `slots`, the last first, so that a prefix is evicted after its endings."""
         while len(table.blocks) > blocks_for(slots):
-            self._free(table.blocks.pop())
+            self.free(table.blocks.pop())
         table.computed = min(table.computed, slots)
 
     def close(self, table: BlockTable) -> None:
         self.shrink(table, 0)
 
-    def _share(self, block: int) -> int:
-        self._ref_counts[block] += 1
-        self._evictable.pop(block, None)
-        return block
-
-    def _free(self, block: int) -> None:
-        self._ref_counts[block] -= 1
-        if self._ref_counts[block]:
-            return
-        if block in self._digest_of:
-            self._evictable[block] = None
-        else:
-            self._empty.append(block)
-
-    def _take(self) -> int:
-        """Allocates an empty block, or else evicts the least recently used one."""
-        if self._empty:
-            block = self._empty.pop()
-        else:
-            block, _ = self._evictable.popitem(last=False)
-            del self._block_of[self._digest_of.pop(block)]
-        self._ref_counts[block] = 1
-        return block
-
     def check_integrity(self, tables: Iterable[BlockTable]) -> None:
         """Raises unless every block is free, or held by exactly those of `tables` that list it."""
-        held = Counter(block for table in tables for block in table.blocks)
-        if held != {block: count for block, count in enumerate(self._ref_counts) if count}:
-            raise AssertionError("the blocks' reference counts differ from the tables")
-        if sorted([*held, *self._empty, *self._evictable]) != list(range(self.block_count)):
-            raise AssertionError("a block is lost or listed twice")
-        if {block: digest for digest, block in self._block_of.items()} != self._digest_of:
-            raise AssertionError("the prefix index is inconsistent")
+        self.check_holders(block for table in tables for block in table.blocks)

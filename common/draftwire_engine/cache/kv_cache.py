@@ -12,7 +12,9 @@ import torch
 
 from draftwire_accept.ragged import Ints
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
+from draftwire_engine.cache.sizing import MIN_RECORDS, SidePools
 from draftwire_engine.cache.spec import CacheSpec, PagedKVSpec
+from draftwire_engine.cache.states import StateCache
 from draftwire_engine.devices import pinned_for
 from draftwire_engine.memory import huge_pages
 
@@ -41,41 +43,65 @@ class KVCache:
 
     Layers of one shape are views of one stacked tensor, so that `move` costs a few operations
     however many layers there are. A layer with a `source_layer` gets that layer's tensors.
+
+    With `pools.window_blocks`, the layers in `windowed` have that many blocks of their own. A
+    recurrent model's tensors are in `states`. Without `pools` it gets just enough for one sequence.
     """
 
-    def __init__(self, spec: CacheSpec, block_count: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        spec: CacheSpec,
+        block_count: int,
+        device: torch.device,
+        pools: SidePools | None = None,
+    ) -> None:
+        for_one_sequence = SidePools(states=1, records=MIN_RECORDS) if spec.states else SidePools()
+        self.pools = pools or for_one_sequence
+        self.windowed = spec.windowed if self.pools.window_blocks else frozenset()
         self.spec = spec
         self.block_count = block_count
         self.device = device
         self.layers: dict[int, PagedKV] = {}
         # Each is [layers, blocks, num_kv_heads, BLOCK_SLOTS, dim].
         self.stacks: list[torch.Tensor] = []
+        self.window_stacks: list[torch.Tensor] = []
         # A GPU's fast paths replace this with a kernel.
         self.mover: Mover = move_with_torch
 
-        indices_by_shape: dict[PagedKVSpec, list[int]] = defaultdict(list)
+        self.states: StateCache | None = None
+        if spec.states:
+            self.states = StateCache(
+                spec.states, self.pools.states, self.pools.records, self._zeros
+            )
+
+        indices_by_shape: dict[tuple[PagedKVSpec, bool], list[int]] = defaultdict(list)
         for layer_index, layer in spec.layers.items():
             if layer.source_layer is None:
-                indices_by_shape[replace(layer, sliding_window=0, chunk_size=0)].append(layer_index)
-        for layer, layer_indices in indices_by_shape.items():
-            self._allocate(layer, layer_indices)
+                shape = replace(layer, sliding_window=0, chunk_size=0)
+                indices_by_shape[shape, layer_index in self.windowed].append(layer_index)
+        for (layer, is_windowed), layer_indices in indices_by_shape.items():
+            self._allocate(layer, layer_indices, is_windowed)
         for layer_index, layer in spec.layers.items():
             if layer.source_layer is not None:
                 self.layers[layer_index] = self.layers[layer.source_layer]
 
-    def _allocate(self, layer: PagedKVSpec, layer_indices: Sequence[int]) -> None:
-        outer = (len(layer_indices), self.block_count, layer.num_kv_heads)
+    def _allocate(
+        self, layer: PagedKVSpec, layer_indices: Sequence[int], is_windowed: bool
+    ) -> None:
+        stacks = self.window_stacks if is_windowed else self.stacks
+        block_count = self.pools.window_blocks if is_windowed else self.block_count
+        outer = (len(layer_indices), block_count, layer.num_kv_heads)
         dtype = layer.stored_dtype
         if self.spec.transposed_keys and not layer.latent:
             keys = self._zeros((*outer, layer.key_dim, BLOCK_SLOTS), dtype).mT
         else:
             keys = self._zeros((*outer, BLOCK_SLOTS, layer.key_dim), dtype)
-        self.stacks.append(keys)
+        stacks.append(keys)
         if layer.latent:
             values = keys[..., : layer.value_dim]
         else:
             values = self._zeros((*outer, BLOCK_SLOTS, layer.value_dim), dtype)
-            self.stacks.append(values)
+            stacks.append(values)
         for position, layer_index in enumerate(layer_indices):
             self.layers[layer_index] = PagedKV(keys[position], values[position])
 
@@ -87,10 +113,19 @@ class KVCache:
     def move(self, moves: Ints) -> None:
         """Copies keys and values in every layer. `moves` is [moves, 2]: from and to, as physical slots.
 
-        Every source is read before any destination is written. So a move may overwrite another's
-        source, and running out of memory leaves the cache as it was.
+        The window pool's slots are numbered after the others. Every source is read before any
+        destination is written. So a move may overwrite another's source, and running out of memory
+        leaves a pool as it was.
         """
-        if not len(moves):
+        if not self.windowed:
+            self._move_within(self.stacks, moves)
             return
-        on_host = pinned_for(self.device, torch.as_tensor(moves, dtype=torch.int64))
-        self.mover(self.stacks, on_host.to(self.device, non_blocking=True))
+        first_window_slot = self.block_count * BLOCK_SLOTS
+        is_windowed = moves[:, 0] >= first_window_slot
+        self._move_within(self.window_stacks, moves[is_windowed] - first_window_slot)
+        self._move_within(self.stacks, moves[~is_windowed])
+
+    def _move_within(self, stacks: Sequence[torch.Tensor], moves: Ints) -> None:
+        if len(moves):
+            on_host = pinned_for(self.device, torch.as_tensor(moves, dtype=torch.int64))
+            self.mover(stacks, on_host.to(self.device, non_blocking=True))

@@ -14,6 +14,7 @@ import torch
 
 from draftwire_accept.ragged import Ints
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
+from draftwire_engine.cache.states import StateSpec
 
 Positions = TypeVar("Positions", int, Ints, torch.Tensor)
 
@@ -43,7 +44,7 @@ class PagedKVSpec:
     key_dim: int
     value_dim: int
     dtype: torch.dtype
-    # How many of the latest positions the layer reads, or 0 for all. Older blocks stay allocated.
+    # How many of the latest positions the layer reads, or 0 for all.
     sliding_window: int = 0
     # If not 0, positions are cut into chunks of this size, and a query reads only its own chunk.
     chunk_size: int = 0
@@ -79,18 +80,37 @@ LayerCacheSpec: TypeAlias = PagedKVSpec
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """What a whole model keeps. A layer that keeps nothing has no entry in `layers`."""
+    """What a whole model keeps. `layers` has an entry for each attention layer."""
 
     layers: Mapping[int, LayerCacheSpec]
     # Whether a block's keys lie in memory as [key_dim, BLOCK_SLOTS]. The CPU kernel then gets a
     # vector of scores with no horizontal sum. The Triton kernels need [BLOCK_SLOTS, key_dim]. A
     # latent is also read as a value, so it is never transposed.
     transposed_keys: bool = True
+    # The recurrent layers, if it has any.
+    states: StateSpec | None = None
 
     @property
     def block_bytes(self) -> int:
         """The bytes that all layers together keep for one block of tokens."""
         return sum(layer.block_bytes for layer in self.layers.values())
+
+    @property
+    def windowed(self) -> frozenset[int]:
+        """The layers with a sliding window or chunks, which have no use for old tokens."""
+        layers = self.layers.items()
+        return frozenset(
+            index for index, layer in layers if layer.sliding_window or layer.chunk_size
+        )
+
+    @property
+    def window_block_bytes(self) -> int:
+        """The part of `block_bytes` that the layers with windows keep."""
+        return sum(self.layers[index].block_bytes for index in self.windowed)
+
+    @property
+    def longest_window(self) -> int:
+        return max(layer.sliding_window or layer.chunk_size for layer in self.layers.values())
 
     @property
     def first_layer(self) -> LayerCacheSpec:

@@ -77,6 +77,7 @@ class FusedDecoder:
         )
 
     def __call__(self, cache: KVCache, batch: Batch) -> torch.Tensor:
+        batch = batch.in_window_pool(cache.pools.window_blocks)
         if cache is not self._bound_cache:
             for index, options in self._layer_options.items():
                 self._layers[index].attention = attention_layout(cache, index, options)

@@ -20,8 +20,10 @@ _SLICE_WEIGHTS = 1 << 19
 def widen_small_tensors(module: Any) -> None:
     """Makes every tensor except the weight matrices what a float32 load would have made it."""
     for layer in module.modules():
+        # A delta net reads its convolution's weights without calling that layer.
+        is_convolution = isinstance(layer, nn.Conv1d)
         for parameter in layer.parameters(recurse=False):
-            if parameter.ndim < 2 and parameter.is_floating_point():
+            if (parameter.ndim < 2 or is_convolution) and parameter.is_floating_point():
                 parameter.data = parameter.data.float()
         for name, buffer in list(layer.named_buffers(recurse=False)):
             if buffer.dtype not in (torch.bfloat16, torch.float16):

@@ -88,6 +88,11 @@ class TritonAttention:
             self._store(layer_index, key, value)
         return self.attend(layer_index, query, options)
 
+    def metadata_for(self, layer_index: int) -> AttentionMetadata:
+        """Returns the metadata with the slots and block tables of this layer's pool."""
+        is_windowed = layer_index in self._cache.windowed
+        return self._metadata.in_window_pool if is_windowed else self._metadata
+
     def _store(self, layer_index: int, key: torch.Tensor, value: torch.Tensor) -> None:
         layer = self._cache.spec.layers[layer_index]
         key = with_contiguous_heads(key)
@@ -96,7 +101,7 @@ class TritonAttention:
             key,
             value,
             *self._cache.layers[layer_index],
-            self._metadata.slot_mapping,
+            self.metadata_for(layer_index).slot_mapping,
             key.stride(1),
             key.stride(2),
             value.stride(1),
@@ -115,7 +120,7 @@ class TritonAttention:
         `query` is [1, num_heads, rows, key_dim]. Returns [1, rows, num_heads, value_dim].
         """
         layer = self._cache.spec.layers[layer_index]
-        metadata = self._metadata
+        metadata = self.metadata_for(layer_index)
         shape = metadata.shape
         query = with_contiguous_heads(query)
         output = query.new_empty(1, shape.rows, layer.num_heads, layer.value_dim)

@@ -137,4 +137,5 @@ def check_moves(cache: KVCache) -> None:
         for actual, expected in zip(ours.layers[0], theirs.layers[0], strict=True):
             if not torch.equal(actual.float(), expected.float()):
                 raise RuntimeError("it moves other slots than torch does")
-    move_with_kernel(cache.stacks, torch.zeros((1, 2), dtype=torch.int64, device=cache.device))
+    in_place = torch.zeros((1, 2), dtype=torch.int64, device=cache.device)
+    move_with_kernel([*cache.stacks, *cache.window_stacks], in_place)

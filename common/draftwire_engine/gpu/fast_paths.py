@@ -56,7 +56,10 @@ def install_fast_paths(
         nonlocal model
         model = _on_triton(reference, module, probe, invariant)
 
-    if not check_fast_path(fast_paths, "attention", switch_to_triton, fallback=_WITHOUT_TRITON):
+    if not (
+        _has_delta_net_kernels(reference, fast_paths)
+        and check_fast_path(fast_paths, "attention", switch_to_triton, fallback=_WITHOUT_TRITON)
+    ):
         if graphs:
             fast_paths["graphs"] = False
         return replace(reference, fast_paths=fast_paths)
@@ -92,6 +95,24 @@ def _fuse_norms(model: Model, module: Any, probe: Probe, fast_paths: FastPaths) 
     if not check_fast_path(fast_paths, "norms", check, fallback="They run on transformers' code"):
         for layer in norms:
             del layer.forward
+
+
+def _has_delta_net_kernels(model: Model, fast_paths: FastPaths) -> bool:
+    """Checks the kernels for a model's delta nets, if it has any. Triton attention needs them too."""
+    spec = model.cache_spec.states
+    if spec is None:
+        return True
+
+    def check() -> None:
+        from draftwire_engine.gpu.delta_net.checks import check_delta_net
+
+        check_delta_net(spec, model.device)
+
+    fallback = "The delta nets run on torch and attention on masked SDPA, with no graphs"
+    if check_fast_path(fast_paths, "delta_net", check, fallback=fallback):
+        return True
+    fast_paths["attention"] = False
+    return False
 
 
 def _on_triton(reference: Model, module: Any, probe: Probe, invariant: bool) -> Model:

@@ -13,6 +13,8 @@ from draftwire_engine.batch import Batch
 from draftwire_engine.cache.kv_cache import KVCache
 from draftwire_engine.devices import pinned_for
 from draftwire_engine.gpu.attention import TritonAttention
+from draftwire_engine.gpu.delta_net.metadata import StateBuffer, upload_states
+from draftwire_engine.gpu.delta_net.recurrence import TritonRecurrence
 from draftwire_engine.gpu.device_tables import DeviceBlockTables
 from draftwire_engine.gpu.metadata import (
     NODE_FIELDS,
@@ -41,16 +43,24 @@ class EagerForward:
     tiling: Tiling
 
     def __call__(self, cache: KVCache, batch: Batch) -> torch.Tensor:
-        return self.run(cache, upload(batch, self.tiling, cache.device))
+        batch = batch.with_window_tables(cache.pools.window_blocks)
+        metadata = upload(batch, self.tiling, cache.device)
+        if cache.states:
+            metadata.states = upload_states(batch, cache.states)
+        return self.run(cache, metadata)
 
     def run(self, cache: KVCache, metadata: AttentionMetadata) -> torch.Tensor:
         """Runs a pass that reads its batch only from the device's memory, so a graph can hold it."""
+        recurrence = None
+        if cache.states and metadata.states:
+            recurrence = TritonRecurrence(cache.states, metadata.states)
         return call_module(
             self.module,
             metadata.token_ids.long(),
             metadata.positions.long(),
             metadata.logits_indices.long(),
             TritonAttention(self.tiling, cache, metadata),
+            recurrence,
         )
 
 
@@ -69,10 +79,9 @@ class GraphForward:
         buffer_size = self._shapes[-1].nodes_start + _MAX_NODES * NODE_FIELDS
         self._buffer = torch.zeros(buffer_size, dtype=torch.int32, device=cache.device)
         self._tables = DeviceBlockTables(cache.device)
-        self._metadata = {
-            shape: AttentionMetadata(self._buffer, self._tables.entries, shape)
-            for shape in self._shapes
-        }
+        self._window_tables = DeviceBlockTables(cache.device) if cache.windowed else None
+        self._states = StateBuffer(cache.states, self.graph_sizes[-1]) if cache.states else None
+        self._metadata = {shape: self._views_for(shape) for shape in self._shapes}
         # The largest comes first, so that the others fit in the memory that it has used.
         *smaller, largest = self._shapes
         record = runtime.make_recorder()
@@ -82,6 +91,13 @@ class GraphForward:
         for shape in reversed(smaller):
             self._upload(Batch.of([]), shape)
             self._replays[shape] = record(partial(self._run_into_shared_logits, shape))
+
+    def _views_for(self, shape: LaunchShape) -> AttentionMetadata:
+        window_tables = self._window_tables.entries if self._window_tables else None
+        metadata = AttentionMetadata(self._buffer, self._tables.entries, shape, window_tables)
+        if self._states:
+            metadata.states = self._states.views_for(shape.rows)
+        return metadata
 
     def _run_into_shared_logits(self, shape: LaunchShape) -> torch.Tensor:
         """Reuses the largest graph's output. One for each size would take gigabytes."""
@@ -98,12 +114,19 @@ class GraphForward:
     def _upload(self, batch: Batch, shape: LaunchShape) -> bool:
         """Copies the batch's metadata to the device, or returns False if it does not fit."""
         table_starts = self._tables.update(batch)
+        if self._window_tables:
+            block_count = self._cache.pools.window_blocks
+            batch = batch.with_window_tables(block_count)
+            # The tables have the same shape, so they start at the same offsets.
+            self._window_tables.update(batch.in_window_pool(block_count))
         if table_starts is None or len(batch.trees.parents) > _MAX_NODES:
             return False
         on_host, _ = build_metadata(batch, self._eager.tiling, table_starts, shape)
         on_host = pinned_for(self._buffer.device, on_host)
         self._buffer[: len(on_host)].copy_(on_host, non_blocking=True)
         self._metadata[shape].take_unread_tokens(batch)
+        if self._states:
+            self._states.upload(batch, shape.rows)
         return True
 
     def __call__(self, cache: KVCache, batch: Batch) -> torch.Tensor:

@@ -2,15 +2,17 @@
 
 The buffer holds, in this order:
 
-- eight columns, which `AttentionMetadata` names;
+- nine columns, which `AttentionMetadata` names;
 - a record for each split of a decoding tile, and then the same for prefill tiles;
 - the nodes of all trees.
 
-The block tables are in a tensor of their own, which graphs keep on the device from pass to pass.
+The block tables are in a tensor of their own, which graphs keep on the device from pass to pass. So
+are those of the window pool, at the same offsets.
 """
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 from typing import Self
 
@@ -21,10 +23,12 @@ from draftwire_accept.ragged import Ints, spread, starts_of
 from draftwire_engine.batch import Batch
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
 from draftwire_engine.devices import pinned_for
+from draftwire_engine.gpu.delta_net.metadata import StateMetadata
 from draftwire_engine.gpu.tiling import DECODE, PREFILL, Tiles, Tiling
 
-_COLUMNS = 8
+_COLUMNS = 9
 _SLOT_MAPPING_COLUMN = 2
+_WINDOW_SLOT_MAPPING_COLUMN = 8
 # A split's fields: its tile's first row and row count, the trunk's length, the offsets of its
 # sequence's block table and nodes, its own number, and the tile's number of splits.
 SPLIT_FIELDS = 7
@@ -104,11 +108,15 @@ class AttentionMetadata:
     """Named views of the buffer on the device."""
 
     def __init__(
-        self, buffer: torch.Tensor, block_tables: torch.Tensor, shape: LaunchShape
+        self,
+        buffer: torch.Tensor,
+        block_tables: torch.Tensor,
+        shape: LaunchShape,
+        window_tables: torch.Tensor | None = None,
     ) -> None:
         self.shape = shape
         self.block_tables = block_tables
-        columns = buffer[: shape.decode_start].view(_COLUMNS, -1)[:, : shape.rows]  # [8, rows]
+        columns = buffer[: shape.decode_start].view(_COLUMNS, -1)[:, : shape.rows]  # [9, rows]
         self.token_ids = columns[0]
         self.positions = columns[1]
         # The physical slot that each row's key and value go to, or -1 for padding.
@@ -124,6 +132,14 @@ class AttentionMetadata:
         self.decode_splits = buffer[shape.decode_start :]
         self.prefill_splits = buffer[shape.prefill_start :]
         self.nodes = buffer[shape.nodes_start :]
+        # What the delta nets of a recurrent model read.
+        self.states: StateMetadata | None = None
+        # The same batch as the layers in the window pool see it.
+        self.in_window_pool = self
+        if window_tables is not None:
+            self.in_window_pool = copy.copy(self)
+            self.in_window_pool.block_tables = window_tables
+            self.in_window_pool.slot_mapping = columns[_WINDOW_SLOT_MAPPING_COLUMN]
 
     def take_unread_tokens(self, batch: Batch) -> None:
         """Fills in the token ids that only the device knows. It must follow each upload."""
@@ -135,14 +151,15 @@ def upload(batch: Batch, tiling: Tiling, device: torch.device) -> AttentionMetad
     """Returns a batch's metadata with no padding, in new tensors. It does not wait for the device."""
     sequences, width = batch.block_tables.shape
     buffer, shape = build_metadata(batch, tiling, np.arange(sequences) * width)
-    block_tables = torch.from_numpy(batch.block_tables.astype(np.int32, copy=False).ravel())
-    buffer, block_tables = (
-        pinned_for(device, tensor).to(device, non_blocking=True)
-        for tensor in (buffer, block_tables)
-    )
-    metadata = AttentionMetadata(buffer, block_tables, shape)
-    metadata.take_unread_tokens(batch)
-    return metadata
+
+    def to_device(tensor: torch.Tensor) -> torch.Tensor:
+        return pinned_for(device, tensor).to(device, non_blocking=True)
+
+    def flat(tables: Ints) -> torch.Tensor:
+        return to_device(torch.from_numpy(tables.astype(np.int32, copy=False).ravel()))
+
+    window_tables = None if batch.window_tables is None else flat(batch.window_tables)
+    return AttentionMetadata(to_device(buffer), flat(batch.block_tables), shape, window_tables)
 
 
 def build_metadata(
@@ -156,8 +173,10 @@ def build_metadata(
     batch.check_blocks()
     owners, offsets = spread(batch.query_lens)
     slots = batch.first_slots[owners] + offsets
-    blocks = batch.block_tables[owners, slots // BLOCK_SLOTS]
-    slot_mapping = blocks * BLOCK_SLOTS + slots % BLOCK_SLOTS
+    slot_mapping = _slot_mapping(batch.block_tables, owners, slots)
+    window_slot_mapping = slot_mapping
+    if batch.window_tables is not None:
+        window_slot_mapping = _slot_mapping(batch.window_tables, owners, slots)
 
     nodes = _nodes(batch)
     first_nodes = starts_of(batch.trees.sizes)
@@ -185,7 +204,7 @@ def build_metadata(
     # The nodes are never empty, since a kernel cannot take a pointer to nothing.
     buffer = np.zeros(shape.nodes_start + max(nodes.size, 1), np.int32)
     columns = buffer[: shape.decode_start].reshape(_COLUMNS, -1)
-    columns[_SLOT_MAPPING_COLUMN] = -1
+    columns[_SLOT_MAPPING_COLUMN] = columns[_WINDOW_SLOT_MAPPING_COLUMN] = -1
     contents = (
         batch.token_ids,
         batch.positions,
@@ -195,6 +214,7 @@ def build_metadata(
         batch.logits_indices,
         split_counts,
         starts_of(partials),
+        window_slot_mapping,
     )
     for column, values in zip(columns, contents, strict=True):
         column[: len(values)] = values
@@ -205,6 +225,11 @@ def build_metadata(
     ):
         buffer[start : start + records.size] = records.ravel()
     return torch.from_numpy(buffer), shape
+
+
+def _slot_mapping(tables: Ints, owners: Ints, slots: Ints) -> Ints:
+    mapping: Ints = tables[owners, slots // BLOCK_SLOTS] * BLOCK_SLOTS + slots % BLOCK_SLOTS
+    return mapping
 
 
 def _nodes(batch: Batch) -> Ints:

@@ -13,7 +13,7 @@ from draftwire_accept import InputBatch
 from draftwire_accept.input_batch import Masks, SamplingBatch
 from draftwire_accept.ragged import Ints, PackedTrees, starts_of
 from draftwire_engine.batch import Batch, synthetic_segment
-from draftwire_engine.block_tables import BlockTables
+from draftwire_engine.hybrid_tables import tables_for
 from draftwire_engine.runner import PendingPass, Runner
 from draftwire_speculation.forest import MAX_NODES
 from draftwire_speculation.guess_trees import MAX_BRANCHES, GuessTrees
@@ -25,7 +25,7 @@ from draftwire_speculation.proposers.grammar import GrammarStates
 # A prefill chunk holds up the other streams for about this many steps.
 _STEPS_A_PREFILL_CHUNK = 8
 _MIN_CHUNK_ROWS = 32
-_MAX_CHUNK_ROWS = 1024
+MAX_CHUNK_ROWS = 1024
 _TIMING_REPEATS = 5
 # Beside the target's prefill, the draft's takes this share of its threads. Two full teams on the same
 # cores would spend their time slices waiting at barriers.
@@ -43,7 +43,7 @@ class DraftModelProposer:
 
     def __init__(self, runner: Runner, inputs: InputBatch) -> None:
         self.runner = runner
-        self.tables = BlockTables(runner.cache.block_count, inputs)
+        self.tables = tables_for(runner.cache, inputs)
         self._inputs = inputs
         self._grammars = GrammarStates(inputs)
         self._vocab_sizes = np.zeros(inputs.capacity, np.int64)
@@ -52,7 +52,8 @@ class DraftModelProposer:
         self.step_seconds = self._time(1)
         self.row_seconds = max(self._time(rows) - self.step_seconds, 1e-6) / rows
         affordable_rows = int(_STEPS_A_PREFILL_CHUNK * self.step_seconds / self.row_seconds)
-        self.chunk_rows = min(max(affordable_rows, _MIN_CHUNK_ROWS), _MAX_CHUNK_ROWS)
+        most_rows = min(MAX_CHUNK_ROWS, self.tables.max_chunk_rows)
+        self.chunk_rows = min(max(affordable_rows, _MIN_CHUNK_ROWS), most_rows)
 
     def _time(self, rows: int) -> float:
         segment = synthetic_segment(rows, self.runner.model.vocab_size, all_logits=False)
@@ -79,6 +80,8 @@ class DraftModelProposer:
         """
         wanted = self.tables.num_uncomputed(seqs) - 1
         rows = np.clip(self.chunk_rows - starts_of(wanted), 0, wanted)
+        computed = self.tables.num_computed[seqs]
+        rows = self.tables.grow_towards(seqs, computed + rows) - computed
         seqs = seqs[rows > 0]
         rows = rows[rows > 0]
         if not len(seqs):
@@ -88,7 +91,7 @@ class DraftModelProposer:
         if beside_target:
             torch.set_num_threads(max(1, int(threads * _SHARED_PREFILL_THREADS)))
         try:
-            self._launch(batch).result()
+            self._launch(seqs, batch).result()
         finally:
             torch.set_num_threads(threads)
         self.tables.mark_computed(seqs, self.tables.num_computed[seqs] + rows)
@@ -129,7 +132,7 @@ class DraftModelProposer:
         batch = self.tables.batch(seqs, trunk_rows, packed, step.num_cached)
         if unread_token_ids is not None:
             batch = replace(batch, unread_token_ids=unread_token_ids)
-        pending = self._launch(batch.with_logits_for(step.ranked_owners, step.ranked_offsets))
+        pending = self._launch(seqs, batch.with_logits_for(step.ranked_owners, step.ranked_offsets))
 
         # The targets' vocabularies differ only during a rollout.
         vocab_size = min(self._vocab_sizes[seqs].min(), self.runner.model.vocab_size)
@@ -141,10 +144,10 @@ class DraftModelProposer:
             self.tables.mark_computed(seqs, self._inputs.lengths[seqs])
         return logits, sampling, rows
 
-    def _launch(self, batch: Batch) -> PendingPass:
+    def _launch(self, seqs: Ints, batch: Batch) -> PendingPass:
         # Any id will do for one that only the target has, since a draft cannot change the output.
         batch.token_ids[:] %= self.runner.model.vocab_size
-        return self.runner.launch(batch)
+        return self.runner.launch(self.tables.for_launch(seqs, batch))
 
     def _masks(self, trees: GuessTrees, step: Step) -> dict[int, dict[int, bytes]]:
         masks: dict[int, dict[int, bytes]] = {}

@@ -7,13 +7,17 @@ from dataclasses import dataclass
 from draftwire_draft.drafting.vocabulary import DraftVocabulary
 from draftwire_engine import devices
 from draftwire_engine.cache.blocks import blocks_for
+from draftwire_engine.cache.sizing import Load
 from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.loader import load_model
 from draftwire_engine.runner import Runner
 from draftwire_serving.config import DraftConfig
 from draftwire_speculation.forest import MAX_NODES
+from draftwire_speculation.proposers.draft_model import MAX_CHUNK_ROWS
 
 _MOST_STREAMS = 64  # only caps a tiny model's cache, which would otherwise fill its whole budget
+# Windows and recurrent states get room for this many streams, as far as the cache's size allows.
+_STREAMS_WITH_STATE = 256
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,12 @@ def load_draft(config: DraftConfig) -> LoadedDraft | None:
         quantise=config.or_default("draft_quantization") == "auto",
     )
     most_blocks = _MOST_STREAMS * blocks_for(model.context_length + MAX_NODES)
-    runner = Runner(model, config.or_default("draft_cache_size"), most_blocks)
+    runner = Runner(
+        model,
+        config.or_default("draft_cache_size"),
+        most_blocks,
+        Load(_STREAMS_WITH_STATE, MAX_CHUNK_ROWS),
+    )
     if config.require_fast_paths:
         runner.require_fast_paths()
     runner.log_summary(config.draft_model)

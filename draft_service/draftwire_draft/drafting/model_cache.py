@@ -60,13 +60,18 @@ class ModelCache:
         tables = self._tables
         lengths = self._streams.inputs.lengths
         missing = blocks_for_each(lengths[seqs]) - tables.num_blocks[seqs]
-        if missing.max(initial=0) <= 0 and tables.allocator.available >= _TREE_BLOCKS * len(seqs):
+        is_roomy = tables.allocator.available >= _TREE_BLOCKS * len(seqs)
+        if is_roomy and missing.max(initial=0) <= 0 and not tables.grows_during_prefill:
             return seqs
         is_starting = self._streams.have_status(seqs, Status.STARTING)
         self._free_blocks(np.maximum(missing + _TREE_BLOCKS, 0)[~is_starting])
+        self._free_vacancies(int(np.count_nonzero(tables.num_blocks[seqs[~is_starting]] == 0)))
 
+        slots = lengths[seqs]
+        if tables.grows_during_prefill:
+            slots = np.minimum(slots, tables.num_computed[seqs] + 1)
         has_room = tables.num_blocks[seqs] > 0
-        has_room[has_room] = tables.grow(seqs[has_room], lengths[seqs[has_room]])
+        has_room[has_room] = tables.grow(seqs[has_room], slots[has_room])
         for index in (~has_room).nonzero()[0]:
             seq = int(seqs[index])
             self._release(seq)
@@ -80,18 +85,33 @@ class ModelCache:
         allocator = self._tables.allocator
         if allocator.available >= wanted.sum():
             return
-        streams = self._streams
-        holders = (self._tables.num_blocks > 0).nonzero()[0]
-        idle = holders[streams.have_status(holders, Status.STARTING) | ~streams.uses_model[holders]]
+        idle = self._idle()
         # Nobody gives way to a request that would still not fit.
         totals = np.sort(wanted).cumsum()
         within_reach = allocator.available + self._tables.num_blocks[idle].sum()
         count = totals[totals <= within_reach].max(initial=0)
-        # Request ids rise, so the youngest gives way first.
-        for seq in idle[(-streams.request_ids[idle]).argsort()].tolist():
+        for seq in idle.tolist():
             if allocator.available >= count:
                 break
             self._release(seq)
+
+    def _free_vacancies(self, count: int) -> None:
+        """Frees idle requests' windows or recurrent states, until `count` others could have one."""
+        if self._tables.vacancies >= count:
+            return
+        for seq in self._idle().tolist():
+            self._release(seq)
+            if self._tables.vacancies >= count:
+                break
+
+    def _idle(self) -> Ints:
+        """Returns the requests that hold blocks and may have to give way, the youngest first."""
+        streams = self._streams
+        holders = (self._tables.num_blocks > 0).nonzero()[0]
+        idle = holders[streams.have_status(holders, Status.STARTING) | ~streams.uses_model[holders]]
+        # Request ids rise.
+        youngest_first: Ints = idle[(-streams.request_ids[idle]).argsort()]
+        return youngest_first
 
     def _release(self, seq: int) -> None:
         self._tables.release(seq)

@@ -77,15 +77,16 @@ def commit_tokens(sequences: Sequences, plan: Plan, acceptance: Acceptance, now:
 
 def keep_accepted_paths(runner: Runner, tables: BlockTables, commit: Commit) -> None:
     """Moves the accepted guesses' keys and values into consecutive slots, and marks them cached."""
+    nodes = commit.acceptance.nodes
+    tables.keep_paths(commit.seqs, nodes, commit.num_accepted)
     if not commit.num_accepted.any():
         return
-    nodes = commit.acceptance.nodes
     depths = np.arange(nodes.shape[1])
     rows, depths = ((depths < commit.num_accepted[:, None]) & (nodes != depths)).nonzero()
     if len(rows):
-        seqs = commit.seqs[rows]
-        sources = tables.slot_mapping(seqs, commit.positions[rows] + nodes[rows, depths])
-        runner.move_slots(sources, tables.slot_mapping(seqs, commit.positions[rows] + depths))
+        roots = commit.positions[rows]
+        moves = tables.moves(commit.seqs[rows], roots + nodes[rows, depths], roots + depths)
+        runner.move_slots(*moves)
     tables.mark_computed(commit.seqs, commit.positions + commit.num_accepted)
 
 

@@ -111,7 +111,7 @@ class FusedForward(EagerForward):
                 self.rope_table,
                 metadata.positions,
                 cache.layers[index],
-                metadata.slot_mapping,
+                attention.metadata_for(index).slot_mapping,
             )
             attended = attention.attend(index, query, layer.options)[0].flatten(1)
             inputs = inputs_for(layer.attention_output, attended)
