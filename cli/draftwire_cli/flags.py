@@ -172,6 +172,10 @@ verifier_tuning = of(
     "max_queued",
     "max_batch_rows",
     "max_wait",
+    "draft_head",
+    "draft_head_revision",
+    "draft_head_taps",
+    "draft_head_depth",
     "status_interval",
 )
 

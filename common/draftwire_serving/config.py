@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from draftwire.address import Address
@@ -182,6 +183,20 @@ class VerifierConfig(ServiceConfig):
     max_wait: float = setting(
         seconds(), "The longest that a request waits for the draft service's next guesses.", 1.0
     )
+    draft_head: str | None = setting(
+        text("HEAD"),
+        "Also guess from the target's hidden states: mtp for the target's own MTP layer, or the "
+        "Hugging Face name or folder of an EAGLE-3, DFlash or DSpark head.",
+    )
+    draft_head_revision: str | None = setting(text("REVISION"), "The head's commit, tag or branch.")
+    draft_head_taps: str | None = setting(
+        text("N[,...]"),
+        "The head reads the hidden states after these numbers of the target's layers. Unset: as "
+        "its configuration says.",
+    )
+    draft_head_depth: int | None = setting(
+        integer(1), "The most tokens that the head guesses in a row. Unset: as many as pay."
+    )
     status_interval: float = setting(
         seconds(),
         "Log the throughput and load this often while there is work. 0 turns it off.",
@@ -196,6 +211,19 @@ class VerifierConfig(ServiceConfig):
             raise StartupError(
                 "--max-batch-rows must be at least --max-running: each running request needs a row"
             )
+        self._check_head()
+
+    def _check_head(self) -> None:
+        for name in ("draft_head_revision", "draft_head_taps", "draft_head_depth"):
+            if getattr(self, name) is None:
+                continue
+            if self.draft_head is None:
+                raise StartupError(f"{flag_name(name)} needs --draft-head")
+            if self.draft_head == "mtp" and name != "draft_head_depth":
+                raise StartupError(f"{flag_name(name)} does not apply to --draft-head mtp")
+        taps = self.draft_head_taps
+        if taps is not None and not re.fullmatch(r" *[0-9]{1,4}( *, *[0-9]{1,4})* *", taps):
+            raise StartupError("--draft-head-taps takes numbers of layers, such as 2,16,29")
 
     @property
     def context_limit(self) -> int | None:

@@ -93,6 +93,8 @@ def outlook_message(outlook: Outlook) -> pb.Outlook:
         pass_seconds=outlook.step_seconds.tolist(),
         tokens_per_second=outlook.tokens_per_second,
         running_requests=outlook.running_requests,
+        head_tokens=outlook.head_tokens,
+        head_seconds=outlook.head_seconds,
     )
 
 
@@ -101,10 +103,12 @@ def read_outlook(message: pb.Outlook) -> Outlook:
     pass_seconds = list(message.pass_seconds)
     rate = message.tokens_per_second
     _require(len(pass_seconds) == PRICED_GUESSES + 1, "an outlook has the wrong length")
-    is_sound = math.isfinite(sum(pass_seconds, rate)) and min(*pass_seconds, rate) >= 0
+    head = (message.head_tokens, message.head_seconds)
+    numbers = [*pass_seconds, rate, *head]
+    is_sound = math.isfinite(sum(numbers)) and min(numbers) >= 0
     _require(is_sound, "an outlook has a negative or infinite value")
     _require(message.running_requests >= 1, "an outlook has no running request")
-    return Outlook(to_floats(pass_seconds), rate, message.running_requests)
+    return Outlook(to_floats(pass_seconds), rate, message.running_requests, *head)
 
 
 def write_windows(message: pb.WindowBatch, windows: Windows) -> None:

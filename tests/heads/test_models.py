@@ -43,11 +43,13 @@ def found(head, target=FIXTURES / "target", **options):
     return find_head(str(head), Checkpoint.find(str(target)), **options)
 
 
-def runner_for(checkpoint, kernels=None, device=CPU):
+def runner_for(checkpoint, kernels=None, device=CPU, blocks=4):
     kernels = kernels or load_kernels().name
     target = Model(None, None, device, torch.float32, 512, 0, kernels)
     fast_paths = {}
-    runner = load_head(checkpoint, target).runner(4, 32, fast_paths, graphs=kernels == "triton")
+    runner = load_head(checkpoint, target).runner(
+        blocks, 128, fast_paths, graphs=kernels == "triton"
+    )
     assert all(fast_paths.values())
     assert bool(fast_paths) == (kernels != "torch")
     return runner

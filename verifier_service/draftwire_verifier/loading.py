@@ -18,6 +18,7 @@ from draftwire_engine.cache.blocks import BLOCK_SLOTS
 from draftwire_engine.distributed import Followers
 from draftwire_engine.errors import StartupError
 from draftwire_engine.grammar import GrammarCompiler
+from draftwire_engine.heads.runners import HeadRunner
 from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.loader import check_placement
 from draftwire_engine.loading.support import context_length
@@ -30,12 +31,13 @@ from draftwire_serving.phases import phase
 from draftwire_speculation.forest import MAX_NODES
 from draftwire_verifier.batch_limits import with_batch_limits
 from draftwire_verifier.core.engine import Engine
+from draftwire_verifier.core.head.drafter import HeadDrafter
 from draftwire_verifier.core.profiling import measure_costs
 from draftwire_verifier.core.records import StepOutput
 from draftwire_verifier.core.scheduler import Scheduler
 from draftwire_verifier.core.sequences import Sequences
 from draftwire_verifier.generation_defaults import generation_defaults
-from draftwire_verifier.rank import find_checkpoint, load_shard
+from draftwire_verifier.rank import find_checkpoint, find_draft_head, load_shard
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +57,7 @@ class LoadedTarget:
     # Ids inside the vocabulary's range for which the tokenizer has no token.
     banned_ids: frozenset[int]
     grammars: GrammarPool
+    head: HeadRunner | None = None
 
 
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
@@ -85,7 +88,7 @@ def _load_ranks(
     checkpoint: Checkpoint,
     device: torch.device,
     followers: Followers | None,
-) -> Runner:
+) -> tuple[Runner, HeadRunner | None]:
     """Loads rank 0's shard of the model, and has the other tensor-parallel ranks load theirs."""
     ranks = config.tensor_parallel
     if device.type == "cpu" and config.memory_fraction is not None:
@@ -93,16 +96,17 @@ def _load_ranks(
     devices.claim(device, config.threads, ranks)
     context_length(checkpoint.config, config.context_limit)
     check_placement(checkpoint, device, ranks)
+    head_checkpoint = find_draft_head(config, checkpoint)
     if followers:
         logger.info("Sharding %d weight files over %d ranks", len(checkpoint.weight_files), ranks)
         followers.send((config, checkpoint.revision, followers.meeting_file))
         distributed.join(followers.meeting_file, 0, ranks, device)
     with phase("Loading and checking the target"):
-        runner = load_shard(config, checkpoint, device)
+        runner, head = load_shard(config, checkpoint, device, head_checkpoint)
     runner.followers = followers
     if config.require_fast_paths:
         runner.require_fast_paths()
-    return runner
+    return runner, head
 
 
 def load_target(
@@ -117,7 +121,7 @@ def load_target(
             config = preflight(config, checkpoint, tokenizer)
     device = devices.rank_devices(config.device, config.tensor_parallel)[0]
     config = with_batch_limits(config, devices.gpu_memory_bytes(device))
-    runner = _load_ranks(config, checkpoint, device, followers)
+    runner, head = _load_ranks(config, checkpoint, device, followers)
     model = runner.model
 
     token_ids = set(tokenizer.get_vocab().values())
@@ -133,6 +137,7 @@ def load_target(
         max_window_nodes=MAX_NODES,
         runtime=wire.runtime_message(runner.runtime_info()),
         max_running=config.or_default("max_running"),
+        draft_head=config.draft_head,
     )
     info.max_wait.FromNanoseconds(round(config.max_wait * 1e9))
     if config.max_model_len == "auto":
@@ -152,7 +157,9 @@ def load_target(
     grammars = GrammarPool(
         GrammarCompiler(tokenizer.backend_tokenizer, vocabulary_size, info.eos_token_ids)
     )
-    return LoadedTarget(config, runner, info, tokenizer_files(tokenizer), banned_ids, grammars)
+    return LoadedTarget(
+        config, runner, info, tokenizer_files(tokenizer), banned_ids, grammars, head
+    )
 
 
 def build_engine(
@@ -169,4 +176,9 @@ def build_engine(
     with phase("Timing the target's passes"):
         cost_model = measure_costs(runner, max_rows)
     scheduler = Scheduler(sequences, runner.cache.block_count, cost_model, max_running, max_rows)
-    return Engine(runner, scheduler, target.info.vocabulary_size, publish, watchdog)
+    vocab_size = target.info.vocabulary_size
+    head = None
+    if target.head:
+        max_depth = target.config.draft_head_depth
+        head = HeadDrafter(target.head, scheduler, runner.backend, vocab_size, max_rows, max_depth)
+    return Engine(runner, scheduler, vocab_size, publish, watchdog, head=head)

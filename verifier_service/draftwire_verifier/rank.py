@@ -12,14 +12,20 @@ import torch
 from draftwire_engine import budget, devices, distributed
 from draftwire_engine.cache.blocks import blocks_for
 from draftwire_engine.errors import StartupError
+from draftwire_engine.heads.checkpoint import HeadCheckpoint, find_head
+from draftwire_engine.heads.loader import load_head
+from draftwire_engine.heads.runners import HeadRunner
 from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.loader import load_model
 from draftwire_engine.runner import Runner
+from draftwire_engine.taps import Taps
 from draftwire_serving.config import VerifierConfig
 from draftwire_speculation.forest import MAX_NODES
 
 # The default on a CPU, where the verifier shares the machine's memory with everything else.
 _CPU_CACHE_BYTES = 2 << 30
+# The start-up checks run passes of up to this many rows, whatever --max-batch-rows is.
+_MIN_ROWS = 16
 
 
 def find_checkpoint(config: VerifierConfig, revision: str | None) -> Checkpoint:
@@ -28,8 +34,26 @@ def find_checkpoint(config: VerifierConfig, revision: str | None) -> Checkpoint:
     return checkpoint.overridden(config.config_overrides) if config.config_overrides else checkpoint
 
 
-def load_shard(config: VerifierConfig, checkpoint: Checkpoint, device: torch.device) -> Runner:
-    """Loads this rank's part of the model, and allocates its KV cache."""
+def find_draft_head(config: VerifierConfig, target: Checkpoint) -> HeadCheckpoint | None:
+    """Finds or downloads --draft-head, and refuses one that does not fit the target."""
+    if config.draft_head is None:
+        return None
+    taps = [int(tap) for tap in config.draft_head_taps.split(",")] if config.draft_head_taps else []
+    return find_head(config.draft_head, target, config.draft_head_revision, taps)
+
+
+def load_shard(
+    config: VerifierConfig,
+    checkpoint: Checkpoint,
+    device: torch.device,
+    head_checkpoint: HeadCheckpoint | None = None,
+    rank: int = 0,
+) -> tuple[Runner, HeadRunner | None]:
+    """Loads this rank's part of the model, and allocates its KV cache.
+
+    A draft head is loaded by rank 0 alone. All ranks record its taps, so that they run the same code.
+    """
+    max_rows = config.or_default("max_batch_rows")
     model = load_model(
         checkpoint,
         device,
@@ -37,17 +61,30 @@ def load_shard(config: VerifierConfig, checkpoint: Checkpoint, device: torch.dev
         fuse=config.fuse,
         graphs=config.graphs,
         max_length=config.context_limit,
+        taps=Taps(head_checkpoint.taps, max(max_rows, _MIN_ROWS)) if head_checkpoint else None,
     )
+    head = load_head(head_checkpoint, model) if head_checkpoint and rank == 0 else None
     if config.cache_size is not None:
         cache_bytes = config.cache_size
     elif device.type == "cpu":
         cache_bytes = _CPU_CACHE_BYTES
     else:
         cache_bytes = budget.measure_cache_bytes(
-            model, config.or_default("memory_fraction"), config.or_default("max_batch_rows")
+            model, config.or_default("memory_fraction"), max_rows
         )
+    if head:
+        # The head's cache has as many blocks as the target's, and they share the memory.
+        block_bytes = model.cache_spec.block_bytes
+        cache_bytes = cache_bytes * block_bytes // (block_bytes + head.cache_spec.block_bytes)
     blocks_each = blocks_for(model.context_length + MAX_NODES)
-    return Runner(model, cache_bytes, config.or_default("max_running") * blocks_each)
+    runner = Runner(model, cache_bytes, config.or_default("max_running") * blocks_each)
+    if head is None:
+        return runner, None
+    # The head is captured only if the target was.
+    graphs = bool(runner.graph_sizes)
+    return runner, head.runner(
+        runner.cache.block_count, max(max_rows, _MIN_ROWS), runner.fast_paths, graphs=graphs
+    )
 
 
 def follow(rank: int) -> None:
@@ -60,7 +97,8 @@ def follow(rank: int) -> None:
     device = devices.rank_devices(config.device, config.tensor_parallel)[rank]
     devices.claim(device, config.threads, config.tensor_parallel)
     distributed.join(meeting_file, rank, config.tensor_parallel, device)
-    runner = load_shard(config, find_checkpoint(config, revision), device)
+    checkpoint = find_checkpoint(config, revision)
+    runner, _ = load_shard(config, checkpoint, device, find_draft_head(config, checkpoint), rank)
     for moves, batch in messages:
         runner.step(moves, batch)
 

@@ -68,14 +68,14 @@ class HeadCheckpoint(abc.ABC):
         return TensorFiles(self._target.weight_files, quantization.get("weight_block_size"))
 
     def _borrow(
-        self, dtype: torch.dtype, names: Sequence[str], shared: Mapping[str, torch.Tensor]
+        self, names: Sequence[str], shared: Mapping[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
-        """Returns the target's embedding or output head under each of `names`."""
+        """Returns the target's embedding or output head under each of `names`, in its own type."""
         borrowed = {}
         for name in names:
             weight = shared.get(name)
             if weight is None:
-                weight = self._target_tensors.read_weight(self._name_in_target(name), dtype)
+                weight = self._target_tensors.read_weight(self._name_in_target(name))
             if name == OUTPUT_HEAD and self.target_ids is not None:
                 weight = weight[self.target_ids]
             borrowed[name] = weight
@@ -111,7 +111,7 @@ class _MtpCheckpoint(HeadCheckpoint):
         names = [name for name in stored.shapes if layout.is_in_layer(name) and not is_scale(name)]
         tensors = {name: stored.read_weight(name, dtype) for name in (*names, *layout.outer_names)}
         head = MtpHead(self.target_config, layout, tensors, dtype)
-        borrowed = self._borrow(dtype, (EMBEDDING, OUTPUT_HEAD), shared)
+        borrowed = self._borrow((EMBEDDING, OUTPUT_HEAD), shared)
         head.load_state_dict(borrowed, strict=False, assign=True)
         return head
 
@@ -223,7 +223,7 @@ class _SeparateCheckpoint(HeadCheckpoint):
             for name, stored_name in self._stored_names.items()
         }
         head = self._without_weights()
-        head.load_state_dict(tensors | self._borrow(dtype, self._borrowed, shared), assign=True)
+        head.load_state_dict(tensors | self._borrow(self._borrowed, shared), assign=True)
         return head
 
 

@@ -41,6 +41,8 @@ logger = logging.getLogger(__name__)
 _TOLERANCE = 0.05
 # A step with more rows than this is bound by the device, so a graph would save nothing.
 _MAX_GRAPH_ROWS = 256
+# The checks need room for a short context and a block of guesses.
+_CHECK_BLOCKS = 8
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class LoadedHead:
         self, block_count: int, max_rows: int, fast_paths: FastPaths, *, graphs: bool = False
     ) -> HeadRunner:
         """Allocates the cache, and records in `fast_paths` which of the head's passed their checks."""
-        cache = KVCache(self.cache_spec, block_count, self.device)
+        cache = KVCache(self.cache_spec, max(block_count, _CHECK_BLOCKS), self.device)
         reference = self._runner_on(cache, TorchAttention, max_rows)
         if self.fast_attention is None:
             return reference
@@ -121,6 +123,9 @@ def _read_head(checkpoint: HeadCheckpoint, target: Model, on_cpu_kernels: bool) 
     head.to(target.device).eval().requires_grad_(False)
     if on_cpu_kernels:
         widen_small_tensors(head)
+    else:
+        head.embed_tokens.to(dtype)
+        head.lm_head.to(dtype)
     if isinstance(head, MtpHead):
         with widened_on_use(head.decoder) if on_cpu_kernels else nullcontext():
             probe = Probe(head.decoder, target.device, target.context_length)

@@ -48,11 +48,11 @@ class TensorFiles:
             tensor = _unpickled(path, "cpu")[name]
         return tensor.clone()
 
-    def read_weight(self, name: str, dtype: torch.dtype) -> torch.Tensor:
-        """Returns a weight in `dtype`, with its scales applied if it is stored in FP8."""
+    def read_weight(self, name: str, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Returns a weight in `dtype`, or as it is stored. FP8 is scaled, by default into bfloat16."""
         weight = self.read(name)
         if weight.is_floating_point() and weight.dtype.itemsize > 1:
-            return weight.to(dtype)
+            return weight.to(dtype or weight.dtype)
         names = [name + suffix for suffix in _SCALE_SUFFIXES if name + suffix in self.shapes]
         if not (weight.is_floating_point() and names and weight.ndim == 2):
             raise UnsupportedFeatureError(f"its tensor {name} is quantised, and is not plain FP8")
@@ -61,7 +61,7 @@ class TensorFiles:
             rows, columns = self._block_size
             scales = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
             scales = scales[: len(weight), : weight.shape[1]]
-        return (weight.float() * scales).to(dtype)
+        return (weight.float() * scales).to(dtype or torch.bfloat16)
 
 
 def _shapes_in(path: Path) -> dict[str, tuple[int, ...]]:

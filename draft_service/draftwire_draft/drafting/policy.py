@@ -78,6 +78,9 @@ class Policy:
             _ROWS_A_STREAM * self._row_seconds, guess_weight=1, memory=24
         )
         self._probe_credit = 0.0
+        # By seq, as in the last `Outlook` of its verifier.
+        self._head_tokens = np.zeros(streams.inputs.capacity)
+        self._head_seconds = np.zeros(streams.inputs.capacity)
 
     def step_seconds(self, num_streams: int) -> float:
         """Returns how long one step of the model takes for so many streams, host work included."""
@@ -102,6 +105,8 @@ class Policy:
     def decide(self, seqs: Ints, outlook: Outlook) -> None:
         """Sets `wants_guesses`, `uses_model` and `model_waits` for requests of one verifier."""
         streams = self._streams
+        self._head_tokens[seqs] = outlook.head_tokens
+        self._head_seconds[seqs] = outlook.head_seconds
         is_fixed = streams.is_fixed(seqs)
         has_spare_rows = bool(outlook.window_costs[1] < SURE_GUESS)
         uses_model = np.zeros(len(seqs), bool)
@@ -129,17 +134,21 @@ class Policy:
         can_overlap = not self._streams.shares_hardware[seqs[0]]
         verifier = int(self._streams.verifiers[seqs[0]])
         paid = verifier not in self._unprofitable_verifiers
-        pays = self._best_speedup(outlook, can_overlap) > (1.0 if paid else _MARGIN_TO_RESUME)
+        to_beat = outlook.head_speedup * (1.0 if paid else _MARGIN_TO_RESUME)
+        pays = self._best_speedup(outlook, can_overlap) > to_beat
         if pays != paid:
             self._unprofitable_verifiers ^= {verifier}
             logger.info(
                 "%s: its first choice is right %.0f%% of the time, a draft step takes %.1f ms and a "
-                "round trip %.1f ms, and a target pass takes %.1f ms.",
+                "round trip %.1f ms, and a target pass takes %.1f ms.%s",
                 "Using the draft model again" if pays else "Not using the draft model",
                 100 * self.acceptance.value,
                 1e3 * self.step_seconds(outlook.running_requests),
                 1e3 * self.round_trip.value,
                 1e3 * outlook.step_seconds[0],
+                f" The verifier's head alone is {outlook.head_speedup:.1f} times as fast as plain decoding."
+                if outlook.head_tokens
+                else "",
             )
         self.model_pays = pays
         return pays
@@ -205,12 +214,17 @@ class Policy:
         Guesses from text alone are waited for if that costs little, or if the last ones promised more
         tokens than a round trip costs. The requests wait together or not at all: one that waited alone
         would miss a whole pass, whereas a late window still helps in the pass after.
+
+        Beside a verifier's draft head, only what they promise beyond the head counts, and only the
+        part of the round trip that outlasts the head's own drafting.
         """
         streams = self._streams
         round_trip = self.round_trip.value
-        promised = max(float(expected_tokens.mean()), _FREE_WAIT_SHARE)
+        head_tokens = self._head_tokens[seqs]
+        share_added = np.maximum(expected_tokens - head_tokens, 0) / (1 + head_tokens)
+        promised = max(float(share_added.mean()), _FREE_WAIT_SHARE)
         waits_for_text = streams.wants_guesses[seqs] & (
-            round_trip <= promised * streams.step_seconds[seqs, 0]
+            round_trip - self._head_seconds[seqs] <= promised * streams.step_seconds[seqs, 0]
         )
         text_wait = 2.0 ** math.ceil(math.log2(2 * round_trip + _SLACK_SECONDS))
         # A late guess measures acceptance just as well, but on shared cores it would slow the pass.

@@ -218,6 +218,8 @@ class Attempt:
             self._session = session
             message.start.max_wait.CopyFrom(to_duration(drafter.first_wait(session)))
             message.separate_hardware = drafter.has_separate_hardware(session)
+        if drafter.switches_head_off(session):
+            message.start.speculation.max_draft_tokens = 0
         return message
 
     def _fail(self, failure: Interruption | Exception, code: grpc.StatusCode) -> None:

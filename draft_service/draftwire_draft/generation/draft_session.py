@@ -80,6 +80,14 @@ class DrafterHandle:
             session.record.fell_back("tokenizer_mismatch")
         return True
 
+    def switches_head_off(self, session: DraftSession) -> bool:
+        """Returns whether the switch must also stop the verifier's own guesses, and records it if so."""
+        if self.switch.is_on or not session.verifier.draft_head:
+            return False
+        if options.node_limit(session.start.speculation) != 0:
+            session.record.fell_back("switched_off")
+        return True
+
     @staticmethod
     def first_wait(session: DraftSession) -> float:
         """Returns the start message's max_wait. A fixed window is waited for as long as is allowed."""

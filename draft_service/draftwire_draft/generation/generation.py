@@ -81,7 +81,6 @@ class Generation:
         self._setbacks = 0
 
     async def run(self) -> None:
-        self._check_speculation()
         steps = {
             State.PREPARING: self._prepare,
             State.STARTING: self._start,
@@ -180,9 +179,13 @@ class Generation:
         await asyncio.sleep(self._recovery.backoff())
         return State.PREPARING
 
-    def _check_speculation(self) -> None:
+    def _check_speculation(self, fingerprint: str) -> None:
         request = self._request
-        needs_drafter = request.speculation.max_draft_tokens > 0 or request.prediction
+        models = (replica.models.get(fingerprint) for replica in self._fleet.replicas)
+        has_head = any(model and model.draft_head for model in models)
+        needs_drafter = request.prediction or (
+            request.speculation.max_draft_tokens > 0 and not has_head
+        )
         if needs_drafter and self._context.drafter.drafter is None:
             field = "prediction" if request.prediction else "speculation.max_draft_tokens"
             raise InvalidFieldError(field, "this service has no draft model or lookup")
@@ -207,6 +210,7 @@ class Generation:
                 grpc.StatusCode.FAILED_PRECONDITION,
                 "resume.model_fingerprint: no verifier of this service has that model",
             )
+        self._check_speculation(fingerprint)
         began = time.monotonic()
         processed = await asyncio.to_thread(target.prepare, request)
         start = processed.start

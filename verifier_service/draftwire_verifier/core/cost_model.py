@@ -49,6 +49,9 @@ class CostModel:
         # Averages over the rounds of automatic requests. Their ratio is speculation's speed-up.
         self._tokens_per_round = _FIRST_SPEEDUP
         self._plain_steps_per_round = 1.0
+        # What the draft head reports of itself, for `Outlook`.
+        self.head_tokens = 0.0
+        self.head_seconds = 0.0
         self._smooth()
 
     def _smooth(self) -> None:
@@ -104,7 +107,11 @@ class CostModel:
     def outlook(self, requests: int) -> Outlook:
         rows = requests * np.arange(1, PRICED_GUESSES + 2)
         return Outlook(
-            self.step_seconds(requests, rows), self.tokens_per_second(requests), requests
+            self.step_seconds(requests, rows),
+            self.tokens_per_second(requests),
+            requests,
+            self.head_tokens,
+            self.head_seconds,
         )
 
     def observe_pass(self, rows: int, seconds: float, context: float = 0.0) -> None:

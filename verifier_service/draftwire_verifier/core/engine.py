@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NoReturn
 
+import torch
+
 from draftwire_accept import Acceptance, SamplingBatch
 from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.cache.blocks import BlockTable
@@ -16,7 +18,7 @@ from draftwire_engine.grammar import Grammar
 from draftwire_engine.runner import PendingPass, Runner
 from draftwire_engine.watchdog import StepWatchdog
 from draftwire_speculation.windows import Windows
-from draftwire_verifier.core.async_scheduling import AsyncScheduler
+from draftwire_verifier.core.async_scheduling import AsyncScheduler, NextPass
 from draftwire_verifier.core.commit import (
     Commit,
     commit_tokens,
@@ -24,6 +26,7 @@ from draftwire_verifier.core.commit import (
     keep_accepted_paths,
     verdicts_of,
 )
+from draftwire_verifier.core.head.drafter import HeadDrafter
 from draftwire_verifier.core.inbox import Inbox
 from draftwire_verifier.core.pacing import Pacer
 from draftwire_verifier.core.records import Failure, FailureCause, NewRequest, StepOutput
@@ -33,12 +36,13 @@ from draftwire_verifier.core.sequences import AUTOMATIC
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _LaunchedPass:
     plan: Plan
     pending: PendingPass
     started: float
     host_seconds: float  # of scheduling before the launch, while the device was idle
+    hidden_states: torch.Tensor | None = None  # for the head, once the result has been read
 
 
 def _raise(error: Exception) -> NoReturn:
@@ -61,8 +65,10 @@ class Engine:
         publish: Callable[[StepOutput], object],
         watchdog: StepWatchdog | None = None,
         clock: Callable[[], float] = time.monotonic,
+        head: HeadDrafter | None = None,
     ) -> None:
         self.runner = runner
+        self.head = head
         self.scheduler = scheduler
         self.sequences = scheduler.sequences
         self.pacer = Pacer(scheduler)
@@ -119,7 +125,7 @@ class Engine:
         self.flush()
         try:
             sampling = self._describe_sampling(launched.plan)
-            next_pass = self._async_scheduler.plan_after(launched.plan, launched.pending)
+            next_pass = self._plan_ahead(launched)
             acceptance = self._accept(launched, sampling)
         except Exception:
             self._isolate_failure(launched.plan)
@@ -128,6 +134,7 @@ class Engine:
         if next_pass and (batch := self._async_scheduler.complete(next_pass, acceptance)):
             self._launched_ahead = self._launch(next_pass.plan, batch, planned_at=ended)
         self._commit(launched, acceptance, ended)
+        self._draft()
         return 0.0
 
     def _schedule_and_launch(self) -> _LaunchedPass | float | None:
@@ -142,9 +149,17 @@ class Engine:
             return self._seconds_to_first_timeout(now)
         return self._launch(plan, self.scheduler.batch_for(plan), planned_at=now)
 
+    def _plan_ahead(self, launched: _LaunchedPass) -> NextPass | None:
+        """Plans the next pass now, unless it is to verify what the head drafts after this one."""
+        if self.head and self.head.will_draft(launched.plan):
+            return None
+        return self._async_scheduler.plan_after(launched.plan, launched.pending)
+
     def _accept(self, launched: _LaunchedPass, sampling: SamplingBatch | None) -> Acceptance | None:
         """Chooses the pass's tokens and walks each window, or returns None if it only prefilled."""
-        logits = launched.pending.result().logits_for(self._vocab_size)
+        output = launched.pending.result()
+        launched.hidden_states = output.hidden_states
+        logits = output.logits_for(self._vocab_size)
         plan = launched.plan
         logits, scored = self.scheduler.prompt_scorer.score(plan.seqs, plan.trunk_rows, logits)
         self._output.prompt_logprobs += scored
@@ -173,12 +188,16 @@ class Engine:
         self.pacer.last_pass_ended = ended
         plan = launched.plan
         tables = self.scheduler.tables
+        commit = commit_tokens(self.sequences, plan, acceptance, ended) if acceptance else None
+        # The tokens come first, since a block's hash may cover the token after it.
         tables.mark_computed(plan.seqs, tables.num_computed[plan.seqs] + plan.trunk_rows)
-        if acceptance is None:
+        if commit:
+            self._report(commit, launched.started, ended)
+            keep_accepted_paths(self.runner, tables, commit)
+        if self.head:
+            self.head.follow(plan, commit, launched.hidden_states)
+        if commit is None:
             return
-        commit = commit_tokens(self.sequences, plan, acceptance, ended)
-        self._report(commit, launched.started, ended)
-        keep_accepted_paths(self.runner, tables, commit)
         for seq in commit.seqs[commit.has_ended].tolist():
             self.scheduler.remove(seq)
         # Only the host time for which the device stood idle counts.
@@ -188,6 +207,12 @@ class Engine:
         self._pending_cost_update = partial(
             self._learn, plan, commit, launched.started, ended, idle_seconds
         )
+
+    def _draft(self) -> None:
+        """Runs the head. The verdicts leave first, so that draft services work at the same time."""
+        if self.head and self.head.has_work:
+            self.flush()
+            self.head.draft()
 
     def _report(self, commit: Commit, started: float, ended: float) -> None:
         """Adds a commit to the next output."""
@@ -255,6 +280,7 @@ class Engine:
             self._isolate_failure(plan)
             return
         self._commit(launched, acceptance, self._clock())
+        self._draft()
 
     def _check_device(self) -> None:
         """Raises if even one token fails. The requests then fail over, and not one after another."""

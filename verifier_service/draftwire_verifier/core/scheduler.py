@@ -11,7 +11,7 @@ import numpy as np
 from draftwire_accept.ragged import NO_INTS, Bools, Floats, Ints, PackedTrees, starts_of
 from draftwire_engine.batch import Batch
 from draftwire_engine.block_tables import BlockTables
-from draftwire_speculation.forest import likeliest_first, ranks_within
+from draftwire_speculation.forest import MAX_NODES, Forest, Source, likeliest_first, ranks_within
 from draftwire_speculation.pricing import best_size
 from draftwire_verifier.core.cost_model import CostModel
 from draftwire_verifier.core.prompt_logprobs import PromptScorer
@@ -212,7 +212,7 @@ class Scheduler:
 
     def _choose_guesses(self, seqs: Ints, do_sample: Bools, rows_taken: int) -> PackedTrees:
         """Spends the rows that are left on the likeliest nodes of all windows."""
-        windows = self.sequences.windows
+        windows = self.sequences.guesses()
         if not len(windows):
             return PackedTrees.empty(len(seqs))
         index_in_pass = np.full(self.sequences.inputs.capacity, -1)
@@ -223,26 +223,29 @@ class Scheduler:
         usable = ((owners >= 0) & (windows.depths < room[windows.tree_ids])).nonzero()[0]
 
         p_paths = windows.p_path()
-        chosen = self._within_budget(usable, p_paths, rows_taken)
+        chosen = self._within_budget(windows, usable, p_paths, rows_taken)
         chosen = chosen[np.lexsort((chosen, -p_paths[chosen], owners[chosen]))]
         chosen = self._within_cache(seqs, chosen, owners[chosen])
         guesses = windows.take(chosen)
         guesses.tree_ids = owners[chosen]
         return guesses.pack(len(seqs))
 
-    def _within_budget(self, nodes: Ints, p_paths: Floats, rows_taken: int) -> Ints:
+    def _within_budget(
+        self, windows: Forest, nodes: Ints, p_paths: Floats, rows_taken: int
+    ) -> Ints:
         """Takes the guesses that requests asked for, and then those that are worth their rows."""
         sequences = self.sequences
         limit = self._max_rows
         if len(self.running) > 1 and self.cost_model.pass_seconds(limit) > _LONGEST_PASS_SECONDS:
             # One request's huge window must not stall the others.
             limit = max(rows_taken, self.cost_model.rows_within(_LONGEST_PASS_SECONDS, limit))
-        seqs = sequences.windows.tree_ids[nodes]
-        is_priced = (sequences.max_draft_tokens[seqs] == AUTOMATIC) & sequences.has_probabilities[
-            seqs
-        ]
+        seqs = windows.tree_ids[nodes]
+        is_priced = sequences.has_probabilities[seqs] | (windows.sources[nodes] == int(Source.HEAD))
+        is_priced &= sequences.max_draft_tokens[seqs] == AUTOMATIC
 
-        asked_for = self._asked_for(nodes[~is_priced], p_paths)[: limit - rows_taken]
+        asked_for = self._asked_for(windows.tree_ids, nodes[~is_priced], p_paths)[
+            : limit - rows_taken
+        ]
         rows_taken += len(asked_for)
         priced = nodes[is_priced]
         priced = priced[(-p_paths[priced]).argsort(kind="stable")][: limit - rows_taken]
@@ -251,11 +254,10 @@ class Scheduler:
         count = best_size(p_paths[priced], rate * (seconds - seconds[0]))
         return np.concatenate((asked_for, priced[:count]))
 
-    def _asked_for(self, nodes: Ints, p_paths: Floats) -> Ints:
+    def _asked_for(self, trees: Ints, nodes: Ints, p_paths: Floats) -> Ints:
         """Cuts each window to its max_draft_tokens, and orders all their nodes for a fair share."""
         if not len(nodes):
             return nodes
-        trees = self.sequences.windows.tree_ids
         nodes = nodes[likeliest_first(trees[nodes], p_paths[nodes])]
         ranks = ranks_within(trees[nodes])
         limits = self.sequences.max_draft_tokens[trees[nodes]]
@@ -266,7 +268,8 @@ class Scheduler:
     def _within_cache(self, seqs: Ints, nodes: Ints, owners: Ints) -> Ints:
         """Gives the guesses slots, and drops those that find none. Guesses never preempt a request."""
         lengths = self.sequences.inputs.lengths[seqs]
-        counts = np.bincount(owners, minlength=len(seqs))
+        # A window and the head's guesses together may be more than one verdict can report.
+        counts = np.minimum(np.bincount(owners, minlength=len(seqs)), MAX_NODES)
         has_room = self.tables.grow(seqs, lengths + counts)
         for index in (~has_room).nonzero()[0]:
             one = slice(index, index + 1)

@@ -12,6 +12,7 @@ from draftwire_accept.input_batch import Masks
 from draftwire_accept.ragged import Bools, Floats, Ints, PackedTrees
 from draftwire_engine.grammar import Grammar
 from draftwire_speculation.forest import Forest
+from draftwire_speculation.merging import merge
 from draftwire_speculation.windows import Windows
 from draftwire_verifier.core.records import FinishReason, NewRequest
 from draftwire_verifier.core.token_rules import TokenRules
@@ -63,6 +64,8 @@ class Sequences:
         self.window_ids = np.zeros(capacity, np.uint64)
         self.window_arrivals = np.zeros(capacity)
         self.window_was_late = np.zeros(capacity, bool)
+        # The draft head's guesses, rooted likewise. It replaces them after each pass.
+        self.head_guesses = Forest.empty()
 
         # What has happened to it.
         self.last_commits = np.zeros(capacity)  # or its arrival
@@ -107,6 +110,7 @@ class Sequences:
         self.token_rules.pop(seq, None)
         self.status[seq] = Status.FREE
         self.windows = self.windows.keep(self.windows.tree_ids != seq)
+        self.head_guesses = self.head_guesses.keep(self.head_guesses.tree_ids != seq)
 
     def have_status(self, seqs: Ints, status: Status) -> Bools:
         # NumPy compares with an enum five times more slowly than with an int.
@@ -127,6 +131,10 @@ class Sequences:
     def stop_waiting(self, request_id: int) -> None:
         if (seq := self.seq_of.get(request_id)) is not None:
             self.max_waits[seq] = 0
+
+    def guesses(self) -> Forest:
+        """Returns one tree for each request, of its window and its head's guesses."""
+        return merge(self.windows, self.head_guesses)
 
     def window_sizes(self, seqs: Ints) -> Ints:
         return np.bincount(self.windows.tree_ids, minlength=self.inputs.capacity)[seqs]
