@@ -128,8 +128,14 @@ class VerifierConfig(ServiceConfig):
     )
     fuse: bool = setting(
         SWITCH,
-        "On a CPU, run a Llama-shaped target as one native call instead of transformers' code.",
+        "Run a Llama-shaped target on the device's fused decoder instead of transformers' code.",
         True,
+    )
+    batch_invariant: bool = setting(
+        SWITCH,
+        "Give a token's logits the same bits in any batch, so that a seed always gives one text. "
+        "It needs a Llama-shaped target, and on a GPU it leaves out the tuned products.",
+        False,
     )
     threads: int | None = setting(integer(1), "The target's CPU threads. Unset: one for each core.")
     tensor_parallel: int = setting(
@@ -205,6 +211,10 @@ class VerifierConfig(ServiceConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.batch_invariant and not self.fuse:
+            raise StartupError(
+                "--batch-invariant needs the fused decoder, which --no-fuse turns off"
+            )
         if self.cache_size is not None and self.memory_fraction is not None:
             raise StartupError("give --cache-size or --memory-fraction, not both")
         if self.max_batch_rows and self.max_batch_rows < self.or_default("max_running"):

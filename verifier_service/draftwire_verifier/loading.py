@@ -22,6 +22,7 @@ from draftwire_engine.heads.runners import HeadRunner
 from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.loader import check_placement
 from draftwire_engine.loading.support import context_length
+from draftwire_engine.model import Model
 from draftwire_engine.runner import Runner
 from draftwire_engine.watchdog import StepWatchdog
 from draftwire_serving import wire
@@ -69,7 +70,16 @@ def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
         return {path.name: path.read_bytes() for path in paths}
 
 
-def _fingerprint(checkpoint: Checkpoint, tokenizer: Any, info: GetModelInfoResponse) -> str:
+def _rounding(config: VerifierConfig, model: Model) -> list[str]:
+    """Returns what decides the last bits of the logits, if --batch-invariant promises those too."""
+    if not config.batch_invariant:
+        return []
+    return [devices.architecture(model.device), model.kernels, str(config.tensor_parallel)]
+
+
+def _fingerprint(
+    checkpoint: Checkpoint, tokenizer: Any, info: GetModelInfoResponse, rounding: list[str]
+) -> str:
     """Hashes everything that decides the output. A stream resumes only where this is the same."""
     parts = (
         checkpoint.weights_digest(),
@@ -80,7 +90,7 @@ def _fingerprint(checkpoint: Checkpoint, tokenizer: Any, info: GetModelInfoRespo
         repr([info.context_length, *info.eos_token_ids]),
     )
     limit = [str(info.max_output_tokens)] if info.max_output_tokens else []
-    return hashlib.sha256("\0".join([*parts, *limit]).encode()).hexdigest()
+    return hashlib.sha256("\0".join([*parts, *limit, *rounding]).encode()).hexdigest()
 
 
 def _load_ranks(
@@ -95,7 +105,7 @@ def _load_ranks(
         raise StartupError("--memory-fraction is for GPUs; on a CPU, set --cache-size")
     devices.claim(device, config.threads, ranks)
     context_length(checkpoint.config, config.context_limit)
-    check_placement(checkpoint, device, ranks)
+    check_placement(checkpoint, device, ranks, config.batch_invariant)
     head_checkpoint = find_draft_head(config, checkpoint)
     if followers:
         logger.info("Sharding %d weight files over %d ranks", len(checkpoint.weight_files), ranks)
@@ -144,7 +154,7 @@ def load_target(
         info.context_length = min(info.context_length, info.cache_tokens)
         logger.info("--max-model-len auto gives a context of %d tokens.", info.context_length)
     with phase("Hashing the weights"):
-        info.fingerprint = _fingerprint(checkpoint, tokenizer, info)
+        info.fingerprint = _fingerprint(checkpoint, tokenizer, info, _rounding(config, model))
     runner.log_summary(config.target_model)
     if info.cache_tokens < info.context_length:
         logger.warning(

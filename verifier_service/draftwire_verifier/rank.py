@@ -60,6 +60,7 @@ def load_shard(
         config.dtype,
         fuse=config.fuse,
         graphs=config.graphs,
+        batch_invariant=config.batch_invariant,
         max_length=config.context_limit,
         taps=Taps(head_checkpoint.taps, max(max_rows, _MIN_ROWS)) if head_checkpoint else None,
     )

@@ -85,12 +85,14 @@ def check_experts(layers: Iterable[Any], dtype: torch.dtype) -> None:
     for layer in distinct.values():
         down = Weight.of(layer, "down_proj")
         device = down.values.device
-        count = len(down.values)
-        top_k = min(2, count)
+        count = experts.experts_on_all_ranks(layer)
+        # With the model's own number, the check compiles the kernels that serving will launch.
+        top_k = getattr(layer.config, "num_experts_per_tok", None) or min(2, count)
         for rows_each in _row_counts(device):
             rows = rows_each * count // top_k
             hidden = _random(rows, down.outputs, dtype, device)
             scores, chosen = _random(rows, count, torch.float32, device).softmax(1).topk(top_k)
+            chosen = chosen.clamp(max=len(down.values))
             _compare(
                 f"a mixture of {rows} rows",
                 experts.apply_experts(layer, hidden, chosen, scores),

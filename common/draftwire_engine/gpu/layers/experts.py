@@ -75,6 +75,10 @@ def sort_routes(top_k_index: torch.Tensor, experts: int) -> Routes:
     return Routes(order, counts)
 
 
+def experts_on_all_ranks(layer: Any) -> int:
+    return int(layer.num_experts) * (distributed.size() if layer._is_expert_parallel else 1)
+
+
 def _gated(layer: Any, down: Weight, gate_up: torch.Tensor) -> Inputs:
     """Applies the layer's gate in one launch, or by its own code if the kernel does not know it."""
     if type(layer).__name__ == "GptOssExperts":
@@ -99,8 +103,7 @@ def apply_experts(
     gate_up, down = (Weight.of(layer, name) for name in EXPERT_WEIGHTS)
     experts = len(gate_up.values)
     routes = sort_routes(top_k_index, experts)
-    all_experts = experts * (distributed.size() if layer._is_expert_parallel else 1)
-    tile = products.tile_for(triton.cdiv(len(routes.order), all_experts))
+    tile = products.tile_for(triton.cdiv(len(routes.order), experts_on_all_ranks(layer)))
     inputs = activations.inputs_for(gate_up, hidden)
     inputs = _gated(layer, down, products.multiply_in_tiles(inputs, gate_up, tile, routes))
     routed = products.multiply_in_tiles(inputs, down, tile, routes)
