@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NoReturn
 
+import numpy as np
 import torch
 
 from draftwire_accept import Acceptance, SamplingBatch
+from draftwire_engine import devices
 from draftwire_engine.batch import Batch, Segment
-from draftwire_engine.cache.blocks import BlockTable
+from draftwire_engine.cache.blocks import NULL_BLOCK, BlockTable
 from draftwire_engine.grammar import Grammar
 from draftwire_engine.runner import PendingPass, Runner
 from draftwire_engine.watchdog import StepWatchdog
@@ -169,7 +171,7 @@ class Engine:
         """Starts a pass. If that fails, its result raises, as it does when the pass itself fails."""
         started = self._clock()
         try:
-            pending = self.runner.launch(batch)
+            pending = self.runner.launch(self.scheduler.tables.for_launch(plan.seqs, batch))
         except Exception as error:
             pending = PendingPass(partial(_raise, error))
         return _LaunchedPass(plan, pending, started, host_seconds=started - planned_at)
@@ -261,7 +263,8 @@ class Engine:
         logger.exception("A pass of %d requests failed", len(plan.seqs))
         if len(plan.seqs) > 1:
             for index in range(len(plan.seqs)):
-                self._run_alone(plan.only(index))
+                for alone in self.scheduler.plans_to_retry(plan.only(index), self._output):
+                    self._run_alone(alone)
             return
         (seq,) = plan.seqs.tolist()
         request_id = int(self.sequences.request_ids[seq])
@@ -287,7 +290,9 @@ class Engine:
         allocator = self.scheduler.tables.allocator
         table = BlockTable()
         if allocator.grow(table, 1):
-            self.runner.time_pass([Segment(table.blocks, 0, [0], (), (0,))])
+            batch = Batch.of([Segment(table.blocks, 0, [0], (), (0,))])
+            self.runner.launch(replace(batch, window_tables=np.array([[NULL_BLOCK]]))).result()
+            devices.synchronize(self.runner.model.device)
             allocator.close(table)
 
     def _seconds_to_first_timeout(self, now: float) -> float | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right, insort_left, insort_right
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -129,21 +130,44 @@ class Scheduler:
         guesses = self._choose_guesses(seqs, do_sample, rows_taken=int(trunk_rows.sum()))
         return Plan(seqs, trunk_rows, do_sample, guesses)
 
+    def plans_to_retry(self, plan: Plan, output: StepOutput) -> Iterator[Plan]:
+        """Yields the passes that redo one request's part of a failed pass. Run each before the next.
+
+        The failure may have left a recurrent state half advanced. The request then computes its
+        tokens again, from its last saved state.
+        """
+        tables = self.tables
+        if tables.passes_can_repeat:
+            yield plan
+            return
+        seqs = plan.seqs
+        seq = int(seqs[0])
+        end = tables.num_computed[seq] + plan.trunk_rows[0]
+        tables.release(seq)
+        if not tables.open(seq):
+            self._preempt(seq, output)
+        while seq in self.running and (computed := int(tables.num_computed[seq])) < end:
+            rows = np.array([min(end - computed, self._prefill_budget(0, 0, computed))])
+            rows = self.prompt_scorer.limit_rows(seqs, rows)
+            yield Plan(seqs, rows, rows == tables.num_uncomputed(seqs), PackedTrees.empty(1))
+
     def _make_room_to_decode(self, decoding: Ints, output: StepOutput) -> Ints:
-        """Gives each request a slot for its last token. If the cache is full, the last in order gives way."""
-        lengths = self.sequences.inputs.lengths
-        if self.tables.grow(decoding, lengths[decoding]).all():
+        """Gives each request a slot for its next row. If the cache is full, the last in order gives way."""
+        tables = self.tables
+        seqs = self.running if tables.grows_during_prefill else decoding
+        if tables.grow(seqs, tables.num_computed[seqs] + 1).all():
             return decoding
-        self.tables.trim(self.running)
-        while not self.tables.grow(decoding, lengths[decoding]).all():
+        tables.trim(self.running)
+        while not tables.grow(seqs, tables.num_computed[seqs] + 1).all():
             last = int(self.running[-1])
             self._preempt(last, output)
+            seqs = seqs[seqs != last]
             decoding = decoding[decoding != last]
         return decoding
 
     def _preempt(self, seq: int, output: StepOutput) -> None:
         """The request resumes later by prefilling its prompt and output again."""
-        self.running = self.running[:-1]
+        self.running = self.running[self.running != seq]
         self.tables.release(seq)
         insort_left(self.queued, seq, key=self._priority_of)
         self.sequences.status[seq] = Status.QUEUED
@@ -186,6 +210,8 @@ class Scheduler:
         shortest_first = uncomputed.argsort(kind="stable")
         wanted = (uncomputed - rows)[shortest_first]
         rows[shortest_first] += np.clip(budget - rows[0] - starts_of(wanted), 0, wanted)
+        computed = self.tables.num_computed[prefilling]
+        rows = self.tables.grow_towards(prefilling, computed + rows) - computed
         return prefilling[rows > 0], rows[rows > 0]
 
     def _one_for_each_prefix(self, prefilling: Ints) -> Ints:
@@ -270,11 +296,6 @@ class Scheduler:
         lengths = self.sequences.inputs.lengths[seqs]
         # A window and the head's guesses together may be more than one verdict can report.
         counts = np.minimum(np.bincount(owners, minlength=len(seqs)), MAX_NODES)
-        has_room = self.tables.grow(seqs, lengths + counts)
-        for index in (~has_room).nonzero()[0]:
-            one = slice(index, index + 1)
-            reachable = self.tables.reachable_slots(int(seqs[index]))
-            counts[index] = min(counts[index], reachable - lengths[index])
-            self.tables.grow(seqs[one], lengths[one] + counts[one])
+        counts = self.tables.grow_towards(seqs, (lengths + counts) * (counts > 0)) - lengths
         has_slot: Bools = ranks_within(owners) < counts[owners]
         return nodes[has_slot]
