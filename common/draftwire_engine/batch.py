@@ -175,8 +175,11 @@ class Batch:
 
     def in_window_pool(self, block_count: int) -> Self:
         """Returns the batch as the layers see it that have a window pool of `block_count` blocks."""
+        if not block_count:
+            return self
         tables = self.with_window_tables(block_count).window_tables
-        return self if tables is None else replace(self, block_tables=tables)
+        assert tables is not None
+        return replace(self, block_tables=tables)
 
     def check_blocks(self) -> None:
         """Raises if the block tables are too narrow. Native kernels would write out of bounds."""
