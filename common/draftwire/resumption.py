@@ -91,14 +91,10 @@ class Resumption:
         return True
 
     def _check_nothing_ignored(self, start: GenerationStart) -> None:
-        """Raises if an older service has ignored a part of the request that still matters."""
+        """Raises if an older service has ignored a part of the request."""
         if field := ignored_field(self.request, start.revision):
             self.code = grpc.StatusCode.UNIMPLEMENTED
             raise RequestError(self.code, f"{field}: the draft service is too old for it")
-        is_due = self.request.resume.prompt_logprobs < len(start.prompt_token_ids)
-        if self.request.HasField("prompt_logprobs") and is_due and not start.prompt_logprobs:
-            self.code = grpc.StatusCode.UNIMPLEMENTED
-            raise RequestError(self.code, "prompt_logprobs: the draft service is too old for them")
 
     def backoff(self, failure: Any) -> float | None:
         """Returns the seconds to wait before the next attempt, or None if `failure` is final."""

@@ -17,6 +17,7 @@ _ADDED_IN = {
     "draftwire.v1.GenerateRequest.add_special_tokens": 1,
     "draftwire.v1.GenerateRequest.bad_words": 1,
     "draftwire.v1.GenerateRequest.priority": 1,
+    "draftwire.v1.GenerateRequest.prompt_logprobs": 1,
     "draftwire.v1.GenerateRequest.skip_special_tokens": 1,
     "draftwire.v1.GenerateRequest.thinking_token_budget": 1,
     "draftwire.v1.GenerateRequest.truncate_prompt_tokens": 1,
@@ -24,6 +25,7 @@ _ADDED_IN = {
     "draftwire.v1.Structure.grammar": 1,
     "draftwire.v1.VerifyStart.bad_words": 1,
     "draftwire.v1.VerifyStart.priority": 1,
+    "draftwire.v1.VerifyStart.prompt_logprobs": 1,
     "draftwire.v1.VerifyStart.thinking_budget": 1,
 }
 

@@ -15,7 +15,6 @@ from draftwire.v1.verifier_pb2 import PromptLogprobs, VerifyRequest, VerifyStart
 from draftwire_draft.api.openai import replies
 from draftwire_draft.text.prompt_logprobs import PromptLogprobQueue
 from draftwire_serving.wire import MalformedMessageError
-from draftwire_verifier.api.generation import Generation
 from tests.support.cluster import failure_of
 from tests.support.services import serve
 from tests.support.tiny import PROMPT, TOKENS, VOCABULARY, text_of
@@ -78,8 +77,7 @@ async def test_verify_sends_the_rest_of_them_and_reuses_the_cache_for_the_others
     start = VerifyStart(prompt_token_ids=LONG_PROMPT, prompt_logprobs=0, prompt_logprobs_from=384)
     start.stopping.max_tokens = 1
     call = pair.verifier_stub.Verify(iter([VerifyRequest(start=start)]))
-    started, scored, last = [response async for response in call]
-    assert started.started.prompt_logprobs
+    _, scored, last = [response async for response in call]
     assert (scored.prompt_logprobs.position, last.verdict.cached_tokens) == (384, 368)
     truth, _ = stock_logprobs(oracle, LONG_PROMPT)
     assert list(scored.prompt_logprobs.logprobs) == pytest.approx(truth[383:], abs=2e-3)
@@ -101,14 +99,7 @@ async def test_a_bad_request_is_refused_by_field(pair, options, field):
 
 
 async def test_an_older_verifier_is_refused_and_not_ignored(pair, monkeypatch):
-    started_message = Generation._started_message
-
-    def without_promise(generation, request):
-        message = started_message(generation, request)
-        message.ClearField("prompt_logprobs")
-        return message
-
-    monkeypatch.setattr(Generation, "_started_message", without_promise)
+    monkeypatch.setattr("draftwire_verifier.api.generation.REVISION", 0)
     error = await failure_of(pair.client.generate(PROMPT, prompt_logprobs=1, **GREEDY))
     assert error.code() == grpc.StatusCode.UNIMPLEMENTED
     assert "too old" in error.details()

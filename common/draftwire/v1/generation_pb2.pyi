@@ -569,7 +569,6 @@ class GenerationStart(_message.Message):
     MODEL_FINGERPRINT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
-    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     """The seed in use."""
@@ -579,8 +578,6 @@ class GenerationStart(_message.Message):
     """Names this call in both services' logs and spans: its x-request-id header, or a new id."""
     model: _builtins.str
     """The name of the model that answers."""
-    prompt_logprobs: _builtins.bool
-    """The request asked for prompt logprobs, and they will come. An older service leaves it false."""
     revision: _builtins.int
     """The revision of this protocol that the service implements. It has ignored any later field."""
     @_builtins.property
@@ -600,12 +597,11 @@ class GenerationStart(_message.Message):
         model_fingerprint: _builtins.str = ...,
         request_id: _builtins.str = ...,
         model: _builtins.str = ...,
-        prompt_logprobs: _builtins.bool = ...,
         revision: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "model_fingerprint", b"model_fingerprint", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "revision", b"revision", "sampling", b"sampling", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "model_fingerprint", b"model_fingerprint", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "revision", b"revision", "sampling", b"sampling", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

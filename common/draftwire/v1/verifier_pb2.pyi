@@ -722,12 +722,9 @@ class VerifyStarted(_message.Message):
     MAX_LENGTH_FIELD_NUMBER: _builtins.int
     OUTLOOK_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
-    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     max_length: _builtins.int
     """The length, prompt included, at which generation will end."""
-    prompt_logprobs: _builtins.bool
-    """The start asked for prompt logprobs, and they will come. An older verifier leaves it false."""
     revision: _builtins.int
     """The revision of this protocol that the verifier implements. It has ignored any later field."""
     @_builtins.property
@@ -749,12 +746,11 @@ class VerifyStarted(_message.Message):
         max_length: _builtins.int = ...,
         outlook: Global___Outlook | None = ...,
         progress: Global___Progress | None = ...,
-        prompt_logprobs: _builtins.bool = ...,
         revision: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["outlook", b"outlook", "progress", b"progress", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_length", b"max_length", "outlook", b"outlook", "progress", b"progress", "prompt_logprobs", b"prompt_logprobs", "revision", b"revision", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_length", b"max_length", "outlook", b"outlook", "progress", b"progress", "revision", b"revision", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -73,7 +73,6 @@ class Attempt:
         self._transcript = prepared.transcript
         self._record = record
         self._report = record.report
-        self._needs_prompt_logprobs = False
         self._max_undelivered = context.limits.max_undelivered_tokens
         self._resources = AsyncExitStack()
         self._call: VerifyCall | None = None
@@ -124,11 +123,6 @@ class Attempt:
         if field := ignored_field(self._prepared.start, started.revision):
             # Another verifier may be newer, so this counts as having no room.
             message = f"{field}: the verifier is too old for it"
-            self.on_lost(Interruption(Cause.BUSY, message, grpc.StatusCode.UNIMPLEMENTED))
-            return
-        if self._needs_prompt_logprobs and not started.prompt_logprobs:
-            # In a rollout, another replica may be newer.
-            message = f"prompt_logprobs: the verifier at {self.replica.name} is too old for them"
             self.on_lost(Interruption(Cause.BUSY, message, grpc.StatusCode.UNIMPLEMENTED))
             return
         assert self._call
@@ -193,11 +187,10 @@ class Attempt:
 
     def _start_message(self) -> BatchStart:
         prepared = self._prepared
+        if prepared.prompt_logprobs:
+            prepared.prompt_logprobs.ask_for_rest(prepared.start)
         message = BatchStart(id=self._id, start=prepared.start)
         message.start.output_token_ids[:] = self._transcript.output_ids
-        if prepared.prompt_logprobs:
-            prepared.prompt_logprobs.ask_for_rest(message.start)
-            self._needs_prompt_logprobs = message.start.HasField("prompt_logprobs")
         # gRPC would refuse a larger message by ending the call, with all its other generations.
         if message.ByteSize() > MAX_MESSAGE_BYTES - _ENVELOPE_BYTES:
             problem = (

@@ -243,7 +243,6 @@ class Generation:
             model_fingerprint=start.model_fingerprint,
             request_id=self._call.request_id,
             revision=REVISION,
-            prompt_logprobs=prepared.prompt_logprobs is not None,
         )
         await self._write(Response(start=opening))
 

@@ -142,7 +142,6 @@ class Generation:
             outlook=wire.outlook_message(self._dispatcher.outlook()),
             progress=self._dispatcher.progress(),
             revision=REVISION,
-            prompt_logprobs=request.prompt_logprobs is not None,
         )
 
     async def _decode(self, request: NewRequest) -> None:
