@@ -39,13 +39,16 @@ def check_fast_path(
         logger.warning(
             "FAST PATH OFF: %s failed its check (%s). %s, more slowly.",
             name,
-            _reason(problem),
+            problem_among_ranks(problem),
             fallback,
         )
     return fast_paths[name]
 
 
-def _reason(problem: str | None) -> str | None:
-    """Returns this rank's problem, or else the first that another had. Only rank 0's warnings are seen."""
+def problem_among_ranks(problem: str | None) -> str | None:
+    """Returns this rank's problem, or else the first that another had. Every rank must call it.
+
+    Only rank 0's warnings are logged, so it has to speak for the others.
+    """
     problems = enumerate(distributed.all_gather(problem))
     return problem or next((f"on rank {rank}, {other}" for rank, other in problems if other), None)

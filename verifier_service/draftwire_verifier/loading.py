@@ -21,6 +21,7 @@ from draftwire_engine.grammar import GrammarCompiler
 from draftwire_engine.heads.runners import HeadRunner
 from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.loader import check_placement
+from draftwire_engine.loading.size import check_weights_fit
 from draftwire_engine.loading.support import context_length
 from draftwire_engine.model import Model
 from draftwire_engine.runner import Runner
@@ -106,6 +107,9 @@ def _load_ranks(
     devices.claim(device, config.threads, ranks)
     context_length(checkpoint.config, config.context_limit)
     check_placement(checkpoint, device, ranks, config.batch_invariant)
+    if gpu_bytes := devices.gpu_memory_bytes(device):
+        share = config.or_default("memory_fraction") if config.cache_size is None else 1
+        check_weights_fit(checkpoint, config.dtype, ranks, room=share * gpu_bytes)
     head_checkpoint = find_draft_head(config, checkpoint)
     if followers:
         logger.info("Sharding %d weight files over %d ranks", len(checkpoint.weight_files), ranks)

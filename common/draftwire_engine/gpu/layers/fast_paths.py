@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 
-from draftwire_engine import distributed
 from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.cache.kv_cache import KVCache
 from draftwire_engine.errors import MismatchError
-from draftwire_engine.fast_paths import FastPaths, check_fast_path
+from draftwire_engine.fast_paths import FastPaths, check_fast_path, problem_among_ranks
 from draftwire_engine.model import Model
 from draftwire_engine.probe import Probe
 from draftwire_engine.quantization import layers, weight
@@ -31,8 +30,9 @@ def agree_on(check: Callable[[], None]) -> None:
         check()
     except Exception as error:  # A compiler or a driver can raise anything.
         problem = error
-    if not distributed.all_reduce_min(problem is None):
-        raise MismatchError(problem or "it failed on another rank") from problem
+    own_reason = f"{type(problem).__name__}: {problem}" if problem else None
+    if reason := problem_among_ranks(own_reason):
+        raise MismatchError(reason) from problem
 
 
 def install_quantized_products(
