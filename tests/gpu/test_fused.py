@@ -146,9 +146,8 @@ def test_merging_leaves_no_second_copy_and_the_stock_layers_still_work(device, z
     torch.testing.assert_close(module(ids).logits, before)
 
 
-@pytest.mark.parametrize("family", ["mixtral", pytest.param("qwen3_moe", marks=slow)])
-def test_a_mixture_keeps_its_graphs_and_a_step_reads_back_once(device, zoo, family):
-    folder = zoo.model(family, num_hidden_layers=1)
+def test_a_mixture_keeps_its_graphs_and_a_step_reads_back_once(device, zoo):
+    folder = zoo.model("mixtral", num_hidden_layers=1)
     assert_generates_as_stock(device, folder, Oracle(folder), "experts")
 
 

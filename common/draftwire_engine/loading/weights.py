@@ -120,7 +120,7 @@ def allocated_separately() -> Iterator[None]:
     weights that are merged after loading would then take their memory twice.
     """
     warm_up = modeling_utils.caching_allocator_warmup
-    modeling_utils.caching_allocator_warmup = lambda *_: None  # type: ignore[assignment]
+    modeling_utils.caching_allocator_warmup = lambda *_: None
     try:
         yield
     finally:

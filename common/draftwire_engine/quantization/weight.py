@@ -172,7 +172,8 @@ class Weight:
             magnitudes = scales.new_tensor(_FP4_MAGNITUDES)
             groups = torch.cat((magnitudes, -magnitudes))[groups.int()]
             scales = torch.exp2(scales - _MX_EXPONENT_BIAS)
-        return (groups * scales[..., None]).flatten(-2).to(dtype)
+        scaled: torch.Tensor = groups * scales[..., None]
+        return scaled.flatten(-2).to(dtype)
 
 
 class Inputs(NamedTuple):
@@ -187,7 +188,7 @@ class Inputs(NamedTuple):
         """Returns the values that these stand for, in float32."""
         if self.scales is None:
             return self.values.float()
-        groups = self.values.float().unflatten(1, (self.scales.shape[1], -1))
+        groups: torch.Tensor = self.values.float().unflatten(1, (self.scales.shape[1], -1))
         return (groups * self.scales[..., None]).flatten(1)
 
 
