@@ -1,20 +1,16 @@
-"""Start-up checks that run the model: to learn what its layers cache, and to compare it with stock."""
+"""The start-up check that compares a model on the engine with the same model in stock transformers."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from draftwire_engine.attention import interface
-from draftwire_engine.attention.adapters import adapt_layers
-from draftwire_engine.attention.interface import LayerOptions
 from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.cache.kv_cache import KVCache
-from draftwire_engine.cache.spec import CacheSpec, PagedKVSpec
-from draftwire_engine.delta_net.layer import DeltaNetInputs, adapt_delta_nets, state_spec_of
-from draftwire_engine.errors import MismatchError, UnsupportedFeatureError
-from draftwire_engine.model import Forward, Model, call_module, input_tensors
+from draftwire_engine.errors import MismatchError
+from draftwire_engine.layer_trace import trace_layers
+from draftwire_engine.model import Forward, Model
 from draftwire_engine.quantization.layers import count_fp8_weights
 
 # Enough for a prefill of three tokens and a path of three through a tree.
@@ -23,14 +19,6 @@ _PROMPT_LENGTH = 6
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 # Rounding activations to 8 bits magnifies any difference.
 _FP8_TOLERANCE = 0.3
-
-
-class _AttentionCall(NamedTuple):
-    layer_index: int
-    query: torch.Tensor
-    key: torch.Tensor
-    value: torch.Tensor
-    options: LayerOptions
 
 
 class Probe:
@@ -49,20 +37,7 @@ class Probe:
         # Any fixed ids will do, as long as they differ from each other.
         self._prompt = [(index * 37 + 11) % embeddings for index in range(length)]
         self._stock_logits = self._run_stock(module)  # [prompt, vocab_size]
-
-        adapt_layers(module)
-        self._delta_nets = adapt_delta_nets(module)
-        calls = self._trace_attention(module)
-        _refuse_unsupported(calls, module.config)
-        indices = {call.layer_index for call in calls}
-        if len(indices) < len(calls) or interface.NO_LAYER_INDEX in indices:
-            interface.number_layers_by_call(module)
-            calls = self._trace_attention(module)
-        self.cache_spec = CacheSpec(
-            {call.layer_index: _spec_of(call, calls) for call in calls},
-            states=state_spec_of(self._delta_nets, calls[0].key.dtype),
-        )
-        self.layer_options = {call.layer_index: call.options for call in calls}
+        self.cache_spec, self.layer_options = trace_layers(module, device)
 
     def _run_stock(self, module: Any) -> torch.Tensor:
         # Eager attention rounds its scores to 16 bits, which Qwen2's large keys do not survive.
@@ -73,31 +48,6 @@ class Probe:
         prompt = torch.tensor([self._prompt], device=self._device)
         logits: torch.Tensor = module(prompt, use_cache=False).logits[0]
         return logits
-
-    def _trace_attention(self, module: Any) -> list[_AttentionCall]:
-        """Runs one token through the model, on an attention backend that only records its calls."""
-        calls = []
-
-        def record(
-            layer_index: int,
-            query: torch.Tensor,
-            key: torch.Tensor,
-            value: torch.Tensor,
-            options: LayerOptions,
-        ) -> torch.Tensor:
-            _, num_heads, rows, _ = query.shape
-            calls.append(_AttentionCall(layer_index, query, key, value, options))
-            return query.new_zeros(1, rows, num_heads, value.shape[3])
-
-        def skip(layer_index: int, inputs: DeltaNetInputs) -> torch.Tensor:
-            return inputs.qkv.new_zeros(*inputs.rates.shape, self._delta_nets[0].head_v_dim)
-
-        module.set_attn_implementation(interface.IMPLEMENTATION)
-        batch = Batch.of([Segment([0], 0, self._prompt[:1], logits_indices=(0,))])
-        call_module(
-            module, *input_tensors(batch, self._device), record, skip if self._delta_nets else None
-        )
-        return calls
 
     def model_for(self, forward: Forward) -> Model:
         """Returns the probed model, run by `forward`. It has not been checked yet."""
@@ -168,52 +118,6 @@ class Probe:
         return model.forward(cache, Batch.of([neighbour, tree]))
 
 
-def _spec_of(call: _AttentionCall, calls: list[_AttentionCall]) -> PagedKVSpec:
-    """Returns what a layer must cache. Tensors that share memory in its call share it there too."""
-    source = next(other for other in calls if _reads_the_same(call, other))
-    return PagedKVSpec(
-        num_heads=call.query.shape[1],
-        num_kv_heads=call.key.shape[1],
-        key_dim=call.key.shape[3],
-        value_dim=call.value.shape[3],
-        dtype=call.key.dtype,
-        sliding_window=call.options.sliding_window,
-        chunk_size=call.options.chunk_size,
-        latent=call.value.shape[3] < call.key.shape[3] and call.value._base is call.key,
-        source_layer=None if source is call else source.layer_index,
-    )
-
-
-def _reads_the_same(call: _AttentionCall, other: _AttentionCall) -> bool:
-    """Says whether two layers attend to the very same keys and values, equally far back."""
-    return (
-        call.key is other.key
-        and call.value is other.value
-        and call.options.sliding_window == other.options.sliding_window
-        and call.options.chunk_size == other.options.chunk_size
-    )
-
-
 def _centred(logits: torch.Tensor) -> torch.Tensor:
     """Subtracts each row's mean, which has no effect on sampling."""
     return logits.float() - logits.float().mean(-1, keepdim=True)
-
-
-def _refuse_unsupported(calls: list[_AttentionCall], config: Any) -> None:
-    if not calls:
-        raise UnsupportedFeatureError("its code does not take a custom attention function")
-    sliding_layers = sum(call.options.sliding_window > 0 for call in calls)
-    if sliding_layers < _count_local_layers(config, "sliding_attention", "sliding_window"):
-        raise UnsupportedFeatureError("its sliding window exists only as a mask")
-    chunked_layers = sum(call.options.chunk_size > 0 for call in calls)
-    if chunked_layers < _count_local_layers(config, "chunked_attention", "attention_chunk_size"):
-        raise UnsupportedFeatureError("its attention chunks exist only as a mask")
-
-
-def _count_local_layers(config: Any, layer_type: str, size_field: str) -> int:
-    """Returns how many layers of a type the configuration limits to less than the context."""
-    text = config.get_text_config()
-    size = getattr(text, size_field, None)
-    if not size or size >= text.max_position_embeddings:
-        return 0
-    return list(getattr(text, "layer_types", None) or ()).count(layer_type)

@@ -17,8 +17,10 @@ from draftwire_engine.cpu.attention import NativeAttention, fits_kernel
 from draftwire_engine.cpu.decoder import FusedDecoder
 from draftwire_engine.cpu.matrix import Matrix
 from draftwire_engine.cpu.packer import Packer
+from draftwire_engine.mixtures import standardise_mixtures
 from draftwire_engine.model import Forward, Model, TransformersForward
 from draftwire_engine.probe import Probe
+from draftwire_engine.quantization.layers import is_gated_experts
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ def install_fast_paths(module: Any, probe: Probe, packer: Packer, *, fuse: bool)
 
 def _layer_by_layer(module: Any, packer: Packer, native_attention: bool) -> Forward:
     """Keeps transformers' code, and swaps in a kernel for each layer that has one."""
+    standardise_mixtures(module)
     all_weights = sum(parameter.numel() for parameter in module.parameters())
     _replace_layers(module, packer)
     # Whatever has no kernel runs on torch, in float32.
@@ -91,11 +94,8 @@ def _replacement(layer: Any, packer: Packer) -> nn.Module | None:
             for gate_up, down in zip(layer.gate_up_proj, layer.down_proj, strict=True)
         ]
         return layers.Experts(experts)
-    # transformers gives these attributes to each experts module that has its standard interface.
-    if getattr(layer, "has_gate", False) and not getattr(layer, "has_post_expert_norm", True):
+    if is_gated_experts(layer):
         return _experts_with_stock_gate(layer, packer)
-    if kind == families.INPUT_SCALED_MOE and layer.shared_expert.config.hidden_act == "silu":
-        return _input_scaled_moe(layer, packer)
     return None
 
 
@@ -116,14 +116,3 @@ def _experts_with_stock_gate(layer: Any, packer: Packer) -> nn.Module:
     return layers.Experts(
         [layers.PackedLinear(gate_up, layer._apply_gate, down) for gate_up, down in pairs]
     )
-
-
-def _input_scaled_moe(layer: Any, packer: Packer) -> nn.Module:
-    stacked = layer.experts
-    experts = [
-        layers.PackedLinear(packer.pack(gate_up.T, gated=True), packer.pack(down.T))
-        for gate_up, down in zip(stacked.gate_up_proj, stacked.down_proj, strict=True)
-    ]
-    moe = layers.InputScaledMoE(layer.router, experts, layer.shared_expert)
-    _replace_layers(moe, packer)
-    return moe

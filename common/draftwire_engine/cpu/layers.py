@@ -47,29 +47,6 @@ class Experts(nn.Module):
         return y
 
 
-class InputScaledMoE(nn.Module):
-    """Llama 4's mixture of experts. The stock module runs every expert on every row."""
-
-    def __init__(
-        self, router: nn.Module, experts: Sequence[PackedLinear], shared_expert: nn.Module
-    ) -> None:
-        super().__init__()
-        self.router = router
-        self.experts = nn.ModuleList(experts)
-        self.shared_expert = shared_expert
-
-    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the output as [rows, hidden_size], and the router's logits."""
-        x = x.flatten(0, -2)
-        # A row's weight is 0 for each expert that it is not routed to.
-        weights, logits = self.router(x)  # [rows, experts]
-        y = self.shared_expert(x)
-        for expert in weights.any(0).nonzero()[:, 0].tolist():
-            rows = weights[:, expert].nonzero()[:, 0]
-            y.index_add_(0, rows, self.experts[expert](x[rows] * weights[rows, expert, None]))
-        return y, logits
-
-
 class RMSNorm(nn.Module):
     """Llama's RMSNorm over the last dimension, in float32."""
 

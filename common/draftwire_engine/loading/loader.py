@@ -31,6 +31,7 @@ from draftwire_engine.loading.support import (
     context_length,
     unsupported_invariance_reason,
 )
+from draftwire_engine.mixtures import standardise_mixtures
 from draftwire_engine.model import Model, TransformersForward
 from draftwire_engine.probe import Probe
 from draftwire_engine.quantization import formats, layers, quantizer
@@ -140,6 +141,7 @@ def model_from_module(
 ) -> Model:
     """Returns a checked model that runs on torch's layers, and on a GPU's fast paths if it has one."""
     probe = Probe(module, device, context)
+    standardise_mixtures(module)
     model = probe.model_for(TransformersForward(module, TorchAttention))
     probe.check(model)
     gpu_runtime = gpu_runtime or runtime_for(device)
