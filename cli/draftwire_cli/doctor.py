@@ -12,9 +12,12 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from draftwire_cli import flags, process
 from draftwire_cli.rank_check import check_ranks
+from draftwire_cli.terminal import show_line
+from draftwire_serving.config import ServiceConfig
 
 if TYPE_CHECKING:
     import torch
@@ -33,10 +36,6 @@ _SMALL_LLAMA: dict[str, Any] = {
 }
 
 
-def _line(name: str, value: object) -> None:
-    click.echo(f"  {name:<26}{value}")
-
-
 def _show_host(device: torch.device) -> None:
     import torch
 
@@ -45,14 +44,14 @@ def _show_host(device: torch.device) -> None:
     from draftwire_engine import devices
 
     click.echo("Host")
-    _line("device", f"{device} ({devices.describe(device)})")
-    _line("ROCm", torch.version.hip or "not in this build of torch")
-    _line("CUDA", torch.version.cuda or "not in this build of torch")
+    show_line("device", f"{device} ({devices.describe(device)})")
+    show_line("ROCm", torch.version.hip or "not in this build of torch")
+    show_line("CUDA", torch.version.cuda or "not in this build of torch")
     for package in ("torch", "transformers", "triton"):
         found = metadata.packages_distributions().get(package)
-        _line(package, metadata.version(found[0]) if found else "not installed")
+        show_line(package, metadata.version(found[0]) if found else "not installed")
     if devices.is_gpu(device):
-        _line("extension's compiler", find_compiler(PLATFORM) or "not found")
+        show_line("extension's compiler", find_compiler(PLATFORM) or "not found")
 
 
 @contextmanager
@@ -66,14 +65,21 @@ def _small_llama() -> Iterator[str]:
         yield folder
 
 
-def _load(name: str | None, revision: str | None, device: torch.device, dtype: str) -> Runner:
+def _load(
+    name: str | None,
+    revision: str | None,
+    device: torch.device,
+    dtype: str,
+    trust_remote_code: bool,
+) -> Runner:
     """Loads the named model, or else a small random Llama, which runs the start-up checks."""
     from draftwire_engine.diagnostics import small_runner
     from draftwire_engine.loading.checkpoint import Checkpoint
     from draftwire_engine.loading.loader import load_model
 
     with nullcontext(name) if name else _small_llama() as source:
-        return small_runner(load_model(Checkpoint.find(source, revision), device, dtype))
+        checkpoint = Checkpoint.find(source, revision, trust_remote_code=trust_remote_code)
+        return small_runner(load_model(checkpoint, device, dtype))
 
 
 def _show_checks(runner: Runner) -> None:
@@ -89,7 +95,7 @@ def _show_fast_paths(fast_paths: Mapping[str, bool]) -> None:
     passed = click.style("passed", "green")
     off = click.style("OFF", "red", bold=True)
     for name, is_on in fast_paths.items():
-        _line(name, passed if is_on else off)
+        show_line(name, passed if is_on else off)
 
 
 def _show_timings(runner: Runner) -> None:
@@ -105,7 +111,7 @@ def _show_timings(runner: Runner) -> None:
     jobs |= diagnostics.acceptance_jobs(runner.backend, device)
     repeats = _GPU_REPEATS if devices.is_gpu(device) else 1
     for name, seconds in diagnostics.median_seconds(jobs, device, repeats).items():
-        _line(name, f"{1e3 * seconds:.3f} ms")
+        show_line(name, f"{1e3 * seconds:.3f} ms")
 
 
 def _show_ranks(device: torch.device, ranks: int) -> dict[str, bool]:
@@ -119,7 +125,7 @@ def _show_ranks(device: torch.device, ranks: int) -> dict[str, bool]:
     # On a CPU, ranks always run on torch's own layers.
     fast_paths = report.fast_paths if devices.is_gpu(device) else {}
     _show_fast_paths({"sharded logits": True, **fast_paths})
-    _line("all-reduce", f"{1e3 * report.all_reduce_seconds:.3f} ms")
+    show_line("all-reduce", f"{1e3 * report.all_reduce_seconds:.3f} ms")
     return fast_paths
 
 
@@ -131,32 +137,51 @@ def _default_ranks(device: torch.device) -> int:
 
 
 @click.command()
+@click.argument("model", required=False)
 @flags.target_model()
 @flags.device
 @flags.dtype
 @flags.flag(
     "--tensor-parallel",
     type=click.IntRange(min=1),
-    help="Also check this many ranks, on a small model. Unset: two, if there is a second GPU.",
+    help="With MODEL, the ranks to estimate for. Otherwise, also check this many ranks on a small "
+    "model, which by default is two if there is a second GPU.",
 )
+@flags.of(ServiceConfig, "trust_remote_code")
 def doctor(
+    model: str | None,
     target_model: str | None,
     target_revision: str | None,
     device: str,
     dtype: str,
     tensor_parallel: int | None,
+    trust_remote_code: bool,
 ) -> None:
-    """Run the services' start-up checks, and time the kernels.
+    """Check this host's fast paths, or say whether MODEL is served.
 
-    Without --target-model it uses a small random Llama. The status is 1 if a fast path is off.
+    With MODEL, it reads only the configuration, and prints the fast paths and the memory that the
+    model would have. The status is 1 if it is not served.
+
+    Otherwise it runs the services' start-up checks and times the kernels, on --target-model or on
+    a small random Llama. The status is 1 if a fast path is off.
     """
     process.prepare("warning")
+    if model:
+        source = click.get_current_context().get_parameter_source("target_model")
+        if source is ParameterSource.COMMANDLINE:
+            raise click.UsageError("give MODEL for an estimate, or --target-model to load it")
+        from draftwire_cli.model_report import show_model
+        from draftwire_engine.loading.checkpoint import Checkpoint
+
+        checkpoint = Checkpoint.find(model, target_revision, trust_remote_code=trust_remote_code)
+        show_model(checkpoint, device, dtype, tensor_parallel or 1)
+        return
     from draftwire_engine import devices
 
     chosen = devices.choose_device(device)
     devices.claim(chosen, None)
     _show_host(chosen)
-    runner = _load(target_model, target_revision, chosen, dtype)
+    runner = _load(target_model, target_revision, chosen, dtype, trust_remote_code)
     _show_checks(runner)
     _show_timings(runner)
     ranks = tensor_parallel or _default_ranks(chosen)

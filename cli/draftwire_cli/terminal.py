@@ -1,8 +1,15 @@
-"""Keeps generated text from acting on the terminal."""
+"""Writes to the terminal: the lines of a report, and text that must not act on the terminal."""
 
 import re
 
+import click
+
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def show_line(name: str, value: object) -> None:
+    """Prints one line of a report's section."""
+    click.echo(f"  {name:<26}{value}")
 
 
 def printable(text: str) -> str:

@@ -14,7 +14,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from transformers.distributed.configuration_utils import DistributedConfig
-from transformers.distributed.parallel_utils import ALL_PARALLEL_STYLES
+from transformers.distributed.parallel_utils import (
+    ALL_PARALLEL_STYLES,
+    replace_layer_number_by_wildcard,
+)
 from transformers.distributed.tensor_parallel import TensorParallelLayer, UnitColwiseParallel
 
 logger = logging.getLogger(__name__)
@@ -22,7 +25,11 @@ logger = logging.getLogger(__name__)
 _ATTENTION = "layers.*.self_attn"
 _KEY_PROJECTION = f"{_ATTENTION}.k_proj"
 _VALUE_PROJECTION = f"{_ATTENTION}.v_proj"
-_LATENT_PROJECTION = f"{_ATTENTION}.kv_b_proj"
+_COPIED_HEADS = "draftwire_copied_heads"
+# After a projection of one of these styles, every rank has all heads.
+_GATHERING_STYLES = ("colwise_gather_output", "colwise_rep")
+# The styles that split a weight have one of these in their names.
+_SPLITTING_WORDS = ("colwise", "rowwise", "grouped_gemm")
 # The rules that a family's plan lacks.
 _EXTRA_RULES = {
     "gpt_oss": {
@@ -65,7 +72,7 @@ class _CopiedHeads(UnitColwiseParallel):
 
 
 ALL_PARALLEL_STYLES.register("draftwire_attention", _AttentionWithCopiedHeads())
-ALL_PARALLEL_STYLES.register("draftwire_copied_heads", _CopiedHeads())
+ALL_PARALLEL_STYLES.register(_COPIED_HEADS, _CopiedHeads())
 
 
 def _family_plan(text: Any) -> dict[str, str]:
@@ -82,7 +89,17 @@ def _key_head_counts(text: Any) -> set[int]:
 def splits_heads(config: Any) -> bool:
     """Says whether each rank attends with a share of the heads. Otherwise each has them all."""
     plan = _family_plan(config.get_text_config())
-    return "colwise" in (plan.get(_KEY_PROJECTION), plan.get(_LATENT_PROJECTION))
+    style = plan.get(_KEY_PROJECTION) or plan.get(f"{_ATTENTION}.qkv_proj")
+    return style not in _GATHERING_STYLES
+
+
+def shard_count(weight_name: str, plan: dict[str, str], config: Any, ranks: int) -> int:
+    """Returns into how many different parts a model's whole `plan` cuts one of its weights."""
+    name = replace_layer_number_by_wildcard(weight_name)
+    style = plan.get(name) or plan.get(name.rpartition(".")[0], "")
+    if style == _COPIED_HEADS:
+        return min(_key_head_counts(config.get_text_config()))
+    return ranks if any(word in style for word in _SPLITTING_WORDS) else 1
 
 
 def _expert_count(text: Any) -> int:
@@ -99,9 +116,7 @@ def unsupported_sharding_reason(config: Any, ranks: int) -> str | None:
     plan = _family_plan(text)
     if not plan:
         return "transformers has no tensor-parallel plan for it"
-    # These styles gather all heads on each rank. Any other is taken to split them.
-    gathered = ("colwise_gather_output", "colwise_rep")
-    if any(plan.get(name) in gathered for name in (_KEY_PROJECTION, f"{_ATTENTION}.qkv_proj")):
+    if not splits_heads(config):
         return None
     can_copy = plan.get(_KEY_PROJECTION) == "colwise"
     for count in sorted(_key_head_counts(text)):
@@ -121,8 +136,8 @@ def plan_sharding(config: Any, ranks: int) -> DistributedConfig:
     plan = _family_plan(text)
     if plan.get(_KEY_PROJECTION) == "colwise" and min(_key_head_counts(text)) < ranks:
         plan[_ATTENTION] = "draftwire_attention"
-        plan[_KEY_PROJECTION] = "draftwire_copied_heads"
-        plan[_VALUE_PROJECTION] = "draftwire_copied_heads"
+        plan[_KEY_PROJECTION] = _COPIED_HEADS
+        plan[_VALUE_PROJECTION] = _COPIED_HEADS
     text.base_model_tp_plan = plan
 
     experts = _expert_count(text)
