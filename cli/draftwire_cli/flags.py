@@ -145,7 +145,7 @@ loading = of(
 chat_templates = of(DraftConfig, "chat_template", "chat_template_kwargs", "tool_format")
 
 generating = _group(
-    of(DraftConfig, "http", "served_model_name"),
+    of(DraftConfig, "http", "served_model_name", "ignore_unknown_fields"),
     chat_templates,
     of(DraftConfig, "workers", "reuse_port"),
     of(DraftConfig, "max_streams", "stall_timeout", "failover_timeout", "speculation_file"),

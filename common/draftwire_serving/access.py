@@ -30,6 +30,13 @@ def is_local(address: str) -> bool:
     return address.startswith("unix:") or (parsed is not None and parsed.is_loopback)
 
 
+def _has_token(authorization: str, tokens: list[str]) -> bool:
+    scheme, _, offered = authorization.partition(" ")
+    given = offered.strip().encode(errors="replace")
+    known = any(hmac.compare_digest(given, token.encode()) for token in tokens)
+    return known and scheme.lower() == "bearer"
+
+
 class _ServerPem(NamedTuple):
     """The contents of the server's TLS files."""
 
@@ -129,13 +136,10 @@ class Access:
         first.sni_callback = choose
         return first
 
-    def allows(self, authorization: str) -> bool:
-        """Returns whether a call with this `authorization` header may proceed, and counts refusals."""
-        scheme, _, offered = authorization.partition(" ")
+    def allows(self, *authorizations: str) -> bool:
+        """Returns whether a call with any of these `authorization` values may proceed. It counts refusals."""
         tokens = self._tokens.value
-        given = offered.strip().encode(errors="replace")
-        known = any(hmac.compare_digest(given, token.encode()) for token in tokens)
-        if not tokens or (known and scheme.lower() == "bearer"):
+        if not tokens or any(_has_token(value, tokens) for value in authorizations):
             return True
         self._refusals.add(1)
         return False

@@ -281,10 +281,13 @@ class DraftConfig(ServiceConfig):
     speculation_file: str | None = setting(
         FILE, 'Speculation is off while this file says "off". It is read every second.'
     )
-    http: str | None = setting(ADDRESS, "Also serve the OpenAI API here.")
+    http: str | None = setting(ADDRESS, "Also serve OpenAI's and Anthropic's APIs here.")
+    ignore_unknown_fields: bool = setting(
+        SWITCH, "Log and ignore an HTTP request's unknown fields, instead of refusing it.", False
+    )
     served_model_name: str | None = setting(
         text("NAME[,...]"),
-        "The model's names in the OpenAI API. Unset: the verifier's --target-model.",
+        "The model's names in the HTTP APIs. Unset: the verifier's --target-model.",
     )
     chat_template: str | None = setting(
         EXISTING_FILE, "A Jinja chat template to use instead of the target's."
@@ -347,6 +350,8 @@ class DraftConfig(ServiceConfig):
         super().__post_init__()
         if self.served_model_name is not None and not self.http:
             raise StartupError("--served-model-name needs --http")
+        if self.ignore_unknown_fields and not self.http:
+            raise StartupError("--ignore-unknown-fields needs --http")
         if self.draft_model is None:
             for name in self.settings():
                 if name.startswith("draft_") and getattr(self, name) is not None:

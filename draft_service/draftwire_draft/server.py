@@ -14,8 +14,9 @@ import torch
 from opentelemetry.metrics import Meter
 
 from draftwire_draft.api import grpc_request
-from draftwire_draft.api.http import server as openai_server
-from draftwire_draft.api.http.app import Api
+from draftwire_draft.api.http import server as http_server
+from draftwire_draft.api.http.endpoints import Api
+from draftwire_draft.api.json_models import Parsing
 from draftwire_draft.api.service import GenerationService
 from draftwire_draft.drafting.drafter import Drafter
 from draftwire_draft.drafting.loading import LoadedDraft, load_draft
@@ -131,15 +132,15 @@ def _register_gauges(meter: Meter, context: ServiceContext, limiter: StreamLimit
 async def _serve_http(
     config: DraftConfig, service: GenerationService, host: ServiceHost, stack: AsyncExitStack
 ) -> str | None:
-    """Starts the OpenAI API if --http asks for it, and returns its address."""
+    """Starts the HTTP APIs if --http asks for them, and returns their address."""
     if not config.http:
         return None
-    api = Api(service, host.access, host.calls)
+    api = Api(service, host.access, host.calls, Parsing(config.ignore_unknown_fields))
     address, task = await stack.enter_async_context(
-        openai_server.serving(config.http, api, config.reuse_port)
+        http_server.serving(config.http, api, config.reuse_port)
     )
     host.vital.append(task)
-    logger.info("The OpenAI API is on %s", address)
+    logger.info("The OpenAI and Anthropic APIs are on %s", address)
     return address
 
 

@@ -121,3 +121,48 @@ async def test_half_a_call_is_not_a_reason_to_call(api, says, arguments, reason)
     with says(f'<tool_call>\n{{"name": "weather", "arguments": {arguments}'):
         reply = await api.chat.completions.create(**ASK, tools=[WEATHER], extra_body=NO_THOUGHT)
     assert reply.choices[0].finish_reason == reason
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_token_ids_and_the_stop_reason_are_returned(api, services, stream):
+    async def chunks_of(create, **fields):
+        reply = await create(model="tiny", seed=1, max_tokens=8, stream=stream, **fields)
+        return [chunk async for chunk in reply] if stream else [reply]
+
+    truth = await services.client.generate(CHAT, seed=1, max_tokens=8)
+    prompt = list(truth.start.prompt_token_ids)
+    extra = {"return_token_ids": True, "stop_token_ids": truth.token_ids[4:5]}
+    chat = await chunks_of(api.chat.completions.create, messages=CHAT, extra_body=extra)
+    text = await chunks_of(api.completions.create, prompt=prompt, extra_body=extra)
+    assert chat[0].prompt_token_ids == text[0].choices[0].prompt_token_ids == prompt
+    for chunks in (chat, text):
+        assert [id_ for chunk in chunks for id_ in chunk.choices[0].token_ids] == truth.token_ids[
+            :5
+        ]
+        assert chunks[-1].choices[0].stop_reason == truth.token_ids[4]
+
+
+async def test_vllms_options_reach_the_generation(api, says, tokenizer):
+    async def choice_of(**fields):
+        fields = {"return_token_ids": True, "max_tokens": 20, "seed": 1, **fields}
+        reply = await api.chat.completions.create(**ASK, extra_body=fields)
+        return tokenizer.decode(reply.prompt_token_ids), reply.choices[0]
+
+    with says("one<|im_start|> two three"):
+        shown = {"skip_special_tokens": False, "include_stop_str_in_output": True, "stop": "two"}
+        _, choice = await choice_of(priority=3, **shown)
+        assert (choice.message.content, choice.stop_reason) == ("one<|im_start|> two", "two")
+        _, choice = await choice_of(bad_words=["two"])
+        assert choice.message.content.startswith("one")
+        assert "two" not in choice.message.content
+        prompt, _ = await choice_of(reasoning_effort="none")
+        assert prompt.endswith("</think>\n\n")
+        prompt, _ = await choice_of(continue_final_message=True, truncate_prompt_tokens=1)
+        assert prompt == "Hello"
+        prompt, _ = await choice_of(add_generation_prompt=False)
+        assert prompt.endswith("Hello<|im_end|>\n")
+        _, choice = await choice_of(structured_outputs={"grammar": 'root ::= "on" [a-d]'})
+        assert choice.message.content in ("ona", "onb", "onc", "ond")
+    cut = {"truncate_prompt_tokens": -1}
+    reply = await api.completions.create(model="tiny", prompt=[9] * 3000, extra_body=cut)
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (2047, 1)

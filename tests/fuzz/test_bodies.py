@@ -9,14 +9,24 @@ from google.protobuf.message import DecodeError
 
 from draftwire import GenerateRequest
 from draftwire.errors import InvalidFieldError
-from draftwire_draft.api import grpc_request
+from draftwire.v1.generation_pb2 import GenerationStart
+from draftwire_draft.api import grpc_request, tokenizer
+from draftwire_draft.api.anthropic import requests as anthropic
+from draftwire_draft.api.anthropic.replies import MessageBuilder
+from draftwire_draft.api.anthropic.schema import CountTokensBody, MessagesBody
 from draftwire_draft.api.http.errors import error_response
 from draftwire_draft.api.openai.bodies import parse_body
-from draftwire_draft.api.openai.errors import as_sent
+from draftwire_draft.api.openai.errors import PARAMETERS, as_sent
+from draftwire_draft.api.openai.replies import ReplyBuilder
 from draftwire_draft.api.openai.requests import chat_requests, completion_requests
 from draftwire_draft.api.openai.schema import ChatBody, CompletionBody
+from draftwire_draft.api.responses import requests as responses
+from draftwire_draft.api.responses.replies import ResponseBuilder
+from draftwire_draft.api.responses.schema import ResponsesBody
 from draftwire_draft.text.json_input import Shape, load_object
+from draftwire_draft.text.records import Response
 from draftwire_serving import parsing
+from tests.chat.agents import CLAUDE_CODE, CODEX
 from tests.chat.small import small_target
 from tests.chat.templates import GEMMA, HERMES, LLAMA31, RETRIEVAL, WEATHER
 from tests.fuzz.cases import generators
@@ -43,6 +53,16 @@ CHAT_BODY = {
     **SHARED,
 }
 COMPLETION_BODY = {"prompt": ["a", "b"], "logprobs": 2, "guided_regex": "a+", **SHARED}
+OPTIONS_BODY = {
+    "messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}],
+    "continue_final_message": True,
+    "truncate_prompt_tokens": 9,
+    "thinking_token_budget": 3,
+    "bad_words": ["a b"],
+    "priority": 1,
+    "reasoning_effort": "low",
+    "structured_outputs": {"grammar": 'root ::= "a"'},
+}
 ODD_VALUES = [
     *(None, True, 0, -1, 2**31, 2**64, 10**400, 0.5, 1e308, float("nan"), float("inf")),
     *("", "a", "\0", "\ud83d", "<|im_end|>", "{", "(", '{"a": 1e999}', "system", "none"),
@@ -61,6 +81,8 @@ ODD_KEYS = [
         "\ud83d",
     ),
     *ChatBody.model_fields,
+    *ResponsesBody.model_fields,
+    *MessagesBody.model_fields,
 ]
 
 
@@ -101,26 +123,67 @@ def random_target(rng):
     return small_target(rng.choice([HERMES, LLAMA31, GEMMA, RETRIEVAL]))
 
 
-def refusal_of(target, body_type, to_requests, raw):
+def generating(to_requests, builder):
+    """Returns what a route does with a body, up to its first event."""
+
+    def answer(body, processor):
+        requests = to_requests(body, CONTEXT)
+        replies = builder(body, requests, "model", "id")
+        processor.prepare(requests[0])
+        return replies.add(0, Response(start=GenerationStart()))
+
+    return answer
+
+
+ROUTES = {
+    "chat": (CHAT_BODY, ChatBody, PARAMETERS, generating(chat_requests, ReplyBuilder)),
+    "options": (OPTIONS_BODY, ChatBody, PARAMETERS, generating(chat_requests, ReplyBuilder)),
+    "completions": (
+        COMPLETION_BODY,
+        CompletionBody,
+        PARAMETERS,
+        generating(completion_requests, ReplyBuilder),
+    ),
+    "responses": (
+        CODEX,
+        ResponsesBody,
+        responses.PARAMETERS,
+        generating(responses.responses_requests, ResponseBuilder),
+    ),
+    "messages": (
+        CLAUDE_CODE,
+        MessagesBody,
+        anthropic.PARAMETERS,
+        generating(anthropic.messages_requests, MessageBuilder),
+    ),
+    "count_tokens": (CLAUDE_CODE, CountTokensBody, anthropic.PARAMETERS, tokenizer.count_tokens),
+    "tokenize": (
+        {"messages": CHAT_BODY["messages"], "tools": [WEATHER], "return_token_strs": True},
+        tokenizer.TokenizeBody,
+        PARAMETERS,
+        tokenizer.tokenize,
+    ),
+    "detokenize": ({"tokens": [5, 6]}, tokenizer.DetokenizeBody, {}, tokenizer.detokenize),
+}
+
+
+def refusal_of(target, body_type, parameters, answer, raw):
     try:
         body = parse_body(body_type, raw, CONTEXT)
     except InvalidFieldError as error:
         return error
     try:
-        target.processor.prepare(to_requests(body, CONTEXT)[0])
+        json.dumps(answer(body, target.processor), allow_nan=False)
     except InvalidFieldError as error:
-        return as_sent(error, body)
+        return as_sent(error, body, parameters)
     return None
 
 
-def test_http_bodies():
-    routes = [
-        (CHAT_BODY, ChatBody, chat_requests),
-        (COMPLETION_BODY, CompletionBody, completion_requests),
-    ]
+@pytest.mark.parametrize("name", ROUTES)
+def test_http_bodies(name):
+    original, *route = ROUTES[name]
     outcomes = set()
     for seed, rng in generators():
-        original, *route = rng.choices(routes, [3, 1])[0]
         fields = damaged_value(rng, original)
         raw = json.dumps(fields).encode()
         is_intact = rng.random() < 0.9

@@ -11,7 +11,7 @@ from draftwire.errors import RequestError
 from draftwire.v1.generation_pb2_grpc import GenerationServiceStub
 from draftwire.v1.verifier_pb2 import VerifyRequest
 from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
-from draftwire_draft.api.http import app
+from draftwire_draft.api.http import endpoints
 from draftwire_draft.generation.context import Limits
 from draftwire_draft.text.processor import RequestProcessor
 from draftwire_serving import wire
@@ -53,7 +53,7 @@ async def test_of_a_burst_only_what_the_verifiers_can_take_is_parsed_or_tokenize
         mock.patch.object(
             RequestProcessor, "prepare", autospec=True, side_effect=RequestProcessor.prepare
         ) as prepare,
-        mock.patch.object(app, "parse_body") as parse_body,
+        mock.patch.object(endpoints, "parse_body") as parse_body,
         passes_held(verifiers[0]),
         passes_held(verifiers[1]),
     ):

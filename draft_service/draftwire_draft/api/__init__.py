@@ -1,1 +1,1 @@
-"""The public APIs: `GenerationService` over gRPC, and OpenAI's API over HTTP."""
+"""The public APIs: `GenerationService` over gRPC, and OpenAI's and Anthropic's APIs over HTTP."""

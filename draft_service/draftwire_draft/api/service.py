@@ -13,10 +13,13 @@ from draftwire_draft.generation.context import ServiceContext
 from draftwire_draft.generation.generation import Generation, Write
 from draftwire_draft.generation.metrics import DraftMetrics
 from draftwire_draft.generation.record import GenerationRecord
+from draftwire_draft.text.processor import RequestProcessor
 from draftwire_draft.text.records import Logprob, Response
 from draftwire_serving.limiter import StreamLimiter
 from draftwire_serving.listener import GENERATION_SERVICE, reports_errors
 from draftwire_serving.telemetry.calls import Call, Calls
+
+_NO_VERIFIER = "no verifier answers"
 
 
 def to_message(response: Response) -> GenerateResponse:
@@ -56,16 +59,19 @@ class GenerationService:
         self.metrics = metrics
         self.context: ServiceContext | None = None  # set before the limiter opens
 
-    @property
-    def is_ready(self) -> bool:
-        return self._limiter.is_open and bool(self.context and self.context.fleet.is_available)
+    def unready_reason(self) -> str | None:
+        """Returns why the service cannot generate now, or None if it can."""
+        try:
+            return None if self._open_context().fleet.is_available else _NO_VERIFIER
+        except RequestError as error:
+            return str(error)
 
     def models(self) -> dict[str, GetModelInfoResponse]:
         """Returns the models that are available, by name. The default comes first."""
         fleet = self._open_context().fleet
         if models := fleet.available_models():
             return models
-        raise fleet.unavailable("no verifier answers")
+        raise fleet.unavailable(_NO_VERIFIER)
 
     def model(self, name: str) -> GetModelInfoResponse:
         """Returns a model by name. Raises NOT_FOUND if it is unknown, and UNAVAILABLE if it is down."""
@@ -74,6 +80,12 @@ class GenerationService:
         if info := self.models().get(name):
             return info
         raise fleet.unavailable(f"no verifier of {name} answers")
+
+    def processor(self, name: str) -> RequestProcessor:
+        """Returns the tokenizer and template of a model. It raises as `model` does."""
+        target = self._open_context().fleet.target(self.model(name).fingerprint)
+        assert target
+        return target
 
     def prompt_text(self, start: GenerationStart) -> str:
         """Returns the text of a generation's prompt, from its ids."""

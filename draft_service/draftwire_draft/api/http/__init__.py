@@ -1,1 +1,1 @@
-"""The HTTP server, which serves OpenAI's API as a thin layer over `GenerationService`."""
+"""The HTTP server, which serves each API as a thin layer over `GenerationService`."""

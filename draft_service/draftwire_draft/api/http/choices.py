@@ -37,6 +37,9 @@ class Choices:
         ]
         self._finishes = [GenerationFinish() for _ in requests]
 
+    def __len__(self) -> int:
+        return len(self._requests)
+
     async def generate(self, write: WriteChoice) -> None:
         """Runs every choice to its end. If one fails, the others are cancelled."""
         jobs = (self._generate(index, write) for index in range(len(self._requests)))

@@ -1,4 +1,4 @@
-"""Turns a `RequestError` into an HTTP status, headers and a body in OpenAI's shape."""
+"""Turns a `RequestError` into an HTTP status, headers and a body in the shape of its API."""
 
 from __future__ import annotations
 
@@ -8,34 +8,22 @@ from typing import Any
 import grpc
 from starlette.responses import JSONResponse
 
-from draftwire.errors import InvalidFieldError, Reason, RequestError
+from draftwire.errors import RequestError
+from draftwire_draft.api.anthropic import errors as anthropic
+from draftwire_draft.api.openai import errors as openai
 from draftwire_serving.statuses import http_status
 
-# OpenAI's `error.type` and `error.code`, by HTTP status.
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_ERROR_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
+# The routes under this path answer in Anthropic's shape, and all others in OpenAI's.
+_ANTHROPIC_PATH = "/v1/messages"
 
 
-def error_json(
-    status: int, message: str, parameter: str | None = None, code: str | None = None
-) -> dict[str, Any]:
-    default_type = "invalid_request_error" if status < 500 else "server_error"
-    error_type = _ERROR_TYPES.get(status, default_type)
-    return {"error": {"message": message, "type": error_type, "param": parameter, "code": code}}
+def status_json(path: str, status: int, message: str) -> dict[str, Any]:
+    """Returns the JSON for an error that has only a status and a message."""
+    to_json = anthropic.error_json if path.startswith(_ANTHROPIC_PATH) else openai.error_json
+    return to_json(status, message)
 
 
-def error_body(error: RequestError) -> dict[str, Any]:
-    """Returns the JSON for an error."""
-    status = http_status(error.code)
-    code = _ERROR_CODES.get(status)
-    if error.reason == Reason.CONTEXT_LENGTH_EXCEEDED:
-        code = "context_length_exceeded"
-    if isinstance(error, InvalidFieldError):
-        return error_json(status, f"{error.field}: {error.problem}", error.field, code)
-    return error_json(status, str(error), code=code)
-
-
-def error_response(error: RequestError, headers: dict[str, str]) -> JSONResponse:
+def error_response(error: RequestError, headers: dict[str, str], path: str = "") -> JSONResponse:
     """Returns the whole response for an error, with headers that say whether to retry."""
     if error.code == grpc.StatusCode.UNAVAILABLE:
         # The client's next connection may reach another replica.
@@ -43,8 +31,9 @@ def error_response(error: RequestError, headers: dict[str, str]) -> JSONResponse
     if error.retry_after is not None:
         headers = headers | {"retry-after": str(math.ceil(error.retry_after))}
     elif error.code == grpc.StatusCode.ABORTED:
-        # The request may have harmed verifiers, and OpenAI's clients would send it to the next ones.
+        # The request may have harmed verifiers, and the official clients would send it to the next.
         headers = headers | {"x-should-retry": "false"}
     elif error.code == grpc.StatusCode.UNAUTHENTICATED:
         headers = headers | {"www-authenticate": "Bearer"}
-    return JSONResponse(error_body(error), http_status(error.code), headers)
+    to_json = anthropic.error_body if path.startswith(_ANTHROPIC_PATH) else openai.error_body
+    return JSONResponse(to_json(error), http_status(error.code), headers)

@@ -1,4 +1,4 @@
-"""One HTTP request for completions, from its body to its last byte."""
+"""One HTTP request, from its body to its last byte."""
 
 from __future__ import annotations
 
@@ -6,29 +6,53 @@ import asyncio
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Send
 
-from draftwire import GenerateRequest
-from draftwire.errors import InvalidFieldError, RequestError
+from draftwire.errors import InvalidFieldError, Reason, RequestError
 from draftwire.transport import MAX_MESSAGE_BYTES
 from draftwire_draft.api.http import errors
 from draftwire_draft.api.http.choices import Choices
-from draftwire_draft.api.openai.replies import ReplyBuilder
-from draftwire_draft.api.openai.schema import GenerationBody
-from draftwire_draft.api.service import GenerationService
 from draftwire_draft.text.records import Response
 from draftwire_serving.tasks import run_together
-from draftwire_serving.telemetry.calls import Call
 
 # A client that sends its body slowly must not hold a connection for ever.
 BODY_SECONDS = 30.0
 # How long a stream's error event may wait for a client that has stopped reading.
 _LAST_EVENT_SECONDS = 1.0
+
+Event = dict[str, Any] | str
+"""The data of a server-sent event. If it is an object with a `type`, that names the event too."""
+
+
+class Replies(Protocol):
+    """Turns the responses of one HTTP request's generations into an API's events, or its whole reply."""
+
+    # Whether a prompt that is too long is reported in a stream, and not with a status.
+    streams_overflow: bool
+
+    def add(self, index: int, response: Response) -> Sequence[Event]:
+        """Takes a response of choice `index`, and returns the events to stream for it."""
+
+    def last_events(self) -> Sequence[Event]:
+        """Returns the events that end a stream whose choices have all finished."""
+
+    def error_events(self, error: RequestError) -> Sequence[Event]:
+        """Returns the events that end a stream which has failed."""
+
+    def finish(self) -> dict[str, Any]:
+        """Returns a reply that was not streamed."""
+
+
+def _encoded(event: Event) -> str:
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event, separators=(',', ':'))}\n\n"
 
 
 def _client_left() -> RequestError:
@@ -45,6 +69,7 @@ class Exchange:
         self._request = request
         self._send = send
         self._streaming = False
+        self._replies: Replies | None = None
         self.headers: dict[str, str] = {}
 
     async def read_body(self) -> bytearray:
@@ -62,48 +87,43 @@ class Exchange:
             raise _client_left() from None
         return body
 
-    async def answer(
-        self,
-        service: GenerationService,
-        call: Call,
-        body: GenerationBody,
-        requests: Sequence[GenerateRequest],
-        replies: ReplyBuilder,
-    ) -> None:
+    async def answer(self, choices: Choices, replies: Replies, is_streamed: bool) -> None:
         """Generates all choices at once and sends the reply. A disconnect cancels them."""
-        all_started = asyncio.Barrier(len(requests))
-        opened = [asyncio.Event() for _ in requests]
-        choices = Choices(service, call, requests, body.n)
+        self._replies = replies
+        all_started = asyncio.Barrier(len(choices))
+        opened = [asyncio.Event() for _ in range(len(choices))]
 
         async def write(index: int, response: Response) -> None:
-            chunk = replies.add(index, response)
-            if body.stream and response.start:
+            events = replies.add(index, response)
+            if is_streamed and response.start:
                 await all_started.wait()
                 # OpenAI's client needs the choices to open in order.
                 if index > 0:
                     await opened[index - 1].wait()
-            if chunk:
-                await self._send_event(chunk)
+            if events:
+                await self._send_events(events)
             opened[index].set()
 
         await run_together(choices.generate(write), self._until_disconnected())
-        if not body.stream:
-            await self._respond(JSONResponse(replies.finish(), headers=self.headers))
-            return
-        if body.stream_options.include_usage:
-            await self._send_event(replies.finish())
-        await self._send_event("[DONE]", is_last=True)
+        if is_streamed:
+            await self._send_events(replies.last_events(), are_last=True)
+        else:
+            await self.respond(JSONResponse(replies.finish(), headers=self.headers))
 
     async def fail(self, error: RequestError) -> None:
-        """Sends an error: as the last event if the stream has begun, or else as the response."""
-        if self._streaming:
+        """Sends an error: as the last events if the stream has begun, or else as the response."""
+        replies = self._replies
+        is_overflow = error.reason == Reason.CONTEXT_LENGTH_EXCEEDED
+        if replies and (self._streaming or (is_overflow and replies.streams_overflow)):
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LAST_EVENT_SECONDS):
-                    await self._send_event(errors.error_body(error), is_last=True)
+                    await self._send_events(replies.error_events(error), are_last=True)
         else:
-            await self._respond(errors.error_response(error, self.headers))
+            await self.respond(
+                errors.error_response(error, self.headers, self._request.scope["path"])
+            )
 
-    async def _respond(self, response: JSONResponse) -> None:
+    async def respond(self, response: JSONResponse) -> None:
         await response(self._request.scope, self._request.receive, self._send)
 
     async def _until_disconnected(self) -> None:
@@ -111,8 +131,8 @@ class Exchange:
             pass
         raise _client_left()
 
-    async def _send_event(self, data: Any, is_last: bool = False) -> None:
-        """Sends one server-sent event, after the headers if it is the first."""
+    async def _send_events(self, events: Sequence[Event], are_last: bool = False) -> None:
+        """Sends server-sent events in one write, after the headers if they are the first."""
         if not self._streaming:
             self._streaming = True
             headers = {
@@ -122,6 +142,5 @@ class Exchange:
             }
             raw = [(name.encode(), value.encode()) for name, value in headers.items()]
             await self._send({"type": "http.response.start", "status": 200, "headers": raw})
-        text = data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))
-        event = f"data: {text}\n\n".encode()
-        await self._send({"type": "http.response.body", "body": event, "more_body": not is_last})
+        body = "".join(map(_encoded, events)).encode()
+        await self._send({"type": "http.response.body", "body": body, "more_body": not are_last})

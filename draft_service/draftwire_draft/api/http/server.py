@@ -13,7 +13,8 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from draftwire.address import Address
 from draftwire.transport import HANDSHAKE_SECONDS
-from draftwire_draft.api.http.app import Api, build_app
+from draftwire_draft.api.http.app import build_app
+from draftwire_draft.api.http.endpoints import Api
 from draftwire_engine.errors import StartupError
 
 # The streams have drained before the server stops, so only their last bytes are left to send.

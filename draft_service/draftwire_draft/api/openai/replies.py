@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from draftwire import FINISH_REASON_LENGTH, FINISH_REASON_STOP, GenerateRequest
-from draftwire.errors import InvalidFieldError
+from draftwire.errors import InvalidFieldError, RequestError
 from draftwire.messages import join_calls
 from draftwire.v1.generation_pb2 import GenerationFinish, GenerationStart, ToolCall
+from draftwire_draft.api.openai.errors import error_body
 from draftwire_draft.api.openai.logprobs import CompletionLogprobs, chat_logprobs, ranked_logprobs
 from draftwire_draft.api.openai.schema import ChatBody, CompletionBody
 from draftwire_draft.text.records import Response
@@ -40,12 +41,22 @@ def _finish_reason(response: Response) -> str | None:
     return "tool_calls" if response.finish.tool_calls else "stop"
 
 
-def _joined(responses: Sequence[Response]) -> Response:
+def _stop_reason(response: Response) -> str | int | None:
+    """Returns the stop string or stop id that ended a choice, as vLLM does."""
+    if response.finish is None:
+        return None
+    if response.finish.HasField("stop_token_id"):
+        return response.finish.stop_token_id
+    return response.finish.stop_string or None
+
+
+def joined(responses: Sequence[Response]) -> Response:
     """Returns all the responses of one choice as one."""
     return Response(
         start=responses[0].start,
         text="".join(response.text for response in responses),
         reasoning="".join(response.reasoning for response in responses),
+        token_ids=[token_id for response in responses for token_id in response.token_ids],
         logprobs=[entry for response in responses for entry in response.logprobs],
         prompt_logprobs=[entry for response in responses for entry in response.prompt_logprobs],
         tool_calls=[call for response in responses for call in response.tool_calls],
@@ -65,6 +76,8 @@ class ReplyBuilder:
 
     A reply that is not streamed is merged into one large response, and then written like a chunk.
     """
+
+    streams_overflow = False
 
     def __init__(
         self,
@@ -97,7 +110,7 @@ class ReplyBuilder:
         self._responses: list[list[Response]] = [[] for _ in requests]
         self._logprobs = [CompletionLogprobs(request.sampling.top_logprobs) for request in requests]
 
-    def add(self, index: int, response: Response) -> Json | None:
+    def add(self, index: int, response: Response) -> list[Json]:
         """Takes a response of choice `index`. Returns its chunk, if there is one to stream."""
         body = self._body
         usage = self._usage[index]
@@ -112,16 +125,24 @@ class ReplyBuilder:
         if response.finish:
             usage.MergeFrom(response.finish)
         if body.stream:
-            return self._chunk(index, response)
+            return self._chunks(index, response)
         self._responses[index].append(response)
-        return None
+        return []
+
+    def last_events(self) -> list[Json | str]:
+        return [self.finish(), "[DONE]"] if self._body.stream_options.include_usage else ["[DONE]"]
+
+    def error_events(self, error: RequestError) -> list[Json]:
+        return [error_body(error)]
 
     def finish(self) -> Json:
         """Returns the whole reply, or a stream's last chunk, which has only the usage."""
-        merged = [] if self._body.stream else list(map(_joined, self._responses))
+        merged = [] if self._body.stream else list(map(joined, self._responses))
         choices = [self._choice(index, response) for index, response in enumerate(merged)]
         totals = {"usage": self._total_usage(), "speculation": self._speculation()}
         reply: Json = self._envelope | {"choices": choices} | totals
+        if self._is_chat and merged:
+            reply |= self._prompt_ids(merged[0])
         if (num_top := self._body.prompt_logprobs) is not None:
             # A chat's choices share their prompt, so vLLM puts its logprobs beside them.
             for holder, response in zip(
@@ -153,25 +174,41 @@ class ReplyBuilder:
                 "fewer alternatives or prompts, or stream a text completion with echo",
             )
 
-    def _chunk(self, index: int, response: Response) -> Json | None:
+    def _chunks(self, index: int, response: Response) -> list[Json]:
         opens_chat = self._is_chat and response.start
         content = response.text or response.reasoning or response.tool_calls or response.logprobs
-        if not (opens_chat or content or response.finish):
-            return None
+        has_ids = self._body.return_token_ids and (response.start or response.token_ids)
+        if not (opens_chat or content or has_ids or response.finish):
+            return []
         chunk: Json = {**self._envelope, "choices": [self._choice(index, response)]}
+        if opens_chat:
+            chunk |= self._prompt_ids(response)
         if self._body.stream_options.continuous_usage_stats:
             chunk["usage"] = self._total_usage()
         elif self._body.stream_options.include_usage:
             chunk["usage"] = None
-        return chunk
+        return [chunk]
+
+    def _prompt_ids(self, response: Response) -> Json:
+        """Returns the prompt's ids, if they are wanted. They go in a chat's reply, and a text's choice."""
+        if self._body.return_token_ids and response.start:
+            return {"prompt_token_ids": list(response.start.prompt_token_ids)}
+        return {}
 
     def _choice(self, index: int, response: Response) -> Json:
-        choice: Json = {"index": index, "logprobs": None, "finish_reason": _finish_reason(response)}
+        choice: Json = {
+            "index": index,
+            "logprobs": None,
+            "finish_reason": _finish_reason(response),
+            "stop_reason": _stop_reason(response),
+        }
+        if self._body.return_token_ids:
+            choice["token_ids"] = response.token_ids
         if self._requests[index].sampling.HasField("top_logprobs"):
             write = chat_logprobs if self._is_chat else self._logprobs[index].write
             choice["logprobs"] = write(response.logprobs)
         if not self._is_chat:
-            return choice | {"text": response.text}
+            return choice | {"text": response.text} | self._prompt_ids(response)
         key = "delta" if self._body.stream else "message"
         return choice | {key: self._message(response)}
 

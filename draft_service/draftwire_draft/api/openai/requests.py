@@ -3,29 +3,42 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from draftwire import GenerateRequest, Prompt, build_request
 from draftwire.errors import InvalidFieldError, InvalidOptionError
 from draftwire_draft.api.openai import schema
-from draftwire_draft.api.openai.schema import ChatBody, CompletionBody, GenerationBody, text_of
+from draftwire_draft.api.openai.bodies import validated
+from draftwire_draft.api.openai.schema import (
+    ChatBody,
+    CompletionBody,
+    ConversationBody,
+    GenerationBody,
+    text_of,
+)
 from draftwire_serving.options import max_prompt_bytes
 
 # The body's fields that `build_request` takes under the same name and with the same meaning.
 _PASSED_THROUGH = {
+    "add_special_tokens",
+    "bad_words",
     "cache_salt",
     "frequency_penalty",
     "ignore_eos",
+    "include_stop_str_in_output",
     "logit_bias",
     "max_draft_tokens",
     "max_tokens",
     "min_p",
     "min_tokens",
     "presence_penalty",
+    "priority",
     "prompt_logprobs",
     "repetition_penalty",
+    "skip_special_tokens",
     "stop_token_ids",
+    "truncate_prompt_tokens",
 }
 # A random seed has as many bits as a JSON number holds exactly.
 _RANDOM_SEED_BITS = 53
@@ -55,6 +68,7 @@ def _structured_output_options(body: GenerationBody) -> dict[str, Any]:
         ("regex", body.guided_regex),
         ("choices", extension.choice),
         ("choices", body.guided_choice),
+        ("grammar", extension.grammar),
     ]
     given = [(name, value) for name, value in candidates if value is not None]
     if len(given) > 1:
@@ -121,12 +135,15 @@ def _requests(
 
 
 def _template_variables(body: ChatBody) -> dict[str, Any] | None:
-    if not body.documents:
-        return body.chat_template_kwargs
+    """Returns the caller's variables, over those that the body's other fields set."""
     variables = body.chat_template_kwargs or {}
-    if "documents" in variables:
-        raise InvalidFieldError("documents", "they are in chat_template_kwargs too")
-    return {**variables, "documents": body.documents}
+    if effort := body.reasoning_effort:
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
+    if body.documents:
+        if "documents" in variables:
+            raise InvalidFieldError("documents", "they are in chat_template_kwargs too")
+        variables = {**variables, "documents": body.documents}
+    return variables or None
 
 
 def chat_requests(body: ChatBody, context_length: int) -> list[GenerateRequest]:
@@ -149,6 +166,7 @@ def chat_requests(body: ChatBody, context_length: int) -> list[GenerateRequest]:
     # vLLM lets a tool leave out its type, and puts it first. Templates print the keys in order.
     tools = [tool if "type" in tool else {"type": "function", **tool} for tool in body.tools]
     choice = body.tool_choice
+    budget = body.thinking_token_budget
     return _requests(
         body,
         [messages],
@@ -159,7 +177,23 @@ def chat_requests(body: ChatBody, context_length: int) -> list[GenerateRequest]:
         tool_choice=choice if isinstance(choice, str) else choice.model_dump(),
         parallel_tool_calls=body.parallel_tool_calls,
         chat_template_kwargs=_template_variables(body),
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        thinking_token_budget=None if budget == schema.NO_BUDGET else budget,
     )
+
+
+def requests_as_chat(
+    body: ConversationBody, context_length: int, variables: Mapping[str, Any], **chat_fields: Any
+) -> list[GenerateRequest]:
+    """Returns the requests for another API's body, given the chat's fields that it translates to.
+
+    `variables` go to the template, unless they are None or the caller has set them.
+    """
+    shared = {name: getattr(body, name) for name in ConversationBody.model_fields}
+    given = {name: value for name, value in variables.items() if value is not None}
+    shared["chat_template_kwargs"] = given | (body.chat_template_kwargs or {})
+    return chat_requests(validated(ChatBody, shared | chat_fields), context_length)
 
 
 def completion_requests(body: CompletionBody, context_length: int) -> list[GenerateRequest]:

@@ -2,61 +2,23 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Protocol
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StrictInt,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, StrictInt
 
+from draftwire_draft.api.json_models import Items, JsonObject, LenientModel, StrictModel
 from draftwire_serving.options import MAX_BIASED_IDS, MAX_TOP_LOGPROBS, check_count
 
 MAX_CHOICES = 128
+# As `thinking_token_budget`, this means no limit.
+NO_BUDGET = -1
 
-# No field has a longer name. An error quotes no more of an unknown one.
-_MAX_NAME_LENGTH = 128
-
-JsonObject = dict[str, Any]
-T = TypeVar("T")
-# By default, pydantic makes an error for every bad item, and a body can have millions.
-Items = Annotated[list[T], Field(fail_fast=True)]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-@functools.cache
-def _names_of(model: type[BaseModel]) -> frozenset[str]:
-    return frozenset(field.alias or name for name, field in model.model_fields.items())
-
-
-class StrictModel(BaseModel):
-    """An object that refuses unknown fields, and treats a null as an absent field."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _relevant_fields(cls, given: Any) -> Any:
-        """Drops nulls, and all unknown fields but the first, which is enough for an error."""
-        if not isinstance(given, dict):
-            return given
-        known = _names_of(cls)
-        present = (name for name, value in given.items() if value is not None)
-        unknown = next((name for name in present if name not in known), None)
-        fields = {name: given[name] for name in known if given.get(name) is not None}
-        return fields if unknown is None else {unknown[:_MAX_NAME_LENGTH]: True, **fields}
-
-
-class LenientModel(StrictModel):
-    """An object that ignores unknown fields.
-
-    Applications send replies back as they got them, with whatever their client added.
-    """
-
-    model_config = ConfigDict(extra="ignore")
+class HasText(Protocol):
+    text: str
 
 
 class TextPart(LenientModel):
@@ -64,14 +26,14 @@ class TextPart(LenientModel):
     text: str
 
 
-def _as_parts(content: Any) -> Any:
+def as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-Content = Annotated[Items[TextPart], BeforeValidator(_as_parts)]
+Content = Annotated[Items[TextPart], BeforeValidator(as_parts)]
 
 
-def text_of(content: list[TextPart]) -> str:
+def text_of(content: Iterable[HasText]) -> str:
     return "\n".join(part.text for part in content)
 
 
@@ -119,6 +81,7 @@ class StructuredOutputs(StrictModel):
     json_object: bool | None = None
     regex: str | None = None
     choice: Items[str] | None = None
+    grammar: str | None = None
 
 
 class Prediction(StrictModel):
@@ -148,23 +111,22 @@ def _few_biases(biases: Any) -> Any:
     return biases
 
 
-class GenerationBody(StrictModel):
-    """The fields that chat completions and text completions share."""
+class ModelBody(StrictModel):
+    """Any request's body. An empty `model` is the default one."""
 
     model: str = ""
+
+
+class SamplingBody(ModelBody):
+    """The fields that every route which generates takes."""
+
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: str | Items[str] = []
-    max_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: Annotated[dict[int, float], BeforeValidator(_few_biases)] | None = None
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    prediction: Prediction | None = None
     # Extensions, under vLLM's names.
     top_k: int | None = None
     min_p: float | None = None
@@ -172,23 +134,14 @@ class GenerationBody(StrictModel):
     min_tokens: int | None = None
     ignore_eos: bool | None = None
     stop_token_ids: Items[int] | None = None
+    bad_words: Items[str] | None = None
+    include_stop_str_in_output: bool | None = None
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    priority: int | None = None
     cache_salt: str | None = None
     max_draft_tokens: int | None = None
-    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
-    structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: str | JsonObject | None = None
-    guided_regex: str | None = None
-    guided_choice: Items[str] | None = None
-    # vLLM's switches, accepted only with the value that changes nothing.
-    best_of: int | None = None
-    priority: Literal[0] = 0
-    bad_words: Items[str] = Field([], max_length=0)
-    spaces_between_special_tokens: Literal[True] = True
-    return_token_ids: Literal[False] = False
-    return_tokens_as_token_ids: Literal[False] = False
-    use_beam_search: Literal[False] = False
-    include_stop_str_in_output: Literal[False] = False
-    skip_special_tokens: Literal[True] = True
     # Accepted with any value, since they cannot change the output.
     user: Any = None
     metadata: Any = None
@@ -198,6 +151,37 @@ class GenerationBody(StrictModel):
     prompt_cache_key: Any = None
     prompt_cache_retention: Any = None
     request_id: Any = None
+
+
+class ConversationBody(SamplingBody):
+    """The fields that the three APIs for conversations share."""
+
+    chat_template_kwargs: JsonObject | None = None
+    thinking_token_budget: int | None = None
+
+
+class GenerationBody(SamplingBody):
+    """The fields that chat completions and text completions share."""
+
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stop: str | Items[str] = []
+    max_tokens: int | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    prediction: Prediction | None = None
+    # Extensions, under vLLM's names.
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    return_token_ids: bool = False
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: str | JsonObject | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    # vLLM's switches, accepted only with the value that changes nothing.
+    best_of: int | None = None
+    spaces_between_special_tokens: Literal[True] = True
+    return_tokens_as_token_ids: Literal[False] = False
+    use_beam_search: Literal[False] = False
+    # Accepted with any value, since they cannot change the output.
     guided_decoding_backend: Any = None
     # It applies only to beam search.
     length_penalty: Any = None
@@ -212,7 +196,7 @@ class NamedTool(StrictModel):
     function: ToolName
 
 
-class ChatBody(GenerationBody):
+class ChatBody(GenerationBody, ConversationBody):
     """The body of `/v1/chat/completions`."""
 
     messages: Items[Message]
@@ -222,13 +206,12 @@ class ChatBody(GenerationBody):
     tools: Items[JsonObject] = []
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool | None = None
-    chat_template_kwargs: JsonObject | None = None
+    reasoning_effort: ReasoningEffort | None = None
     documents: Items[JsonObject] = []
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     # Accepted only with the value that changes nothing.
     modalities: Items[Literal["text"]] = []
-    add_generation_prompt: Literal[True] = True
-    continue_final_message: Literal[False] = False
-    add_special_tokens: Literal[False] = False
     include_reasoning: Literal[True] = True
     echo: Literal[False] = False
 
@@ -242,7 +225,6 @@ class CompletionBody(GenerationBody):
     echo: bool = False
     # Accepted only with the value that changes nothing.
     suffix: Literal[""] = ""
-    add_special_tokens: Literal[True] = True
 
     @property
     def echoes_logprobs(self) -> bool:
