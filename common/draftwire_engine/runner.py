@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -18,6 +18,7 @@ from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.cache import sizing
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
 from draftwire_engine.cache.kv_cache import KVCache
+from draftwire_engine.cache.spec import CacheSpec
 from draftwire_engine.errors import StartupError
 from draftwire_engine.model import Model
 from draftwire_engine.processors import processors_of
@@ -69,19 +70,28 @@ class Runner:
 
     @torch.no_grad()
     def __init__(
-        self, model: Model, cache_bytes: int, max_blocks: int, load: sizing.Load | None = None
+        self,
+        model: Model,
+        cache_bytes: int,
+        max_blocks: int,
+        load: sizing.Load | None = None,
+        head_spec: CacheSpec | None = None,
     ) -> None:
         """Allocates a cache of at most `cache_bytes`.
 
         `max_blocks` is the most that could ever be in use, so a tiny model does not take it all.
-        `load` sizes the pools for windows and recurrent states.
+        `load` sizes the pools for windows and recurrent states. With `head_spec`, it leaves room for a
+        draft head's cache of as many blocks as the full layers have.
         """
         spec = model.cache_spec
         # The CPU's fused decoder takes one block table for all layers.
         if model.fused and model.kernels != "triton" and len(spec.windowed) < len(spec.layers):
             load = None
-        cache_bytes = distributed.all_reduce_min(cache_bytes)
-        blocks, pools = sizing.divide(spec, cache_bytes, max_blocks, model.context_length, load)
+        head_layers = head_spec.layers.values() if head_spec else ()
+        budgeted = spec.with_layers(replace(layer, sliding_window=0) for layer in head_layers)
+        blocks, pools = sizing.divide(budgeted, cache_bytes, max_blocks, model.context_length, load)
+        blocks, *pool_sizes = map(distributed.all_reduce_min, (blocks, *astuple(pools)))
+        pools = sizing.SidePools(*pool_sizes)
         self.model = model
         self.backend = backend_for(model.device, model.vocab_size, model.load_acceptance)
         self.fast_paths = {**model.fast_paths, "acceptance": self.backend.name != "torch"}

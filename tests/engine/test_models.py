@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from transformers import AutoConfig
 
 from draftwire_engine import devices, families
 from draftwire_engine.attention import reference
-from draftwire_engine.batch import Segment
+from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
 from draftwire_engine.cpu import library
 from draftwire_engine.errors import StartupError
@@ -34,18 +35,21 @@ def paged_logits(model):
     runner = Runner(model, 1 << 20, 8)
     blocks = [5, 1, 3]
     neighbour = Segment([0], 0, IDS[30:37], (), (6,))
-    first = runner.forward([Segment(blocks, 0, IDS[:9], (), range(9))])
-    second = runner.forward([neighbour, Segment(blocks, 9, IDS[9:13], (), range(4))])[1:]
+    first = runner.forward([Segment(blocks, 0, IDS[:9], (), range(9), state=0)])
+    second = runner.forward([neighbour, Segment(blocks, 9, IDS[9:13], (), range(4), state=0)])[1:]
     tree = [IDS[13], 7, IDS[14], 8, 9, IDS[15], IDS[16]]
     third = runner.forward(
-        [Segment(blocks, 13, tree, (-1, -1, 0, 1, 1, 4), (0, 2, 5, 6)), neighbour]
+        [Segment(blocks, 13, tree, (-1, -1, 0, 1, 1, 4), (0, 2, 5, 6), state=0), neighbour]
     )[:-1]
     # The path is nodes 1, 4 and 5, in slots 15, 18 and 19. It goes to slots 14, 15 and 16.
     physical = (np.array(blocks)[:, None] * BLOCK_SLOTS + np.arange(BLOCK_SLOTS)).ravel()
     runner.move_slots(physical[[15, 18, 19]], physical[[14, 15, 16]])
-    return torch.cat(
-        [first, second, third, runner.forward([Segment(blocks, 17, IDS[17:], (), range(23))])]
-    )
+    # A recurrent model replays those nodes' records instead.
+    rest = Batch.of([Segment(blocks, 17, IDS[17:], (), range(23), state=0)])
+    path = {"path_lens": np.array([3]), "path_records": np.array([1, 4, 5])}
+    states = replace(rest.states, write_steps=rest.states.write_steps + 3, **path)
+    fourth = runner.launch(replace(rest, states=states)).result().logits
+    return torch.cat([first, second, third, fourth])
 
 
 def assert_equals_stock(model, folder):
@@ -148,7 +152,8 @@ def test_float32_weights_are_not_rounded_when_the_config_misnames_them(zoo, tmp_
     [
         ("mamba", {}, "recurrent or hybrid"),
         ("jamba", {}, "recurrent or hybrid"),
-        ("qwen3_next", {}, "recurrent or hybrid"),
+        ("kimi_linear", {}, "recurrent or hybrid"),
+        ("qwen3_next", {"layer_types": ["linear_attention"] * 48}, "only recurrent layers"),
         ("lfm2", {"full_attn_idxs": [0]}, "recurrent or hybrid"),
         ("rwkv", {}, "custom attention"),
         ("deepseek_v32", {}, "only full, sliding and chunked attention"),

@@ -26,12 +26,21 @@ LLAMA_4_TOWER = {
     "projector_output_dim": 16,
 }
 GEMMA_4_TOWER = {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}
+QWEN_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "depth": 1,
+    "num_heads": 2,
+    "out_hidden_size": 48,
+}
 # By the wrapper's type: its language model's type, and its tower's shape.
 WRAPPERS = {
     "gemma3": ("gemma3_text", TOWER),
     "gemma4": ("gemma4_text", TOWER | GEMMA_4_TOWER),
     "llama4": ("llama4_text", TOWER | LLAMA_4_TOWER),
     "mistral3": ("ministral3", TOWER | {"model_type": "pixtral", "head_dim": 8}),
+    "qwen3_5": ("qwen3_5_text", QWEN_TOWER),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_TOWER),
     "kimi_k25": ("deepseek_v3", TOWER),
 }
 

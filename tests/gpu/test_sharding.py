@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from draftwire_engine.loading.sharding import unsupported_sharding_reason
 from tests.engine.test_models import IDS
 from tests.support.oracle import Oracle
-from tests.support.tiny import RECENT_FAMILIES
+from tests.support.tiny import HYBRID_FAMILIES, RECENT_FAMILIES
 
 RANKS = 4
 # Their code needs all heads on each rank.
@@ -22,7 +22,11 @@ GATHERED = ("minimax_m2", "phi3")
     "families",
     [
         pytest.param(("qwen2", "gpt_oss"), id="two"),
-        pytest.param(("mixtral", "qwen3_moe", *RECENT_FAMILIES), id="all", marks=pytest.mark.slow),
+        pytest.param(
+            ("mixtral", "qwen3_moe", *RECENT_FAMILIES, *HYBRID_FAMILIES),
+            id="all",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_four_ranks_equal_stock_and_each_holds_its_share(zoo, tmp_path, families):

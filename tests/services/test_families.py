@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
+from draftwire_engine.cache.sizing import SidePools, bytes_for
 from tests.engine.test_models import load
 from tests.support.bench import Bench, second_siblings
 from tests.support.oracle import Oracle, select
 from tests.support.services import serve
-from tests.support.tiny import PROMPT, RECENT_FAMILIES
+from tests.support.tiny import HYBRID_FAMILIES, PROMPT, RECENT_FAMILIES
 
 # Two blocks and more, so it is longer than every window and chunk.
 LONG_PROMPT = [(7 * index + 3) % 90 + 3 for index in range(37)]
@@ -28,7 +29,7 @@ def assert_is_stock(oracle, prompt, output, length, seed):
     assert output == expected
 
 
-@pytest.fixture(params=RECENT_FAMILIES)
+@pytest.fixture(params=RECENT_FAMILIES | HYBRID_FAMILIES)
 def folder(request, zoo):
     return zoo.model(request.param, dtype=torch.bfloat16)
 
@@ -55,7 +56,8 @@ async def test_as_its_own_draft_every_guess_is_accepted_and_the_ids_are_stock(fo
 def test_trees_chunked_prefill_and_preemption_keep_the_ids(folder):
     oracle = Oracle(folder)
     # Each request needs four blocks in the end, and no prompt fits in one pass.
-    cache_size = 6 * load(folder).cache_spec.block_bytes
+    spec = load(folder).cache_spec
+    cache_size = bytes_for(spec, 6, SidePools(states=2, records=8))
     bench = Bench(folder, cache_size=cache_size, max_batch_rows=20, max_running=2)
     prompts = [LONG_PROMPT[start : start + 22] for start in range(2)]
     options = {"max_tokens": 42, "seed": 0, **SAMPLED}

@@ -12,6 +12,7 @@ from draftwire.durations import to_duration
 from draftwire_draft.drafting.drafter import Drafter
 from draftwire_draft.drafting.loading import load_draft
 from draftwire_draft.drafting.records import FIRST_WAIT_SECONDS, DraftRequest
+from draftwire_engine.hybrid_tables import tables_for
 from draftwire_serving import wire
 from draftwire_speculation.proposer import ProposalContext
 from draftwire_verifier.api.admission import admit
@@ -99,9 +100,9 @@ class Simulation:
         runner = self.target.runner
         observe_passes(runner, self._run_pass)
         self._costs = CostModel({rows: pass_seconds(rows) for rows in range(1, 257)})
-        scheduler = Scheduler(
-            Sequences(128), runner.cache.block_count, self._costs, config.max_running or 64, 300
-        )
+        sequences = Sequences(128)
+        tables = tables_for(runner.cache, sequences.inputs)
+        scheduler = Scheduler(sequences, tables, self._costs, config.max_running or 64, 300)
         vocab_size = self.target.info.vocabulary_size
         self.engine = Engine(runner, scheduler, vocab_size, self._report, clock=lambda: self.now)
 

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from draftwire_accept import SamplingParams
+from draftwire_engine.block_tables import BlockTables
 from draftwire_verifier.core.cost_model import CostModel
 from draftwire_verifier.core.records import NewRequest, StepOutput
 from draftwire_verifier.core.scheduler import Scheduler
@@ -25,7 +26,9 @@ class Planner(Scheduler):
     """Requests are known by their `seq`."""
 
     def __init__(self, blocks=1000, max_running=64, max_rows=512, costs=None):
-        super().__init__(Sequences(64), blocks, costs or cpu_costs(), max_running, max_rows)
+        sequences = Sequences(64)
+        tables = BlockTables(blocks, sequences.inputs)
+        super().__init__(sequences, tables, costs or cpu_costs(), max_running, max_rows)
         self._request_ids = itertools.count(1)
 
     def queue(self, length=4, **fields):

@@ -19,6 +19,7 @@ from draftwire_engine.distributed import Followers
 from draftwire_engine.errors import StartupError
 from draftwire_engine.grammar import GrammarCompiler
 from draftwire_engine.heads.runners import HeadRunner
+from draftwire_engine.hybrid_tables import tables_for
 from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.loader import check_placement
 from draftwire_engine.loading.size import check_weights_fit
@@ -123,6 +124,21 @@ def _load_ranks(
     return runner, head
 
 
+def _max_running(config: VerifierConfig, runner: Runner) -> int:
+    """Returns --max-running, or fewer if the cache has too few recurrent states."""
+    wanted: int = config.or_default("max_running")
+    states = runner.cache.pools.states
+    if 0 < states < wanted:
+        logger.warning(
+            "At most %d requests run at once, and not %d, as each needs a recurrent state. Raise "
+            "--cache-size, or lower --max-running.",
+            states,
+            wanted,
+        )
+        return states
+    return wanted
+
+
 def load_target(
     config: VerifierConfig, followers: Followers | None = None, preflight: Preflight | None = None
 ) -> LoadedTarget:
@@ -150,7 +166,7 @@ def load_target(
         max_output_tokens=defaults.max_output_tokens,
         max_window_nodes=MAX_NODES,
         runtime=wire.runtime_message(runner.runtime_info()),
-        max_running=config.or_default("max_running"),
+        max_running=_max_running(config, runner),
         draft_head=config.draft_head,
     )
     info.max_wait.FromNanoseconds(round(config.max_wait * 1e9))
@@ -189,7 +205,8 @@ def build_engine(
     sequences = Sequences(capacity=max_running + target.config.max_queued)
     with phase("Timing the target's passes"):
         cost_model = measure_costs(runner, max_rows)
-    scheduler = Scheduler(sequences, runner.cache.block_count, cost_model, max_running, max_rows)
+    tables = tables_for(runner.cache, sequences.inputs)
+    scheduler = Scheduler(sequences, tables, cost_model, max_running, max_rows)
     vocab_size = target.info.vocabulary_size
     head = None
     if target.head:

@@ -11,6 +11,7 @@ import torch
 
 from draftwire_engine import budget, devices, distributed
 from draftwire_engine.cache.blocks import blocks_for
+from draftwire_engine.cache.sizing import Load
 from draftwire_engine.errors import StartupError
 from draftwire_engine.heads.checkpoint import HeadCheckpoint, find_head
 from draftwire_engine.heads.loader import load_head
@@ -73,12 +74,9 @@ def load_shard(
         cache_bytes = budget.measure_cache_bytes(
             model, config.or_default("memory_fraction"), max_rows
         )
-    if head:
-        # The head's cache has as many blocks as the target's, and they share the memory.
-        block_bytes = model.cache_spec.block_bytes
-        cache_bytes = cache_bytes * block_bytes // (block_bytes + head.cache_spec.block_bytes)
-    blocks_each = blocks_for(model.context_length + MAX_NODES)
-    runner = Runner(model, cache_bytes, config.or_default("max_running") * blocks_each)
+    load = Load(config.or_default("max_running"), max_rows)
+    max_blocks = load.sequences * blocks_for(model.context_length + MAX_NODES)
+    runner = Runner(model, cache_bytes, max_blocks, load, head.cache_spec if head else None)
     if head is None:
         return runner, None
     # The head is captured only if the target was.

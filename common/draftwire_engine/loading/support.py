@@ -8,6 +8,7 @@ from typing import Any
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from draftwire_engine import families
+from draftwire_engine.delta_net import layer as delta_net
 from draftwire_engine.errors import StartupError
 from draftwire_engine.loading import configuration
 from draftwire_engine.quantization import formats
@@ -49,16 +50,22 @@ def unsupported_reason(config: Any, remote_class: Any) -> str | None:
                 f"it is a {architecture}, which does not generate text; use a causal language model"
             )
     layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
-    if others := set(layer_types) - _LAYER_TYPES:
+    has_delta_nets = config.get_text_config().model_type in delta_net.MODEL_TYPES
+    served_types = {"full_attention", "linear_attention"} if has_delta_nets else _LAYER_TYPES
+    if others := set(layer_types) - served_types:
         names = " and ".join(sorted(others))
         if others & _RECURRENT_TYPES:
             return (
-                f"it is recurrent or hybrid: its {names} layers cannot roll back a rejected guess"
+                f"it is recurrent or hybrid: its {names} layers are not the gated delta nets of "
+                "Qwen3.5 or Qwen3-Next, which are the only recurrent layers that are implemented"
             )
         return (
             f"it has {names} layers, and only full, sliding and chunked attention are implemented"
         )
-    if not model_class.is_backend_compatible():
+    if has_delta_nets and "full_attention" not in layer_types:
+        return "it has only recurrent layers, and the cache needs at least one with attention"
+    # transformers says so of these because of their delta nets, which the engine replaces.
+    if not (model_class.is_backend_compatible() or has_delta_nets):
         return "its code does not take a custom attention function"
     if reason := formats.unsupported_format_reason(config):
         return reason

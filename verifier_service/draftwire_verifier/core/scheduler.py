@@ -59,13 +59,13 @@ class Scheduler:
     def __init__(
         self,
         sequences: Sequences,
-        block_count: int,
+        tables: BlockTables,
         cost_model: CostModel,
         max_running: int,
         max_rows: int,
     ) -> None:
         self.sequences = sequences
-        self.tables = BlockTables(block_count, sequences.inputs)
+        self.tables = tables
         self.prompt_scorer = PromptScorer(self.tables)
         self.cost_model = cost_model
         self.max_running = max_running
