@@ -34,7 +34,8 @@ _DRAFT_CACHE_SHARE = 0.11
 _OUTPUT_ROOM = 640
 # Stopping the services and writing the report must fit in the time limit too.
 _WIND_DOWN_SECONDS = 30
-_WARM_UP = {"streams": 4, "prompt_tokens": 64, "seconds": 0.1}
+_WARM_UP_STREAMS = 4
+_WARM_UP_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def _pair(settings: Settings, device: torch.device, folder: Path, log: list[str]
         "device": str(device),
         "draft_device": settings.draft_device or str(device),
         "listen": free_address(),
-        "max_running": max(*settings.streams, 4),
+        "max_running": max(*settings.streams, _WARM_UP_STREAMS),
         # The lookup would find a guess now and then, and so change the rate that was set.
         "lookup": False,
         "grace_period": 0,
@@ -143,7 +144,7 @@ def _add(report: Report, table: str, row: Row) -> None:
 
 def _measure(settings: Settings, workload: Workload, cache_tokens: int, report: Report) -> None:
     scale = SCALES[settings.shape]
-    workload.decode(**_WARM_UP)  # type: ignore[arg-type]
+    workload.decode(_WARM_UP_STREAMS, scale.prompt_tokens, _WARM_UP_SECONDS)
     for streams in settings.streams:
         if streams * (scale.prompt_tokens + _OUTPUT_ROOM) > cache_tokens:
             reason = f"the cache holds only {cache_tokens} tokens"

@@ -40,7 +40,7 @@ class Limits:
         values, side = _GPU_SIZES if is_gpu else _CPU_SIZES
         memory = torch.ones(values, device=device)
         square = torch.randn(side, side, device=device, dtype=torch.bfloat16 if is_gpu else None)
-        jobs = {"sum": memory.sum, "product": lambda: square @ square.T}
+        jobs: diagnostics.Jobs = {"sum": memory.sum, "product": lambda: square @ square.T}
         seconds = diagnostics.median_seconds(jobs, device, _LIMIT_REPEATS)
         return cls(memory.nbytes / seconds["sum"], 2 * side**3 / seconds["product"])
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from draftwire_engine import devices
 from draftwire_verifier.batch_limits import with_batch_limits
 from tests.support.bench import Bench, Tree, chain
 from tests.support.passes import observe_passes
@@ -177,3 +178,12 @@ def test_default_limits_follow_the_gpus_memory_and_flags_win(gibibytes, running,
     config = verifier_config("m", max_running=running, max_batch_rows=rows)
     config = with_batch_limits(config, gibibytes and gibibytes << 30)
     assert (config.max_running, config.max_batch_rows) == chosen
+
+
+def test_the_host_waits_for_each_chunk_of_a_prompt_before_it_plans_the_next(bench, monkeypatch):
+    events = []
+    monkeypatch.setattr(devices, "synchronize", lambda device: events.append("wait"))
+    with observe_passes(bench.engine.runner, lambda segments: events.append("pass")):
+        bench.generate(LONG_PROMPT, max_tokens=1, cache_salt="chunks")
+    assert len(events) > 1
+    assert events == ["pass", "wait"] * (len(events) // 2) + ["pass"]

@@ -18,7 +18,7 @@ def least_weight_bytes(checkpoint: Checkpoint, dtype_name: str) -> float:
     """Returns the least that the weights can take on GPUs, from the configuration alone."""
     config = checkpoint.config
     with torch.device("meta"):
-        module = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+        module = AutoModelForCausalLM.from_config(
             copy.deepcopy(config),
             attn_implementation="eager",
             trust_remote_code=checkpoint.trust_remote_code,

@@ -165,7 +165,11 @@ class Engine:
         plan = launched.plan
         logits, scored = self.scheduler.prompt_scorer.score(plan.seqs, plan.trunk_rows, logits)
         self._output.prompt_logprobs += scored
-        return self.runner.backend.accept_batch(logits, sampling) if sampling else None
+        if sampling:
+            return self.runner.backend.accept_batch(logits, sampling)
+        # Nothing is read back, so the host could queue a whole prompt ahead of any new request.
+        devices.synchronize(self.runner.model.device)
+        return None
 
     def _launch(self, plan: Plan, batch: Batch, planned_at: float) -> _LaunchedPass:
         """Starts a pass. If that fails, its result raises, as it does when the pass itself fails."""
