@@ -126,6 +126,12 @@ class VerifierConfig(ServiceConfig):
         "type on a GPU.",
         "auto",
     )
+    kv_cache_dtype: str = setting(
+        one_of("auto", "fp8"),
+        "The KV cache's type. auto is --dtype. On a GPU, fp8 halves a 16-bit cache, and changes the "
+        "output.",
+        "auto",
+    )
     fuse: bool = setting(
         SWITCH,
         "Run a Llama-shaped target on the device's fused decoder instead of transformers' code.",

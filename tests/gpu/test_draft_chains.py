@@ -47,8 +47,9 @@ def first_choice(trees, node):
     return children[trees.nodes["odds"][children].argmax()]
 
 
-def test_chains_give_the_trees_of_single_steps_with_one_read_back(device, target):
-    runner = Runner(load_model(Checkpoint.find(target), device), 1 << 20, 8)
+@pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_chains_give_the_trees_of_single_steps_with_one_read_back(device, target, graphs):
+    runner = Runner(load_model(Checkpoint.find(target), device, graphs=graphs), 1 << 20, 8)
     steps = np.array([1, 2, 4])
     model, chained, tips = planted(runner)
     with reads_back() as reads:

@@ -13,7 +13,7 @@ from draftwire_engine.cache.spec import CacheSpec, PagedKVSpec
 from draftwire_engine.gpu import device_tables
 from draftwire_engine.gpu.device_tables import DeviceBlockTables
 from draftwire_engine.gpu.metadata import LaunchShape, upload
-from draftwire_engine.gpu.runtime import GRAPH_SIZES
+from draftwire_engine.gpu.runtime import GRAPH_SIZES, GpuRuntime
 from draftwire_engine.gpu.tiling import DECODE, Tiling
 
 CPU = torch.device("cpu")
@@ -96,3 +96,8 @@ def test_the_device_holds_each_batchs_tables_as_they_widen_and_sequences_change(
             continue
         for start, blocks in zip(starts, wanted.values(), strict=True):
             assert tables.entries[start : start + len(blocks)].tolist() == blocks
+
+
+def test_graphs_reach_1024_rows_or_the_first_size_that_holds_the_largest_pass():
+    largest = [GpuRuntime().for_rows_up_to(rows).graph_sizes[-1] for rows in (256, 300, 8192)]
+    assert largest == [256, 320, 1024]

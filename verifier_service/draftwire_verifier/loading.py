@@ -73,10 +73,11 @@ def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
 
 
 def _rounding(config: VerifierConfig, model: Model) -> list[str]:
-    """Returns what decides the last bits of the logits, if --batch-invariant promises those too."""
-    if not config.batch_invariant:
-        return []
-    return [devices.architecture(model.device), model.kernels, str(config.tensor_parallel)]
+    """Returns the cache's FP8 type, and what decides the bits that --batch-invariant promises."""
+    parts = [str(model.cache_spec.first_layer.fp8_dtype)] if model.cache_spec.is_fp8 else []
+    if config.batch_invariant:
+        parts += [devices.architecture(model.device), model.kernels, str(config.tensor_parallel)]
+    return parts
 
 
 def _fingerprint(

@@ -62,6 +62,8 @@ def load_shard(
         fuse=config.fuse,
         graphs=config.graphs,
         batch_invariant=config.batch_invariant,
+        fp8_cache=config.kv_cache_dtype == "fp8",
+        max_rows=max_rows,
         max_length=config.context_limit,
         taps=Taps(head_checkpoint.taps, max(max_rows, _MIN_ROWS)) if head_checkpoint else None,
     )

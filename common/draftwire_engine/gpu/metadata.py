@@ -159,7 +159,9 @@ def upload(batch: Batch, tiling: Tiling, device: torch.device) -> AttentionMetad
         return to_device(torch.from_numpy(tables.astype(np.int32, copy=False).ravel()))
 
     window_tables = None if batch.window_tables is None else flat(batch.window_tables)
-    return AttentionMetadata(to_device(buffer), flat(batch.block_tables), shape, window_tables)
+    metadata = AttentionMetadata(to_device(buffer), flat(batch.block_tables), shape, window_tables)
+    metadata.take_unread_tokens(batch)
+    return metadata
 
 
 def build_metadata(

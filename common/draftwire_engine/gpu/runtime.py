@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -81,6 +82,11 @@ class GpuRuntime:
     load_acceptance: NativeBackendLoader = load_native_backend
     # `torch.cuda.tunable`, where it has algorithms to choose from.
     tunable: Any = None
+
+    def for_rows_up_to(self, max_rows: int) -> GpuRuntime:
+        """Leaves out the graphs that no pass would use. The cache's budget has no room for them."""
+        needed = bisect.bisect_left(self.graph_sizes, max_rows) + 1
+        return replace(self, graph_sizes=self.graph_sizes[:needed])
 
 
 def runtime_for(device: torch.device) -> GpuRuntime | None:

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from draftwire_engine import distributed
+from draftwire_engine import devices, distributed
 from draftwire_engine.attention.reference import TorchAttention
 from draftwire_engine.cpu import fast_paths as cpu_fast_paths
 from draftwire_engine.cpu.library import Kernels, load_kernels
@@ -61,6 +61,8 @@ def load_model(
     fuse: bool = True,
     graphs: bool = True,
     batch_invariant: bool = False,
+    fp8_cache: bool = False,
+    max_rows: int | None = None,
     quantise: bool = False,
     max_length: int | None = None,
     gpu_runtime: GpuRuntime | None = None,
@@ -71,14 +73,19 @@ def load_model(
     `dtype_name` is the type of the activations and the cache: "auto" means float32 on a CPU, and
     the weights' type on a GPU. With `fuse`, a Llama-shaped model runs on the device's fused
     decoder. With `batch_invariant`, a token's logits do not depend on their batch, or the model is
-    refused. `quantise` rounds the weights to int8, which only a draft may do. `gpu_runtime`
+    refused. `fp8_cache` rounds keys and values to 8 bits. No graph is captured for passes past
+    `max_rows`. `quantise` rounds the weights to int8, which only a draft may do. `gpu_runtime`
     replaces the device's real runtime. Every pass records its hidden states in `taps`.
     """
     context = context_length(checkpoint.config, max_length)
     check_placement(checkpoint, device, distributed.size(), batch_invariant)
+    gpu_runtime = gpu_runtime or runtime_for(device)
+    if fp8_cache and not gpu_runtime:
+        raise StartupError("--kv-cache-dtype fp8 is for GPUs: the CPU kernels have no FP8 cache")
+    if gpu_runtime and max_rows:
+        gpu_runtime = gpu_runtime.for_rows_up_to(max_rows)
     dtype = _choose_dtype(checkpoint, device, dtype_name)
     checkpoint.warn_of_surprises()
-    gpu_runtime = gpu_runtime or runtime_for(device)
     kernels = None if gpu_runtime else _cpu_kernels(dtype)
     try:
         if kernels:
@@ -103,6 +110,7 @@ def load_model(
                 fuse=fuse,
                 graphs=graphs,
                 batch_invariant=batch_invariant,
+                fp8_cache=fp8_cache,
                 gpu_runtime=gpu_runtime,
             )
         if batch_invariant and not model.fused:
@@ -137,6 +145,7 @@ def model_from_module(
     fuse: bool = True,
     graphs: bool = True,
     batch_invariant: bool = False,
+    fp8_cache: bool = False,
     gpu_runtime: GpuRuntime | None = None,
 ) -> Model:
     """Returns a checked model that runs on torch's layers, and on a GPU's fast paths if it has one."""
@@ -144,12 +153,25 @@ def model_from_module(
     standardise_mixtures(module)
     model = probe.model_for(TransformersForward(module, TorchAttention))
     probe.check(model)
+    if fp8_cache:
+        model = _with_fp8_cache(model, probe)
     gpu_runtime = gpu_runtime or runtime_for(device)
     if gpu_runtime:
         return gpu_fast_paths.install_fast_paths(
             model, module, probe, gpu_runtime, fuse=fuse, graphs=graphs, invariant=batch_invariant
         )
     return replace(model, fast_paths={"kernels": False})
+
+
+def _with_fp8_cache(model: Model, probe: Probe) -> Model:
+    """Raises if the model does not survive the rounding, as one with very large keys does not."""
+    spec = model.cache_spec.in_fp8(devices.fp8_dtype(model.device))
+    model = replace(model, cache_spec=spec)
+    try:
+        probe.check(model)
+    except MismatchError as error:
+        raise MismatchError(f"with --kv-cache-dtype fp8, {error}") from error
+    return model
 
 
 def _choose_dtype(checkpoint: Checkpoint, device: torch.device, dtype_name: str) -> torch.dtype:
