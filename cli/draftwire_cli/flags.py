@@ -155,7 +155,7 @@ generating = _group(
 device = of(VerifierConfig, "device")
 dtype = of(VerifierConfig, "dtype")
 
-verifier_tuning = of(
+target_tuning = of(
     VerifierConfig,
     "device",
     "dtype",
@@ -172,12 +172,12 @@ verifier_tuning = of(
     "max_queued",
     "max_batch_rows",
     "max_wait",
-    "draft_head",
-    "draft_head_revision",
-    "draft_head_taps",
-    "draft_head_depth",
     "status_interval",
 )
+
+head_tuning = of(VerifierConfig, "draft_head_revision", "draft_head_taps", "draft_head_depth")
+
+verifier_tuning = _group(target_tuning, of(VerifierConfig, "draft_head"), head_tuning)
 
 draft_tuning = of(
     DraftConfig,

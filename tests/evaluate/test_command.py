@@ -18,6 +18,7 @@ from draftwire_cli.evaluate.samples import sample_from
 from draftwire_cli.evaluate.sides import of_deployment
 from draftwire_cli.evaluate.trial import Trial
 from draftwire_cli.main import main
+from tests.heads import agreeing
 from tests.support.oracle import gumbel
 from tests.support.services import serve
 from tests.support.tiny import TOKENS
@@ -59,6 +60,22 @@ def test_candidates_are_measured_or_refused_and_ctrl_c_keeps_the_results(
             "their tokenizers differ at 96 of 99 ids",
         ):
             assert expected in text
+
+
+@pytest.mark.slow
+def test_heads_are_compared_beside_a_draft_model_or_refused(zoo, tmp_path):
+    target, head = agreeing.build(zoo, tmp_path)
+    (tmp_path / "prompts.txt").write_text("One\nTwo")
+    flags = [f"--target-model={target}", f"--draft-model={target}", f"--draft-head={head}"]
+    flags += ["--draft-head=mtp", "--prompts=prompts.txt", "--json=out.json", "--concurrency=1"]
+    result = subprocess.run([*COMMAND, *flags], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    findings = json.loads((tmp_path / "out.json").read_text())
+    sides = {side["name"]: side for side in findings["sides"]}
+    assert list(sides) == ["plain", "lookup", str(target), f"{head} (head)"]
+    assert list(findings["refused"]) == ["mtp (head)"]
+    assert all(side["equal_replies"] == 2 for side in sides.values())
+    assert not any("head" in sides[name]["sources"] for name in list(sides)[:3])
 
 
 @pytest.fixture(scope="module")
@@ -192,6 +209,7 @@ async def test_a_target_with_no_chat_template_continues_each_prompt_as_text(zoo)
         (["--target-model=m", "--prompts=bad.jsonl", "--json=bad.jsonl"], "named twice"),
         (["--target-model=m", "--prompts=bad.jsonl"], "bad.jsonl: line 2: it is not JSON"),
         (["--target-model=m", "--baseline-url=ftp://a"], "must be an http"),
+        (["--address=127.0.0.1:1", "--draft-head=mtp"], "--draft-head does not apply"),
         (["--target-model=m", "--load-seconds=5"], "--load-seconds does not apply"),
         (["--target-model=m", "--logged-sampling"], "--logged-sampling does not apply"),
         (["--target-model=m", "--request-rate=nan"], "is not above 0"),

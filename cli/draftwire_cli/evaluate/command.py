@@ -73,10 +73,11 @@ def _check_flags(context: click.Context, values: dict[str, Any], access: set[str
         misplaced |= given & {"load_seconds"}
     if not values["prompts"]:
         misplaced |= given & {"logged_sampling"}
-    for name in sorted(misplaced):
-        raise click.UsageError(
-            f"--{name.replace('_', '-')} does not apply with the other flags given"
-        )
+    if len(values["heads"]) > 1:
+        misplaced |= given & {"draft_head_revision", "draft_head_taps"}
+    for option in context.command.params:
+        if option.name in misplaced:
+            raise click.UsageError(f"{option.opts[0]} does not apply with the other flags given")
     outputs = [path.resolve() for path in (values["json_path"], values["html"]) if path]
     for path in outputs:
         if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
@@ -93,6 +94,13 @@ def _check_flags(context: click.Context, values: dict[str, Any], access: set[str
     metavar="MODEL",
     multiple=True,
     help='A candidate. Repeat for more. The lookup alone, called "lookup", is always measured.',
+)
+@flags.flag(
+    "--draft-head",
+    "heads",
+    metavar="HEAD",
+    multiple=True,
+    help="A candidate head, or mtp. Repeat for more. Each loads another copy of the target.",
 )
 @flags.addresses_flag("--address", None, "Measure this running draft service instead.")
 @flags.flag(
@@ -160,7 +168,8 @@ def _check_flags(context: click.Context, values: dict[str, Any], access: set[str
     type=click.FloatRange(min=0, min_open=True),
     help="Exit with status 1 unless a named candidate is this many times as fast as plain decoding.",
 )
-@flags.verifier_tuning
+@flags.target_tuning
+@flags.head_tuning
 @flags.draft_tuning
 @flags.loading
 @flags.chat_templates

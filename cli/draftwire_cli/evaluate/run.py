@@ -20,6 +20,7 @@ from draftwire_cli.evaluate.files import BUILT_IN, read_samples
 from draftwire_cli.evaluate.findings import Findings, conclude
 from draftwire_cli.evaluate.load import Goal, LoadPlan
 from draftwire_cli.evaluate.load_trial import LoadTrial
+from draftwire_cli.evaluate.local import start_local
 from draftwire_cli.evaluate.records import SAMPLING_NAMES, EmptyRecordError, PromptsError
 from draftwire_cli.evaluate.samples import Sample
 from draftwire_cli.evaluate.trial import Trial
@@ -101,7 +102,7 @@ def _start_sides(
             stack.enter_context(Client(address, credentials)), address, http
         )
     else:
-        compared = sides.start_local(values, models, stack, display.log)
+        compared = start_local(values, models, stack, display.log)
     compared.baseline = baseline
     return compared
 
@@ -156,7 +157,8 @@ def run(values: Mapping[str, Any], credentials: Credentials) -> int:
     _publish(findings, trial, values)
     if ending:
         raise ending
-    named = values["drafts"] or (sides.LOOKUP, sides.DEPLOYED)
+    candidates = (*values["drafts"], *map(sides.head_side, values["heads"]))
+    named = candidates or (sides.LOOKUP, sides.DEPLOYED)
     if (wanted := values["min_speedup"]) and not findings.passes(named, wanted):
         raise click.ClickException(f"no named candidate pays at --min-speedup {wanted:g}")
     return int(not findings.prompts or any(side.fault for side in findings.sides))
