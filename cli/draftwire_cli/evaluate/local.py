@@ -50,6 +50,14 @@ def _unsuitable_heads(configs: Mapping[str, VerifierConfig]) -> dict[str, str]:
     return reasons
 
 
+def _compile_drafting_kernels() -> None:
+    """Fills Numba's cache. A draft service that compiled them would seem to need more memory."""
+    import draftwire_draft.drafting.drafter  # noqa: F401  importing it declares the kernels
+    from draftwire_speculation.jit import compile_kernels
+
+    compile_kernels()
+
+
 def _sharing_gpu(config: VerifierConfig, num_verifiers: int) -> VerifierConfig:
     """Gives a verifier an equal share of its GPU, unless the user has set its cache's size."""
     from draftwire_engine import devices
@@ -140,6 +148,7 @@ def start_local(
     refused = _unsuitable_drafts(no_head, models) | _unsuitable_heads(head_configs)
     num_verifiers = 1 + len(head_configs.keys() - refused.keys())
 
+    _compile_drafting_kernels()
     sides = Sides(refused=refused, target=values["target_model"])
     launcher = _Launcher(sides, stack, on_log, with_http=bool(values["baseline_url"]))
     verifier = launcher.start(_sharing_gpu(no_head, num_verifiers))
