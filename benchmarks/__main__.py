@@ -23,14 +23,16 @@ from benchmarks.simulated import TARGETS, Simulation  # noqa: E402
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
-_PROMPTED_CASES = CASES.keys() - SYNTHETIC_CASES
+_REAL_MODEL_CASES = CASES.keys() - SYNTHETIC_CASES
+_PROMPTED_CASES = _REAL_MODEL_CASES - {"start-up"}
 _CASES_OF_OPTION = {
     "prompts": _PROMPTED_CASES,
-    "target_model": _PROMPTED_CASES,
-    "draft_model": _PROMPTED_CASES,
+    "target_model": _REAL_MODEL_CASES,
+    "draft_model": _REAL_MODEL_CASES,
+    "other_checkout": {"checkouts", "start-up"},
     "llama_cpp": {"one-stream"},
     "vllm": {"http"},
-    "repeats": SYNTHETIC_CASES,
+    "repeats": {*SYNTHETIC_CASES, "start-up"},
     "device": {"simulated"},
     "streams": {"simulated"},
     "seconds": {"simulated"},
@@ -59,10 +61,10 @@ def _read_questions(prompts: Path | None, cases: list[str]) -> list[str]:
 
 
 def _choose_cases(named: tuple[str, ...], other_checkout: Path | None) -> list[str]:
-    """Returns the named cases, or all that can run. `checkouts` and its option go together."""
+    """Returns the named cases, or all that can run. `checkouts` needs its option."""
     cases = list(named) or [case for case in CASES if other_checkout or case != "checkouts"]
-    if ("checkouts" in cases) != bool(other_checkout):
-        raise click.UsageError("the case checkouts and --other-checkout need each other")
+    if "checkouts" in cases and not other_checkout:
+        raise click.UsageError("the case checkouts needs --other-checkout")
     if other_checkout and not (other_checkout / "cli" / "draftwire_cli").is_dir():
         raise click.UsageError(f"{other_checkout} is not a checkout of Draftwire")
     return cases
@@ -80,14 +82,16 @@ def _choose_cases(named: tuple[str, ...], other_checkout: Path | None) -> list[s
     metavar="SERVER TARGET_GGUF DRAFT_GGUF",
     help="Adds it to one-stream.",
 )
-@click.option("--other-checkout", type=_FOLDER, help="A built checkout, for the case checkouts.")
+@click.option(
+    "--other-checkout", type=_FOLDER, help="A built checkout, for checkouts and start-up."
+)
 @click.option("--vllm", type=_FILE, help="The vllm command of a CPU build. Adds it to http.")
 @click.option(
     "--repeats",
     type=click.IntRange(min=1),
     default=Rig.repeats,
     show_default=True,
-    help="The runs of each side, in simulated and http.",
+    help="The runs of each side, in simulated, http and start-up.",
 )
 @click.option(
     "--device",

@@ -21,6 +21,7 @@ from benchmarks.llama_cpp import SPECULATIVE_SETTINGS
 from benchmarks.otlp import OtlpReceiver
 from benchmarks.proxy import Proxy
 from benchmarks.rig import Rig, memory_gib
+from benchmarks.start_up import start_up
 from benchmarks.timing import generate, generate_together, interleave, prefill_rate
 from draftwire import Client
 from draftwire_cli.evaluate.measure import Timing, decode_rate, speed_up
@@ -302,6 +303,7 @@ CASES: dict[str, Callable[[Rig], Figures]] = {
     "profile": in_process.profile,
     "simulated": simulated,
     "http": http,
+    "start-up": start_up,
 }
 # These make their own model and prompts.
 SYNTHETIC_CASES = {"simulated", "http"}
