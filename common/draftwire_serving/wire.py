@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,10 +15,13 @@ from draftwire.v1.options_pb2 import FinishReason, TopLogprob
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, Runtime, VerifyStart
 from draftwire_accept import SamplingParams, TokenLogprobs
 from draftwire_accept.ragged import Floats, Ints, padded, unpadded
-from draftwire_engine.runner import RuntimeInfo
 from draftwire_speculation.forest import MAX_NODES
 from draftwire_speculation.pricing import PRICED_GUESSES, Outlook
 from draftwire_speculation.windows import Verdicts, Windows
+
+if TYPE_CHECKING:
+    # The verifier's API process runs no model, and importing transformers would take it seconds.
+    from draftwire_engine.runner import RuntimeInfo
 
 # The most generations that one `VerifyBatch` message may start.
 MAX_STARTS = 1024
