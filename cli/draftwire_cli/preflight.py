@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from draftwire_draft.drafting.vocabulary import DraftVocabulary
+from draftwire_draft.text.chat.template import ChatSettings, load_template
 from draftwire_engine import devices
 from draftwire_engine.errors import StartupError
 from draftwire_engine.loading.checkpoint import Checkpoint
@@ -36,6 +37,8 @@ def preflight(
     """Raises `StartupError` for a mistake. Returns `config` with the verifier's share of its GPU."""
     if quantization:
         _check_quantization(quantization, target)
+    if (chat := ChatSettings.of(draft)) != ChatSettings():
+        load_template(tokenizer, chat)
     target_devices = devices.rank_devices(config.device, config.tensor_parallel)
     draft_bytes = _check_draft(draft, tokenizer, target_devices) if draft.draft_model else 0
     if gpu_memory_utilization is None:

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 from opentelemetry.metrics import Meter
@@ -58,18 +57,6 @@ class RunningDraft:
     fleet: Fleet
     connections: Connections
     vital: list[asyncio.Future[None]]
-
-
-def _chat_settings(config: DraftConfig) -> ChatSettings:
-    try:
-        template = (
-            Path(config.chat_template).read_text("utf-8-sig") if config.chat_template else None
-        )
-    except (OSError, ValueError) as error:
-        raise StartupError(f"--chat-template: {error}") from error
-    if template == "":
-        raise StartupError("--chat-template: the file is empty")
-    return ChatSettings(template, config.chat_template_kwargs, config.tool_format)
 
 
 async def _start_drafter(
@@ -162,7 +149,7 @@ async def running(
         pacer = ResponsePacer(limits.responses_per_second, limits.max_response_delay)
         switch = Switch(config.speculation_file)
         handle = DrafterHandle(switch, pacer, metrics, limits.draft_stall_seconds)
-        chat = _chat_settings(config)
+        chat = ChatSettings.of(config)
         worker = stack.enter_context(Worker("draft"))
         service = GenerationService(limiter, host.calls, metrics)
         address = await host.listen(

@@ -5,7 +5,11 @@ import json
 import pytest
 
 from draftwire import Resume
-from draftwire_draft.text.chat.calls import CallParser
+from draftwire.messages import join_calls
+from draftwire_draft.text.chat.formats.dialects import DIALECTS
+from draftwire_draft.text.chat.formats.harmony import HarmonySplitter
+from draftwire_draft.text.chat.formats.parser import call_parser
+from draftwire_draft.text.chat.formats.writing import write_calls
 from draftwire_draft.text.chat.reasoning import ReasoningSplitter, Thinking
 from draftwire_draft.text.chat.tools import ToolFormat
 from tests.chat.small import EOS, MARKERS, calls_of, small_target
@@ -44,7 +48,7 @@ def random_value(rng, depth=0):
 def test_the_parsers_do_not_depend_on_how_the_text_is_cut():
     def parsed(pieces, tool_format, state):
         splitter = ReasoningSplitter(state)
-        parser = CallParser(tool_format, {"weather", "clock"}, b"")
+        parser = call_parser(tool_format, {"weather": {}, "clock": {}}, b"")
         reasoning, answers = zip(*map(splitter.push, pieces), splitter.flush(), strict=True)
         texts, deltas = zip(*map(parser.push, answers), strict=True)
         calls = {}
@@ -59,6 +63,35 @@ def test_the_parsers_do_not_depend_on_how_the_text_is_cut():
         assert parsed(text, *settings) == whole, seed
         assert parsed(cut_up(rng, text), *settings) == whole, seed
         if settings[1] == Thinking.NO and not whole[2]:
+            assert whole[1] == text, seed
+
+
+def test_a_damaged_call_of_any_dialect_is_read_alike_however_it_is_cut():
+    def parsed(pieces, tool_format):
+        is_harmony = tool_format == ToolFormat.HARMONY
+        splitter = (
+            HarmonySplitter(Thinking.MAYBE, True) if is_harmony else ReasoningSplitter(Thinking.NO)
+        )
+        parser = call_parser(tool_format, {"weather": WEATHER["function"]["parameters"]}, b"")
+        reasoning, answers = zip(*map(splitter.push, pieces), splitter.flush(), strict=True)
+        texts, deltas = zip(*map(parser.push, answers), strict=True)
+        calls = [
+            (call.name, call.arguments) for call in join_calls([d for some in deltas for d in some])
+        ]
+        return "".join(reasoning), "".join(texts) + parser.flush(), calls
+
+    for seed, rng in generators():
+        tool_format, dialect = rng.choice(list(DIALECTS.items()))
+        function = {"name": "weather", "arguments": {"city": "Oslo", "days": random_value(rng)}}
+        fragments = [*cut_up(rng, write_calls(dialect, [function] * 2)), dialect.opening, "<|end|>"]
+        text = "".join(
+            rng.choice([piece] * 6 + ["", random_text(rng, longest=2)]) for piece in fragments
+        )
+        text += random_text(rng, [*fragments, *FRAGMENTS], longest=6)
+        whole = parsed([text], tool_format)
+        assert parsed(text, tool_format) == whole, seed
+        assert parsed(cut_up(rng, text), tool_format) == whole, seed
+        if not whole[2] and tool_format != ToolFormat.HARMONY:
             assert whole[1] == text, seed
 
 

@@ -17,11 +17,12 @@ from draftwire.v1.generation_pb2 import Chat, GenerateRequest
 from draftwire.v1.options_pb2 import StoppingOptions
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart
 from draftwire_draft.drafting.vocabulary import DraftVocabulary
-from draftwire_draft.text.chat.calls import CallParser
-from draftwire_draft.text.chat.reasoning import THINK, Markers, Thinking
+from draftwire_draft.text.chat.formats import harmony
+from draftwire_draft.text.chat.formats.parser import AnyCallParser, call_markers, call_parser
+from draftwire_draft.text.chat.reasoning import HARMONY, THINK, Markers, Thinking
 from draftwire_draft.text.chat.structure import ReplyFormat, grammar_for
 from draftwire_draft.text.chat.template import ChatSettings
-from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, PYTHON_TAG, ToolFormat, Tools
+from draftwire_draft.text.chat.tools import PYTHON_BRACKETS, PYTHON_TAG, ToolFormat, Tools
 from draftwire_draft.text.detokenizer import TokenTexts
 from draftwire_draft.text.prompts import PromptEncoder
 from draftwire_draft.text.token_rules import bad_word_sequences, thinking_budget
@@ -33,7 +34,7 @@ from draftwire_serving import options
 from draftwire_serving.grammars import GrammarPool
 
 # A prompt's last ids show whether it opens the reasoning. This many hold a marker that is spelled out.
-_PROMPT_ENDING_TOKENS = 16
+_PROMPT_ENDING_TOKENS = 32
 
 
 def load_tokenizer(files: Mapping[str, bytes]) -> Any:
@@ -52,14 +53,22 @@ def load_tokenizer(files: Mapping[str, bytes]) -> Any:
 
 def _call_parser(
     tool_format: ToolFormat | None, tools: Tools, start: VerifyStart, is_restricted: bool
-) -> CallParser | None:
+) -> AnyCallParser | None:
     if not (tool_format and tools.callable):
         return None
     # The calls' ids depend on the request alone, so that they are the same after a resume.
     sampling = start.sampling
     id_seed = repr((sampling.seed, sampling.choice, list(start.prompt_token_ids))).encode()
-    names = {function["name"] for function in tools.callable}
-    return CallParser(tool_format, names, id_seed, is_restricted)
+    parameters = {function["name"]: function.get("parameters") or {} for function in tools.callable}
+    return call_parser(tool_format, parameters, id_seed, is_restricted)
+
+
+def _markers(reasoning: Markers | None, tool_format: ToolFormat | None, tools: Tools) -> list[str]:
+    """Returns the texts that a reply's parsers must see, even if they are special tokens."""
+    if reasoning == HARMONY:
+        return list(harmony.MARKERS)
+    of_calls = call_markers(tool_format) if tool_format and tools.callable else ()
+    return [*(reasoning.tokens if reasoning else ()), *of_calls]
 
 
 @dataclass(frozen=True)
@@ -95,14 +104,7 @@ class RequestProcessor:
     ) -> RequestProcessor:
         """Builds a processor. Raises `StartupError` if the tokenizer or the chat flags do not work."""
         tokenizer = load_tokenizer(files)
-        try:
-            prompts = PromptEncoder(tokenizer, info.context_length, chat)
-            if chat.template and prompts.template:
-                prompts.template.render({"conversation": [{"role": "user", "content": "a"}]})
-        except InvalidFieldError as error:
-            # The sample's messages are sound, so a refusal of them is the template's fault.
-            flag = "--chat-template" if error.field == "chat.messages" else error.field
-            raise StartupError(f"{flag}: {error.problem}") from error
+        prompts = PromptEncoder(tokenizer, info.context_length, chat)
         added = tokenizer.backend_tokenizer.get_added_tokens_decoder()
         return cls(
             info,
@@ -185,7 +187,9 @@ class RequestProcessor:
         tool_format = template.tool_format if template else None
         think_markers = template.reasoning_markers if template else None
         thinking = self._thinking_after(start.prompt_token_ids, request.chat, think_markers)
-        markers = [*(think_markers or ()), *((CALL_OPEN, CALL_CLOSE) if tools.callable else ())]
+        markers = _markers(think_markers, tool_format, tools)
+        if think_markers == HARMONY:
+            start.stopping.stop_token_ids.extend(self._ids_of([harmony.CALL]).values())
         marker_texts = {token_id: text for text, token_id in self._ids_of(markers).items()}
         skips_special = request.skip_special_tokens or not request.HasField("skip_special_tokens")
         if skips_special:
@@ -218,9 +222,9 @@ class RequestProcessor:
         )
 
     def _shown_special_tokens(self, tools: Tools) -> dict[int, str]:
-        """Returns the special tokens' spellings, but for one that would turn a call into text."""
-        hidden = PYTHON_TAG if tools.callable else None
-        return {token_id: text for token_id, text in self.special_tokens.items() if text != hidden}
+        """Returns the special tokens' spellings, but for those that would turn a call into text."""
+        hidden = (PYTHON_TAG, *PYTHON_BRACKETS) if tools.callable else ()
+        return {id_: text for id_, text in self.special_tokens.items() if text not in hidden}
 
     def _thinking_after(
         self, prompt: Sequence[int], chat: Chat, markers: Markers | None
@@ -231,6 +235,8 @@ class RequestProcessor:
             is_open = begun.rfind(markers.open) > begun.rfind(markers.close)
             return Thinking.YES if is_open else Thinking.NO
         ending = self.tokenizer.decode(prompt[-_PROMPT_ENDING_TOKENS:], skip_special_tokens=False)
+        if markers == HARMONY:
+            return harmony.thinking_after(ending)
         return Thinking.after(ending, markers)
 
     def _write_grammar(self, request: GenerateRequest, tools: Tools, form: ReplyFormat) -> str:

@@ -12,7 +12,7 @@ from draftwire.errors import InvalidFieldError, Reason
 from draftwire.v1.generation_pb2 import Chat, GenerateRequest
 from draftwire_draft.text.chat.controls import ControlTokens
 from draftwire_draft.text.chat.reasoning import KNOWN_MARKERS
-from draftwire_draft.text.chat.template import ChatSettings, ChatTemplate
+from draftwire_draft.text.chat.template import ChatSettings, ChatTemplate, load_template
 from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, MAX_TOOLS, Tools
 from draftwire_draft.text.json_input import Shape
 from draftwire_draft.text.tokenizing import Overflow, disable_word_cache, prompt_ids
@@ -128,14 +128,9 @@ class PromptEncoder:
         self.description = _description_of(tokenizer, settings)
         self._added_around_text = _added_around_text(self._backend)
         self.drops_first_space = _drops_first_space(self._backend)
-        self.template: ChatTemplate | None = None
-        if settings.template or tokenizer.chat_template:
-            self.template = ChatTemplate(tokenizer, settings)
+        self.template = load_template(tokenizer, settings)
+        if self.template:
             self._controls = ControlTokens(self._backend, self._control_ids(self.template))
-        elif settings != ChatSettings():
-            raise InvalidFieldError(
-                "--chat-template", "the target has none, and other flags need one"
-            )
 
     def _control_ids(self, template: ChatTemplate) -> set[int]:
         """Returns the special tokens, and turn markers that the checkpoint did not flag as special."""

@@ -11,8 +11,9 @@ from draftwire.messages import join_calls
 from draftwire.v1.generation_pb2 import GenerationFinish, SourceUsage
 from draftwire.v1.options_pb2 import FINISH_REASON_STOP, FinishReason
 from draftwire.v1.verifier_pb2 import GetModelInfoResponse, VerifyStart
-from draftwire_draft.text.chat.calls import CallParser
-from draftwire_draft.text.chat.reasoning import THINK, Markers, ReasoningSplitter, Thinking
+from draftwire_draft.text.chat.formats.harmony import HarmonySplitter
+from draftwire_draft.text.chat.formats.parser import AnyCallParser
+from draftwire_draft.text.chat.reasoning import HARMONY, THINK, Markers, ReasoningSplitter, Thinking
 from draftwire_draft.text.detokenizer import Detokenizer, TokenTexts
 from draftwire_draft.text.records import Commit, Logprob, Response, Scores
 from draftwire_draft.text.stop_strings import StopMatcher
@@ -28,7 +29,7 @@ class ReplyParsers:
     """What a transcript needs to find reasoning and tool calls in a reply, and to spell logprobs."""
 
     thinking: Thinking = Thinking.NO
-    calls: CallParser | None = None
+    calls: AnyCallParser | None = None
     # The text of special tokens that the detokenizer must not skip, such as `<think>`.
     markers: Mapping[int, str] = field(default_factory=dict)
     bytes_of: Callable[[int], bytes] = lambda token_id: b""
@@ -36,7 +37,9 @@ class ReplyParsers:
     drops_first_space: bool = False
     skips_special_tokens: bool = True
 
-    def new_splitter(self) -> ReasoningSplitter:
+    def new_splitter(self) -> ReasoningSplitter | HarmonySplitter:
+        if self.think_markers == HARMONY:
+            return HarmonySplitter(self.thinking, reads_calls=bool(self.calls))
         return ReasoningSplitter(self.thinking, self.think_markers, self.drops_first_space)
 
     @property

@@ -24,7 +24,7 @@ SAMPLE_TOOLS = [
         },
     }
 ]
-_SAMPLE_ARGUMENT = "sample_key"
+SAMPLE_ARGUMENT = "sample_key"
 # Mistral's templates insist on nine characters.
 _SAMPLE_CALL_ID = "123456789"
 
@@ -36,7 +36,7 @@ def sample_chat(*roles: str) -> list[Turn]:
 
 def sample_calls(count: int, text: str = "") -> list[Turn]:
     """Returns a question, and a reply that has `text` and `count` calls."""
-    function = {"name": SAMPLE_TOOL, "arguments": {_SAMPLE_ARGUMENT: 1}}
+    function = {"name": SAMPLE_TOOL, "arguments": {SAMPLE_ARGUMENT: 1}}
     call = {"id": _SAMPLE_CALL_ID, "type": "function", "function": function}
     reply = {"role": "assistant", "content": text, "tool_calls": [call] * count}
     return [*sample_chat("user"), reply]
@@ -81,8 +81,8 @@ class Abilities:
             ),
             assistant_first=shows_in_its_role(sample_chat("assistant", "user"), 0),
             repeated_roles=shows(sample_chat("user", "user", "assistant", "assistant", "user")),
-            calls=_SAMPLE_ARGUMENT in render(sample_calls(1)),
-            several_calls=render(sample_calls(2)).count(_SAMPLE_ARGUMENT) > 1,
+            calls=SAMPLE_ARGUMENT in render(sample_calls(1)),
+            several_calls=render(sample_calls(2)).count(SAMPLE_ARGUMENT) > 1,
             text_beside_calls=shows(sample_calls(1, "sample_remark")),
             results=shows([*sample_calls(1), result]),
         )

@@ -1,4 +1,4 @@
-"""Finds tool calls in a reply as it streams."""
+"""Finds tool calls in the formats of Hermes and Llama 3 in a reply as it streams."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _MAX_HELD = 4 * MAX_HELD_SPACE
 _CALL_KEYS = {"type", "name", "arguments", "parameters"}
 
 
-class _JsonDepth:
+class JsonDepth:
     """Tracks how deep inside JSON's brackets a stream of characters is."""
 
     def __init__(self) -> None:
@@ -67,6 +67,18 @@ class _JsonDepth:
         elif character in "}]":
             self._depth -= 1
         return self._depth
+
+
+class CallIds:
+    """Gives a reply's calls ids that depend only on `seed`, so that a resumed reply has the same."""
+
+    def __init__(self, seed: bytes) -> None:
+        self._digest = hashlib.sha256(seed)
+
+    def of(self, index: int) -> str:
+        hasher = self._digest.copy()
+        hasher.update(str(index).encode())
+        return f"call_{hasher.hexdigest()[:24]}"
 
 
 class _Call(NamedTuple):
@@ -116,7 +128,7 @@ class CallParser:
     ) -> None:
         self._is_tagged = tool_format == ToolFormat.HERMES
         self._names = names
-        self._id_digest = hashlib.sha256(id_seed)
+        self._ids = CallIds(id_seed)
         self._is_restricted = is_restricted
         self.count = 0
         self._state: Callable[[str], None] = (
@@ -125,7 +137,7 @@ class CallParser:
         # What may belong to a call: the text before the object, and the object so far.
         self._held = ""
         self._object: list[str] = []
-        self._depth = _JsonDepth()
+        self._depth = JsonDepth()
         self._may_stream = True
         # What the current `push` will return.
         self._text: list[str] = []
@@ -221,7 +233,7 @@ class CallParser:
             return
         if character == "{":
             self._state = self._in_head
-            self._depth = _JsonDepth()
+            self._depth = JsonDepth()
             self._may_stream = True
         else:
             self._release_as_text()
@@ -261,11 +273,8 @@ class CallParser:
         """
         if not (self._is_tagged or name in self._names):
             return False
-        hasher = self._id_digest.copy()
-        hasher.update(str(self.count).encode())
-        digest = hasher.hexdigest()
         self._deltas.append(
-            ToolCall(index=self.count, id=f"call_{digest[:24]}", name=name, arguments=arguments)
+            ToolCall(index=self.count, id=self._ids.of(self.count), name=name, arguments=arguments)
         )
         self.count += 1
         self._held = ""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import enum
+import re
 from typing import NamedTuple
 
 from draftwire_draft.text.stop_strings import partial_match
 
 # Whitespace that may turn out to precede a marker is held back, up to this many characters.
 MAX_HELD_SPACE = 64
+_TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 
 
 class Markers(NamedTuple):
@@ -17,9 +19,23 @@ class Markers(NamedTuple):
     open: str
     close: str
 
+    @property
+    def tokens(self) -> list[str]:
+        """The parts of the two that may be single tokens."""
+        return _TAG.findall(self.open + self.close)
+
 
 THINK = Markers("<think>", "</think>")
-KNOWN_MARKERS = (THINK, Markers("[THINK]", "[/THINK]"), Markers("<seed:think>", "</seed:think>"))
+# By the names of --reasoning-format.
+MARKERS_BY_NAME = {
+    "think": THINK,
+    "mistral": Markers("[THINK]", "[/THINK]"),
+    "seed": Markers("<seed:think>", "</seed:think>"),
+    "gemma4": Markers("<|channel>thought", "<channel|>"),
+}
+KNOWN_MARKERS = tuple(MARKERS_BY_NAME.values())
+# Harmony has more than a thought and an answer, so `formats/harmony.py` reads it.
+HARMONY = Markers("<|channel|>analysis<|message|>", "<|end|>")
 
 
 def without_trailing(text: str, characters: str | None = None) -> str:

@@ -8,12 +8,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from draftwire.errors import InvalidFieldError
 from draftwire.v1 import generation_pb2 as pb
+from draftwire_draft.text.chat import detection
 from draftwire_draft.text.chat import turns as rewrite
 from draftwire_draft.text.chat.abilities import (
+    SAMPLE_ARGUMENT,
     SAMPLE_TOOL,
     SAMPLE_TOOLS,
     Abilities,
@@ -21,19 +24,15 @@ from draftwire_draft.text.chat.abilities import (
     sample_calls,
     sample_chat,
 )
-from draftwire_draft.text.chat.reasoning import KNOWN_MARKERS, Markers
-from draftwire_draft.text.chat.tools import CALL_OPEN, ToolFormat
+from draftwire_draft.text.chat.formats.dialects import DIALECTS
+from draftwire_draft.text.chat.reasoning import HARMONY
+from draftwire_draft.text.chat.tools import ToolFormat
 from draftwire_draft.text.json_input import parse_object
+from draftwire_engine.errors import StartupError
+from draftwire_serving.config import DraftConfig
 
 _ROLE = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _TAG = re.compile(f"sample:{_ROLE.pattern}:")
-# How each format writes the sample call.
-_SAMPLE_CALL_PATTERNS = {
-    ToolFormat.HERMES: re.compile(rf'{CALL_OPEN}\s*\{{\s*"name": "{SAMPLE_TOOL}",\s*"arguments"'),
-    ToolFormat.LLAMA3: re.compile(rf'\{{"name": "{SAMPLE_TOOL}", "parameters": \{{"'),
-}
-# How a template that never prints a call, as SmolLM3's, tells the model to write one.
-_HERMES_LESSON = re.compile(CALL_OPEN + r'\s*\{\s*"name":[^{}]*"arguments":')
 # Among a checkpoint's named templates, this one takes documents.
 _RETRIEVAL_TEMPLATE = "rag"
 
@@ -45,6 +44,19 @@ class ChatSettings:
     template: str | None = None
     variables: str | None = None
     tool_format: str = "auto"
+    reasoning_format: str = "auto"
+
+    @classmethod
+    def of(cls, config: DraftConfig) -> ChatSettings:
+        """Reads the file of --chat-template. Raises `StartupError` if it cannot be used."""
+        path = config.chat_template
+        try:
+            template = Path(path).read_text("utf-8-sig") if path else None
+        except (OSError, ValueError) as error:
+            raise StartupError(f"--chat-template: {error}") from error
+        if template == "":
+            raise StartupError("--chat-template: the file is empty")
+        return cls(template, config.chat_template_kwargs, config.tool_format)
 
 
 def _turn(index: int, message: pb.ChatMessage) -> Turn:
@@ -84,14 +96,6 @@ def _ending_of(chat: pb.Chat) -> dict[str, bool]:
     return {"add_generation_prompt": False, "continue_final_message": True}
 
 
-def _reasoning_markers(tokenizer: Any, source: str) -> Markers | None:
-    """Returns the markers that the template mentions, or else those that are special tokens."""
-    added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
-    special = {token.content for token in added if token.special}
-    mentioned = [pair for pair in KNOWN_MARKERS if pair.open in source or pair.close in source]
-    return next(iter(mentioned or filter(special.issuperset, KNOWN_MARKERS)), None)
-
-
 class ChatTemplate:
     """The target's chat template, and what it can do, which is found by rendering sample chats.
 
@@ -112,30 +116,39 @@ class ChatTemplate:
         self._defaults = self._parse_variables("--chat-template-kwargs", settings.variables)
 
         source = str(settings.template or tokenizer.chat_template)
-        self.reasoning_markers = _reasoning_markers(tokenizer, source)
+        self.reasoning_markers = detection.reasoning_markers(
+            tokenizer, source, settings.reasoning_format
+        )
         self._developer_role = "developer" if "developer" in source else "system"
         self._takes_tools = SAMPLE_TOOL in self.sample(sample_chat("user"), SAMPLE_TOOLS)
-        self._without_tools = Abilities.probe(self.sample, self._developer_role)
-        sample_with_tools = partial(self.sample, tools=SAMPLE_TOOLS)
-        self._with_tools = Abilities.probe(sample_with_tools, self._developer_role)
-        self.tool_format = self._choose_tool_format(settings.tool_format)
+        calls = sample_calls(1)
+        as_text = rewrite.with_arguments_as_text(calls)
+        self._takes_only_text_arguments = not self.sample(calls, SAMPLE_TOOLS) and (
+            SAMPLE_ARGUMENT in self.sample(as_text, SAMPLE_TOOLS)
+        )
+        self._without_tools = Abilities.probe(self._probe, self._developer_role)
+        probe_with_tools = partial(self._probe, tools=SAMPLE_TOOLS)
+        self._with_tools = Abilities.probe(probe_with_tools, self._developer_role)
+        # Kimi's template names a call's tool only through its id.
+        with_named_ids = rewrite.with_call_ids(calls, DIALECTS[ToolFormat.KIMI_K2].history_id)
+        rendered = probe_with_tools(calls) + probe_with_tools(with_named_ids)
+        self.tool_format = detection.tool_format(
+            settings.tool_format,
+            rendered,
+            takes_tools=self._takes_tools,
+            prints_calls=self._with_tools.calls,
+            is_harmony=self.reasoning_markers == HARMONY,
+        )
+        self._dialect = DIALECTS.get(self.tool_format) if self.tool_format else None
+        # DeepSeek's templates print calls and results, although they have no place for the tools.
+        prints_dialect = self._dialect and detection.printed_format(rendered) == self.tool_format
+        self._knows_calls = self._takes_tools or bool(prints_dialect)
 
-    def _choose_tool_format(self, requested: str) -> ToolFormat | None:
-        if not self._takes_tools:
-            if requested not in ("auto", ToolFormat.HERMES):
-                raise InvalidFieldError(
-                    "--tool-format", "the template takes no tools, so they are described as hermes"
-                )
-            return ToolFormat.HERMES
-        if requested != "auto":
-            return ToolFormat(requested)
-        rendered = self.sample(sample_calls(1), SAMPLE_TOOLS)
-        for tool_format, pattern in _SAMPLE_CALL_PATTERNS.items():
-            if pattern.search(rendered):
-                return tool_format
-        if not self._with_tools.calls and _HERMES_LESSON.search(rendered):
-            return ToolFormat.HERMES
-        return None
+    def _probe(self, turns: Sequence[Turn], tools: Sequence[Any] = ()) -> str:
+        """Renders a sample chat whose calls have their arguments as the template takes them."""
+        if self._takes_only_text_arguments:
+            turns = rewrite.with_arguments_as_text(turns)
+        return self.sample(turns, tools)
 
     def _parse_variables(self, field: str, text: str | None) -> dict[str, Any]:
         variables = parse_object(field, text or "{}")
@@ -155,15 +168,18 @@ class ChatTemplate:
         if tools and self.tool_format is None:
             raise InvalidFieldError(
                 "chat.tools",
-                "the template's tool calls are in neither the Hermes nor the Llama 3 format",
+                "the template's tool calls are in neither the Hermes nor any other known format",
             )
         turns = [_turn(index, message) for index, message in enumerate(chat.messages)]
         for turn in turns:
             if turn["role"] == "developer":
                 turn["role"] = self._developer_role
         if tools and not self._takes_tools:
-            turns = rewrite.with_tools_described(turns, tools)
+            turns = rewrite.with_tools_described(turns, tools, self.tool_format)
             tools = []
+        elif self.tool_format == ToolFormat.HARMONY:
+            # Its template fails on a tool that has no description.
+            tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
         abilities = self._with_tools if tools else self._without_tools
         turns = self._with_calls_adapted(turns, abilities)
         # A template that shows only the last turn does so on purpose.
@@ -174,14 +190,26 @@ class ChatTemplate:
         return {**self._defaults, **variables, **chat_inputs}
 
     def _with_calls_adapted(self, turns: list[Turn], abilities: Abilities) -> list[Turn]:
-        drops_text = self.tool_format == ToolFormat.HERMES and not abilities.text_beside_calls
-        if drops_text or not (self._takes_tools and abilities.calls):
+        if self.tool_format == ToolFormat.HARMONY and abilities.calls:
+            return rewrite.for_harmony(turns)
+        if self._dialect and self._dialect.history_id:
+            turns = rewrite.with_call_ids(turns, self._dialect.history_id)
+        shows_calls = self._knows_calls and abilities.calls
+        shows_results = self._knows_calls and abilities.results
+        if not abilities.text_beside_calls and self.tool_format == ToolFormat.HERMES:
+            shows_calls = False
+        elif not abilities.text_beside_calls and self._dialect:
+            # Such a template takes a result only after a call that it has printed itself.
+            would_drop_text = any(turn["content"] and "tool_calls" in turn for turn in turns)
+            shows_calls = shows_calls and not would_drop_text
+            shows_results = shows_results and shows_calls
+        if not shows_calls:
             turns = rewrite.with_calls_as_text(turns, self.tool_format)
         elif not abilities.several_calls:
             turns = rewrite.with_one_call_per_turn(turns)
-        if not (self._takes_tools and abilities.results):
-            turns = rewrite.with_results_as_text(turns)
-        return turns
+        if self._takes_only_text_arguments:
+            turns = rewrite.with_arguments_as_text(turns)
+        return turns if shows_results else rewrite.with_results_as_text(turns)
 
     def check_complete(
         self, inputs: Mapping[str, Any], tools: Sequence[Any], rendered: str
@@ -225,3 +253,20 @@ class ChatTemplate:
                 "chat.messages", f"the chat template refused them: {error}"
             ) from error
         return rendered
+
+
+def load_template(tokenizer: Any, settings: ChatSettings) -> ChatTemplate | None:
+    """Returns the target's template, if it has one. Raises `StartupError` if the flags do not fit it."""
+    if not (settings.template or tokenizer.chat_template):
+        if settings != ChatSettings():
+            raise StartupError("--chat-template: the target has none, and other flags need one")
+        return None
+    try:
+        template = ChatTemplate(tokenizer, settings)
+        if settings.template:
+            template.render({"conversation": [{"role": "user", "content": "a"}]})
+    except InvalidFieldError as error:
+        # The sample's messages are sound, so a refusal of them is the template's fault.
+        flag = "--chat-template" if error.field == "chat.messages" else error.field
+        raise StartupError(f"{flag}: {error.problem}") from error
+    return template

@@ -17,9 +17,12 @@ CALL_OPEN = "<tool_call>"
 CALL_CLOSE = "</tool_call>"
 # Llama 3 may write this special token before a call.
 PYTHON_TAG = "<|python_tag|>"
+# Llama 4 may write these around its calls.
+PYTHON_BRACKETS = ("<|python_start|>", "<|python_end|>")
 # This is OpenAI's limit too.
 MAX_TOOLS = 128
-_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+NAME_CHARACTERS = "A-Za-z0-9_.:-"
+NAME_PATTERN = f"[{NAME_CHARACTERS}]{{1,128}}"
 
 
 class ToolFormat(enum.StrEnum):
@@ -29,6 +32,19 @@ class ToolFormat(enum.StrEnum):
     HERMES = "hermes"
     # {"name": ..., "parameters": ...} as the whole reply.
     LLAMA3 = "llama3"
+    # `formats/dialects.py` describes the others.
+    QWEN3_CODER = "qwen3_coder"
+    GLM45 = "glm45"
+    MINIMAX_M2 = "minimax_m2"
+    KIMI_K2 = "kimi_k2"
+    DEEPSEEK_V3 = "deepseek_v3"
+    DEEPSEEK_V31 = "deepseek_v31"
+    MISTRAL = "mistral"
+    MISTRAL_JSON = "mistral_json"
+    GEMMA4 = "gemma4"
+    PYTHONIC = "pythonic"
+    PHI4_MINI = "phi4_mini"
+    HARMONY = "harmony"
 
 
 def untagged_call_pattern(names: Iterable[str]) -> str:
@@ -70,7 +86,10 @@ class Tools:
             if tool.get("type") != "function" or not isinstance(function, dict):
                 raise InvalidFieldError(field, 'must be {"type": "function", "function": {...}}')
             name = function.get("name")
-            if not (isinstance(name, str) and _NAME.fullmatch(name)) or name in functions:
+            if (
+                not (isinstance(name, str) and re.fullmatch(NAME_PATTERN, name))
+                or name in functions
+            ):
                 raise InvalidFieldError(
                     field, "needs a name of its own, of letters, digits and _.:-"
                 )
