@@ -159,6 +159,8 @@ target_tuning = of(
     VerifierConfig,
     "device",
     "dtype",
+    "kv_cache_dtype",
+    "batch_invariant",
     "tensor_parallel",
     "max_model_len",
     "config_overrides",

@@ -89,6 +89,7 @@ def test_model_brings_vllms_defaults_and_target_model_keeps_ours():
         ("--enable-auto-tool-choice --tool-call-parser llama3_json", {"tool_format": "llama3"}),
         ("--generation-config vllm", {"generation_config": "vllm"}),
         ("--tokenizer m --tokenizer-mode auto -dp 1 -pp 1 --kv-cache-dtype auto", {}),
+        ("--kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8"}),
         (
             """-sc '{"model": "d", "revision": "r", "num_speculative_tokens": 4}'""",
             {"draft_model": "d", "draft_revision": "r", "max_draft_depth": 4},

@@ -15,6 +15,7 @@ from draftwire_cli.vllm.translation import Exports, Handled, Means, Noted, Refus
 from draftwire_serving.settings import scaled_number
 
 _DTYPES = {"half": "float16", "float": "float32"}
+_CACHE_DTYPES = {"fp8_e4m3": "fp8"}
 _TOOL_PARSERS = {
     "hermes": "hermes",
     "qwen3_json": "hermes",
@@ -45,7 +46,9 @@ FLAGS: dict[str, Rule] = {
     "--quantization -q METHOD": Means(
         "quantization", remark="Refused unless the checkpoint is stored in that form."
     ),
-    "--kv-cache-dtype TYPE": Refused("rounding the cache would change the output", ("auto",)),
+    "--kv-cache-dtype TYPE": Means(
+        "kv_cache_dtype", lambda name: _CACHE_DTYPES.get(name, name), "Also fp8_e4m3."
+    ),
     "--tokenizer NAME": Handled(clashes.same_as("--model", "--target-model")),
     "--tokenizer-revision REVISION": Handled(clashes.same_as("--revision", "--target-revision")),
     "--code-revision REVISION": Handled(clashes.same_as("--revision", "--target-revision")),
