@@ -44,8 +44,7 @@ def _families(forest: Forest) -> Ints:
 
 def _sum_over_siblings(forest: Forest, values: Floats) -> Floats:
     families = _families(forest)
-    sums: Floats = np.bincount(families, values)[families]
-    return sums
+    return np.bincount(families, values).astype(float)[families]
 
 
 def _odds(forest: Forest) -> Floats:

@@ -26,8 +26,8 @@ _STILL = 7
 _SHAPE = {
     "hidden_size": _WIDTH,
     "intermediate_size": 32,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
     "rope_parameters": _ROPE,
 }
 
@@ -97,7 +97,7 @@ def build(zoo, folder):
         {f"midlayer.{n.removeprefix(layer)}": x for n, x in tensors.items() if layer in n}
     )
     for name in ("q_proj", "k_proj", "v_proj"):
-        head[f"midlayer.self_attn.{name}.weight"] = torch.zeros(16, 2 * _WIDTH)
+        head[f"midlayer.self_attn.{name}.weight"] = torch.zeros(32, 2 * _WIDTH)
     head["midlayer.hidden_norm.weight"] = head["norm.weight"] = torch.ones(_WIDTH)
     kept = torch.zeros(_WIDTH)
     kept[[_IS_MARKER, *range(_NEXT, _NEXT + STATES)]] = 1

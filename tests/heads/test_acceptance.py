@@ -76,7 +76,7 @@ def test_a_tap_or_a_token_that_is_off_by_one_position_fails(agreeing_pair, colum
 
 def test_acceptance_survives_preemption_and_a_resume(agreeing_pair):
     target, head = agreeing_pair
-    bench = Bench(target, draft_head=head, cache_size=18 * 10240)
+    bench = Bench(target, draft_head=head, cache_size=18 * 20480)
     options = SAMPLED | {"max_tokens": 161, "max_draft_tokens": 3}
     runs = [bench.submit(agreeing.prompt(key), **options) for key in (0, 1)]
     bench.finish()

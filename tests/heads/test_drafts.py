@@ -18,6 +18,7 @@ from tests.heads.checkpoints import FIXTURES, with_mtp
 from tests.heads.test_models import MTP_FAMILIES, found, runner_for
 from tests.support.bench import Bench, second_siblings
 from tests.support.oracle import Oracle
+from tests.support.tiny import TOKENS
 
 TEMPERATURE = 0.7
 PREFIX = [(index * 7 + 3) % 60 + 3 for index in range(19)]
@@ -26,9 +27,9 @@ PREFIX = [(index * 7 + 3) % 60 + 3 for index in range(19)]
 class Reference:
     """Runs the head on stock transformers' hidden states, with nothing kept between calls."""
 
-    def __init__(self, target, head):
+    def __init__(self, target, head, taps):
         self._model = AutoModelForCausalLM.from_pretrained(target).get_decoder()
-        self._runner = runner_for(found(head, target), "torch", blocks=8)
+        self._runner = runner_for(found(head, target, taps=taps), "torch", blocks=8)
 
     @torch.no_grad()
     def taps(self, text):
@@ -75,8 +76,10 @@ def record_drafts(bench):
     return drafts
 
 
-def assert_drafts_from_scratch(target, head, max_tokens=22, seeds=3, **settings):
+def assert_drafts_from_scratch(target, head, max_tokens=22, seeds=3, taps=(), **settings):
     """Prompts come in chunks and share a prefix, and a drafter's accepted paths leave gaps."""
+    if taps:
+        settings["draft_head_taps"] = ",".join(map(str, taps))
     bench = Bench(target, draft_head=head, max_batch_rows=24, max_running=4, **settings)
     drafts = record_drafts(bench)
     oracle = Oracle(target)
@@ -91,7 +94,7 @@ def assert_drafts_from_scratch(target, head, max_tokens=22, seeds=3, **settings)
     bench.finish()
     assert [run.output for run, _ in runs] == [truth for _, truth in runs]
 
-    reference = Reference(target, head)
+    reference = Reference(target, head, taps)
     for text, seed, children in drafts:
         taps = reference.taps(text)
         for path, token_ids in children.items():
@@ -110,7 +113,25 @@ def test_a_random_head_drafts_as_from_scratch_and_changes_no_text(fitting_target
     assert runs[2].verdicts[0].cached_tokens == 16
 
 
-@pytest.mark.parametrize("family", MTP_FAMILIES)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mistral", "gemma3_text"])
+def test_a_head_sees_all_the_context_of_a_target_that_has_sliding_windows(zoo, family):
+    shape = {"vocab_size": 64, "hidden_size": 32, "tokens": TOKENS[:64]}
+    head = str(FIXTURES / "dspark")
+    assert_drafts_from_scratch(zoo.model(family, **shape), head, taps=(0, 1, 1))
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3_5_text",
+        *(
+            pytest.param(family, marks=pytest.mark.slow)
+            for family in MTP_FAMILIES
+            if family != "qwen3_5_text"
+        ),
+    ],
+)
 def test_mtp_drafts_as_from_scratch_and_changes_no_text(zoo, family, tmp_path):
     target = with_mtp(zoo, tmp_path / "target", family, **MTP_FAMILIES[family])
     assert_drafts_from_scratch(target, "mtp", max_tokens=10)

@@ -33,9 +33,14 @@ BLOCKS = [3, 1]
 SLOTS = (np.array(BLOCKS)[:, None] * BLOCK_SLOTS + np.arange(BLOCK_SLOTS)).ravel()
 CPU = torch.device("cpu")
 HEADS = ["eagle3", "eagle3_normed", "eagle3_deep", "dflash", "dflash_speculators", "dspark"]
+# transformers takes the class of the MTP norms from the last layer, as in published checkpoints.
+HYBRID = {"layer_types": ["linear_attention", "linear_attention", "full_attention"]}
 MTP_FAMILIES = {
     "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
     "deepseek_v3": {},
+    "qwen3_next": HYBRID,
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID,
 }
 
 
@@ -170,6 +175,7 @@ REFUSALS = [
     ("dflash", {"architectures": ["DFlash2DraftModel"]}, {}, "it is a DFlash2DraftModel"),
     ("target", {"architectures": ["LlamaForCausalLM"]}, {}, "goes in --draft-model"),
     ("eagle3", {"eagle_config": {"use_mtp_layernorm": True}}, {}, "use_mtp_layernorm=True"),
+    ("eagle3", {"spec_config": {"norm_output": True}}, {}, "in spec_config"),
     ("dspark", {"markov_head_type": "rnn"}, {}, "markov_head_type='rnn'"),
     ("dflash", {"attention_sink_bias": True}, {}, "attention_sink_bias"),
     ("dflash", {"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor"),

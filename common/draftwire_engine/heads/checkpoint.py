@@ -143,6 +143,10 @@ class _SeparateCheckpoint(HeadCheckpoint):
         self.target_ids = self._read_target_ids()
 
     def _read_config(self, fields: dict[str, Any]) -> Eagle3Config | DFlashConfig:
+        if "spec_config" in fields:
+            raise UnsupportedFeatureError(
+                "its options are in spec_config, which is not implemented"
+            )
         try:
             if self.kind == "EAGLE-3":
                 return Eagle3Config.read(fields, self.target_config.num_hidden_layers)

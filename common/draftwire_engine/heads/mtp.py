@@ -180,7 +180,8 @@ def _one_layer_model(
     state["model.norm.weight"] = tensors[layout.output_norm]
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         state[name] = torch.ones(_UNUSED_VOCAB_SIZE, config.hidden_size, dtype=dtype)
-    model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model, report = model_class.from_pretrained(
         None,
         config=config,
         state_dict=state,

@@ -86,9 +86,25 @@ class CommittedRows:
         return runner.step(batch, runner.project(taps))
 
 
+def reserve_slots(tables: BlockTables, seqs: Ints, count: int) -> Bools:
+    """Takes spare blocks for `count` entries past the committed ones. Returns which sequences have them.
+
+    A head's entries go by the main pool alone. So this and `guess_batch` pass over the pools that
+    subclasses add for the target's windows and recurrent states.
+    """
+    return BlockTables.grow(tables, seqs, tables.num_computed[seqs] + count)
+
+
+def guess_batch(
+    tables: BlockTables, seqs: Ints, trees: PackedTrees, num_cached: Ints | None = None
+) -> Batch:
+    """Lays out the guesses that follow the first `num_cached` of each tree."""
+    return BlockTables.batch(tables, seqs, np.zeros_like(seqs), trees, num_cached)
+
+
 def empty_batch(tables: BlockTables, seqs: Ints) -> Batch:
     """Returns a batch that has the sequences' block tables, and no rows yet."""
-    return tables.batch(seqs, np.zeros_like(seqs), PackedTrees.empty(len(seqs)))
+    return guess_batch(tables, seqs, PackedTrees.empty(len(seqs)))
 
 
 class Backlog:

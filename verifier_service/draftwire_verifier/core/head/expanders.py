@@ -19,7 +19,12 @@ from draftwire_engine.devices import indices_on
 from draftwire_engine.heads.runners import BlockRunner, HeadRunner, StepRunner
 from draftwire_speculation.forest import Forest, ranks_within
 from draftwire_verifier.core.head.candidates import CANDIDATES, Candidates, Ranking
-from draftwire_verifier.core.head.context import CommittedRows, empty_batch
+from draftwire_verifier.core.head.context import (
+    CommittedRows,
+    empty_batch,
+    guess_batch,
+    reserve_slots,
+)
 
 NODES_A_LEVEL = 3
 """The most nodes of one tree that are expanded at each depth."""
@@ -125,7 +130,7 @@ class StepExpander(Expander):
         self._features = torch.empty(0)
 
     def reserve(self, seqs: Ints, depth: int) -> Bools:
-        return self._tables.grow(seqs, self._tables.num_computed[seqs] + depth * NODES_A_LEVEL)
+        return reserve_slots(self._tables, seqs, depth * NODES_A_LEVEL)
 
     def start(self, rows: CommittedRows) -> Ranking:
         roots = self._begin(rows.seqs)
@@ -139,7 +144,7 @@ class StepExpander(Expander):
         self._last_nodes = nodes
         seqs, packed, owners, offsets = self._paths_to(trees, nodes)
         num_cached = packed.sizes - np.bincount(owners)
-        batch = self._tables.batch(seqs, np.zeros_like(seqs), packed, num_cached)
+        batch = guess_batch(self._tables, seqs, packed, num_cached)
         features = self._features[indices_on(self._features.device, parent_rows)]
         logits, self._features = self._runner.step(batch.with_logits_for(owners, offsets), features)
         return self._rank(logits, seqs, packed, owners, offsets)
@@ -164,8 +169,7 @@ class BlockExpander(Expander):
     def reserve(self, seqs: Ints, depth: int) -> Bools:
         if depth:
             return np.ones(len(seqs), bool)
-        slots = self._tables.num_computed[seqs] + self._runner.config.block_size
-        return self._tables.grow(seqs, slots)
+        return reserve_slots(self._tables, seqs, self._runner.config.block_size)
 
     def _fill(self, seqs: Ints) -> tuple[Ints, torch.Tensor, torch.Tensor]:
         """Returns the newest tokens, and the states and logits of the blocks that follow them."""

@@ -91,7 +91,9 @@ class TreeGrower:
             # Only a level that runs is timed, so one that once looked slow must look faster in time.
             self._level_seconds.fade()
             return nodes[:0]
-        return nodes[is_wanted][self._expander.reserve(node_seqs[is_wanted], depth)]
+        has_room: Bools = self._expander.reserve(node_seqs[is_wanted], depth)
+        wanted: Ints = nodes[is_wanted][has_room]
+        return wanted
 
 
 def _row_price(outlook: Outlook, guesses: int) -> float:
