@@ -13,7 +13,7 @@ from draftwire_engine.attention.interface import Attention, LayerOptions, with_l
 from draftwire_engine.batch import Batch
 from draftwire_engine.cache.kv_cache import KVCache
 from draftwire_engine.cache.spec import CacheSpec
-from draftwire_engine.delta_net.layer import Recurrence
+from draftwire_engine.delta_net.layer import MakeRecurrence, Recurrence
 from draftwire_engine.delta_net.reference import TorchRecurrence
 from draftwire_engine.fast_paths import FastPaths
 from draftwire_engine.taps import Taps
@@ -62,10 +62,11 @@ class TransformersForward:
 
     module: Any
     make_attention: Callable[[KVCache, Batch], Attention]
+    make_recurrence: MakeRecurrence = TorchRecurrence
 
     def __call__(self, cache: KVCache, batch: Batch) -> torch.Tensor:
         inputs = input_tensors(batch, cache.device)
-        recurrence = TorchRecurrence(cache.states, batch) if cache.states else None
+        recurrence = self.make_recurrence(cache.states, batch) if cache.states else None
         return call_module(self.module, *inputs, self._attention_for(cache, batch), recurrence)
 
     def _attention_for(self, cache: KVCache, batch: Batch) -> Attention:

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from draftwire_engine.cache.states import StateSpec
+from draftwire_engine.delta_net import metadata
+from draftwire_engine.delta_net.checks import check_delta_net
 from tests.gpu.test_engine import bench_on
 from tests.hybrid.test_delta_nets import cached_tokens, text
 from tests.services.test_families import SAMPLED, assert_is_stock
@@ -29,9 +31,9 @@ ONE_DELTA_NET = {
     ids=["grouped heads", "two tiles"],
 )
 def test_the_kernels_equal_the_reference(device, spec):
-    from draftwire_engine.gpu.delta_net.checks import check_delta_net
+    from draftwire_engine.gpu.delta_net.recurrence import TritonRecurrence
 
-    check_delta_net(spec, device)
+    check_delta_net(TritonRecurrence.for_batch, spec, device)
 
 
 @pytest.mark.parametrize(
@@ -64,8 +66,6 @@ def test_replayed_passes_give_stock_tokens_and_read_back_once(device, zoo, famil
 
 
 def test_kernels_that_fail_their_check_give_way_to_torch(device, zoo, monkeypatch, caplog):
-    from draftwire_engine.gpu.delta_net import metadata
-
     # Every sequence then reads the first one's rows and records.
     monkeypatch.setattr(metadata, "starts_of", lambda sizes: sizes * 0)
     folder = zoo.model("qwen3_5_text", **ONE_DELTA_NET)

@@ -48,7 +48,9 @@ def logprobs(run):
 @pytest.mark.parametrize("family", HYBRID_FAMILIES)
 def test_the_logits_equal_stock(zoo, family):
     folder = zoo.model(family, dtype=torch.bfloat16)
-    assert_equals_stock(load(folder), folder)
+    model = load(folder)
+    assert model.fast_paths["delta_net"]
+    assert_equals_stock(model, folder)
 
 
 def test_the_logits_equal_stock_on_torch_alone(folder, monkeypatch):

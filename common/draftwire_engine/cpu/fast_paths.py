@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -15,8 +16,11 @@ from draftwire_engine.attention.reference import TorchAttention
 from draftwire_engine.cpu import layers
 from draftwire_engine.cpu.attention import NativeAttention, fits_kernel
 from draftwire_engine.cpu.decoder import FusedDecoder
+from draftwire_engine.cpu.delta_net import NativeRecurrence
 from draftwire_engine.cpu.matrix import Matrix
 from draftwire_engine.cpu.packer import Packer
+from draftwire_engine.delta_net.checks import check_delta_net
+from draftwire_engine.fast_paths import FastPaths, check_fast_path
 from draftwire_engine.mixtures import standardise_mixtures
 from draftwire_engine.model import Forward, Model, TransformersForward
 from draftwire_engine.probe import Probe
@@ -35,15 +39,22 @@ def install_fast_paths(module: Any, probe: Probe, packer: Packer, *, fuse: bool)
     """
     native_attention = fits_kernel(packer.kernels, probe.cache_spec)
     fused = fuse and native_attention and families.can_fuse(module)
+    fast_paths: FastPaths = {}
     forward: Forward
     if fused:
         forward = FusedDecoder(module, packer, probe.layer_options)
     else:
         forward = _layer_by_layer(module, packer, native_attention)
-    return replace(probe.model_for(forward), kernels=packer.kernels.name, fused=fused)
+        if states := probe.cache_spec.states:
+            native = partial(NativeRecurrence, packer.kernels)
+            check = partial(check_delta_net, native, states, torch.device("cpu"))
+            if check_fast_path(fast_paths, "delta_net", check, fallback="They run on torch"):
+                forward = replace(forward, make_recurrence=native)
+    model = probe.model_for(forward)
+    return replace(model, kernels=packer.kernels.name, fused=fused, fast_paths=fast_paths)
 
 
-def _layer_by_layer(module: Any, packer: Packer, native_attention: bool) -> Forward:
+def _layer_by_layer(module: Any, packer: Packer, native_attention: bool) -> TransformersForward:
     """Keeps transformers' code, and swaps in a kernel for each layer that has one."""
     standardise_mixtures(module)
     all_weights = sum(parameter.numel() for parameter in module.parameters())

@@ -1,4 +1,4 @@
-"""Loads the build of the kernels that suits this processor. The structures mirror csrc/kernels.h."""
+"""Loads the build of the kernels that suits this processor. The structures mirror those in csrc/."""
 
 from __future__ import annotations
 
@@ -72,6 +72,16 @@ class DecoderLayout(ctypes.Structure):
     )
 
 
+class DeltaNetLayout(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "states inputs record_keys record_updates record_log_decays"),
+        *_fields(c_void_p, "qkv conv_weight log_decays rates rows sequences lists"),
+        *_fields(c_int32, "row_count sequence_count sequence_fields first_record_line line_count"),
+        *_fields(c_int32, "key_heads value_heads key_dim value_dim conv_width"),
+        ("epsilon", c_float),
+    )
+
+
 def _open(name: str) -> ctypes.CDLL:
     return ctypes.CDLL(str(Path(__file__).with_name(f"libkernels_{name}.so")))
 
@@ -90,6 +100,7 @@ class Kernels:
         self.attend = library.dw_attend_variant
         self.rms_norm = library.dw_rms_norm
         self.decode = library.dw_decode
+        self.delta_net = library.dw_delta_net
         pointer = c_void_p
         batch = POINTER(BatchLayout)
         self.multiply.argtypes = (POINTER(MatrixLayout), pointer, c_int, pointer, c_int)
@@ -104,6 +115,7 @@ class Kernels:
             c_int,
         )
         self.rms_norm.argtypes = (pointer, pointer, c_int, c_int, c_float, pointer, c_int)
+        self.delta_net.argtypes = (POINTER(DeltaNetLayout), pointer, c_int)
         self.decode.argtypes = (
             POINTER(DecoderLayout),
             batch,

@@ -6,6 +6,7 @@ the next. So it gets another `forward`, which keeps its weights, its projections
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -13,7 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from draftwire_engine.cache.states import StateSpec
+from draftwire_engine.batch import Batch
+from draftwire_engine.cache.states import StateCache, StateSpec
 from draftwire_engine.errors import UnsupportedFeatureError
 
 MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
@@ -27,7 +29,7 @@ class DeltaNetInputs(NamedTuple):
     """What one layer gives the backend for a pass."""
 
     qkv: torch.Tensor  # [rows, channels], before the convolution
-    conv_weight: torch.Tensor  # [channels, conv_width], the oldest token's first
+    conv_weight: torch.Tensor  # [conv_width, channels], the oldest token's first
     log_decays: torch.Tensor  # [rows, num_value_heads] in float32, g
     rates: torch.Tensor  # [rows, num_value_heads] in float32, beta
 
@@ -44,6 +46,10 @@ class Recurrence(Protocol):
         """
 
 
+MakeRecurrence = Callable[[StateCache, Batch], Recurrence]
+"""Returns a backend for one pass."""
+
+
 def adapt_delta_nets(module: nn.Module) -> list[Any]:
     """Makes each gated delta net of `module` run on the backend in its `recurrence` keyword.
 
@@ -53,7 +59,8 @@ def adapt_delta_nets(module: nn.Module) -> list[Any]:
     for layer in layers:
         if layer.activation not in ("silu", "swish"):
             raise UnsupportedFeatureError(f"its delta nets use {layer.activation} and not SiLU")
-        layer.forward = partial(_forward, layer)
+        conv_weight = layer.conv1d.weight[:, 0].T.contiguous()
+        layer.forward = partial(_forward, layer, conv_weight, -layer.A_log.float().exp())
     return layers
 
 
@@ -85,13 +92,19 @@ def _project(layer: Any, hidden: torch.Tensor) -> list[torch.Tensor]:
 
 
 def _forward(
-    layer: Any, hidden_states: torch.Tensor, *, recurrence: Recurrence, **_: Any
+    layer: Any,
+    conv_weight: torch.Tensor,
+    decay_scales: torch.Tensor,
+    hidden_states: torch.Tensor,
+    *,
+    recurrence: Recurrence,
+    **_: Any,
 ) -> torch.Tensor:
     qkv, gate, raw_rates, raw_decays = _project(layer, hidden_states)
     inputs = DeltaNetInputs(
         qkv=qkv[0],
-        conv_weight=layer.conv1d.weight[:, 0],
-        log_decays=-layer.A_log.float().exp() * F.softplus(raw_decays[0].float() + layer.dt_bias),
+        conv_weight=conv_weight,
+        log_decays=decay_scales * F.softplus(raw_decays[0].float() + layer.dt_bias),
         rates=raw_rates[0].float().sigmoid(),
     )
     heads = recurrence(layer.layer_idx, inputs).flatten(0, 1)

@@ -219,7 +219,7 @@ class TorchRecurrence:
         table = torch.cat((zero_line, layer.inputs[self._gathered], inputs.qkv))
         layer.inputs[self._written] = table[self._copied]
         mixed = torch.zeros_like(inputs.qkv, dtype=torch.float32)
-        for lines, weight in zip(self._row_inputs.T, inputs.conv_weight.T.float(), strict=True):
+        for lines, weight in zip(self._row_inputs.T, inputs.conv_weight.float(), strict=True):
             mixed.addcmul_(table[lines], weight)
         return F.silu(mixed)
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 from draftwire_engine import families
 from draftwire_engine.cache.kv_cache import KVCache
+from draftwire_engine.delta_net.checks import check_delta_net
 from draftwire_engine.errors import StartupError
 from draftwire_engine.fast_paths import FastPaths, check_fast_path
 from draftwire_engine.gpu.layers import fast_paths as layer_paths
@@ -104,9 +105,9 @@ def _has_delta_net_kernels(model: Model, fast_paths: FastPaths) -> bool:
         return True
 
     def check() -> None:
-        from draftwire_engine.gpu.delta_net.checks import check_delta_net
+        from draftwire_engine.gpu.delta_net.recurrence import TritonRecurrence
 
-        check_delta_net(spec, model.device)
+        check_delta_net(TritonRecurrence.for_batch, spec, model.device)
 
     fallback = "The delta nets run on torch and attention on masked SDPA, with no graphs"
     if check_fast_path(fast_paths, "delta_net", check, fallback=fallback):

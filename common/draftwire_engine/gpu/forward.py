@@ -11,9 +11,9 @@ import torch
 
 from draftwire_engine.batch import Batch
 from draftwire_engine.cache.kv_cache import KVCache
+from draftwire_engine.delta_net.metadata import StateBuffer, upload_states
 from draftwire_engine.devices import pinned_for
 from draftwire_engine.gpu.attention import TritonAttention
-from draftwire_engine.gpu.delta_net.metadata import StateBuffer, upload_states
 from draftwire_engine.gpu.delta_net.recurrence import TritonRecurrence
 from draftwire_engine.gpu.device_tables import DeviceBlockTables
 from draftwire_engine.gpu.metadata import (

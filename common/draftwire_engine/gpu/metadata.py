@@ -22,8 +22,8 @@ import torch
 from draftwire_accept.ragged import Ints, spread, starts_of
 from draftwire_engine.batch import Batch
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
+from draftwire_engine.delta_net.metadata import StateMetadata
 from draftwire_engine.devices import pinned_for
-from draftwire_engine.gpu.delta_net.metadata import StateMetadata
 from draftwire_engine.gpu.tiling import DECODE, PREFILL, Tiles, Tiling
 
 _COLUMNS = 9

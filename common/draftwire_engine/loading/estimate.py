@@ -188,6 +188,8 @@ class Estimator:
             paths["experts"] = all(map(is_gated_experts, experts))
         if self.weight_format:
             paths["quantized"] = True
+        if self._cache_spec.states:
+            paths["delta_net"] = True
         return paths
 
     def cpu_fast_paths(self, kernels: Kernels | None) -> dict[str, bool]:
@@ -198,5 +200,5 @@ class Estimator:
         if experts := list(filter(is_experts, self._module.modules())):
             paths["experts"] = kernels is not None and all(map(is_gated_experts, experts))
         if self._cache_spec.states:
-            paths["delta nets"] = False
+            paths["delta_net"] = kernels is not None
         return paths

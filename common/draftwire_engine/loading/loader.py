@@ -219,6 +219,7 @@ def _load_on_cpu_kernels(
             probe = Probe(module, device, context)
         packer = Packer(kernels, checkpoint.name, checkpoint.weight_files, quantise=quantise)
         model = cpu_fast_paths.install_fast_paths(module, probe, packer, fuse=fuse)
+        fast_paths.update(model.fast_paths)
         if not model.fused:
             # The layers that have no kernel are still in the module.
             weights.copy_out_of_files(_tensors(module))

@@ -3,7 +3,6 @@ import torch
 from draftwire_engine.batch import Batch, synthetic_segment
 from draftwire_engine.cache.states import StateCache, StateSpec
 from draftwire_engine.delta_net.layer import DeltaNetInputs
-from draftwire_engine.gpu.delta_net.metadata import upload_states
 from draftwire_engine.gpu.delta_net.recurrence import TritonRecurrence
 
 QWEN_3_5_9B = StateSpec((0,), 16, 32, 128, 128, 4, torch.bfloat16)
@@ -23,8 +22,8 @@ def launch(case):
         by_head = case.empty(ROWS, spec.num_value_heads, dtype=torch.float32)
         inputs = DeltaNetInputs(
             qkv=case.empty(ROWS, spec.channels, dtype=spec.dtype),
-            conv_weight=case.empty(spec.channels, spec.conv_width, dtype=spec.dtype),
+            conv_weight=case.empty(spec.conv_width, spec.channels, dtype=spec.dtype),
             log_decays=by_head,
             rates=by_head,
         )
-        TritonRecurrence(cache, upload_states(batch, cache))(0, inputs)
+        TritonRecurrence.for_batch(cache, batch)(0, inputs)

@@ -1,1 +1,1 @@
-"""Gated delta nets on a GPU: the Triton kernels, the metadata that they read, and their check."""
+"""Gated delta nets on a GPU: the Triton kernels, and the backend that launches them."""

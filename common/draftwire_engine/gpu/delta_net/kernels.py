@@ -1,4 +1,4 @@
-"""The gated delta net in Triton. metadata.py defines the tables that the kernels read.
+"""The gated delta net in Triton. delta_net/metadata.py defines the tables that it reads.
 
 A program holds its tile of one head's state in registers, and takes the tokens one by one. So a
 pass reads and writes each state once, however many tokens it commits and guesses it tries. No
@@ -9,8 +9,7 @@ import triton
 import triton.language as tl
 
 from draftwire_engine.cache import states as state_cache
-from draftwire_engine.delta_net import layer
-from draftwire_engine.gpu.delta_net import metadata
+from draftwire_engine.delta_net import layer, metadata
 
 WRITES = tl.constexpr(state_cache.WRITES)
 NORM_EPSILON = tl.constexpr(layer.NORM_EPSILON)
@@ -69,7 +68,7 @@ def convolve(
     total = tl.zeros([channel_tile], tl.float32)
     for tap in tl.static_range(conv_width):
         values = _load_lines(qkv, inputs, tl.load(fields + tap), channel, line_count, channels)
-        weights = tl.load(weight + channel * conv_width + tap, live, 0.0)
+        weights = tl.load(weight + tap * channels + channel, live, 0.0)
         total += values.to(tl.float32) * weights.to(tl.float32)
     tl.store(mixed + row * channels + channel, total * tl.sigmoid(total), live)
     record = tl.load(fields + conv_width).to(tl.int64)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Self
+
 import torch
 import triton
 
+from draftwire_engine.batch import Batch
 from draftwire_engine.cache.states import StateCache
 from draftwire_engine.delta_net.layer import DeltaNetInputs
+from draftwire_engine.delta_net.metadata import StateMetadata, upload_states
 from draftwire_engine.gpu.delta_net import kernels
-from draftwire_engine.gpu.delta_net.metadata import StateMetadata
 
 _CHANNEL_TILE = 1024
 # A program holds two tiles of a state, for the trunk and for a branch. At this width they stay in
@@ -23,6 +26,10 @@ class TritonRecurrence:
     def __init__(self, cache: StateCache, metadata: StateMetadata) -> None:
         self._cache = cache
         self._metadata = metadata
+
+    @classmethod
+    def for_batch(cls, cache: StateCache, batch: Batch) -> Self:
+        return cls(cache, upload_states(batch, cache))
 
     def __call__(self, layer_index: int, inputs: DeltaNetInputs) -> torch.Tensor:
         spec = self._cache.spec

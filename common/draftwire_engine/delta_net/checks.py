@@ -1,4 +1,4 @@
-"""Compares the delta net's Triton kernels with the reference, on a model's real head sizes."""
+"""Compares a kernel for the delta net with the reference, on a model's real head sizes."""
 
 from __future__ import annotations
 
@@ -10,10 +10,8 @@ import torch.nn.functional as F
 
 from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.cache.states import NO_STATE, StateAccess, StateCache, StateSpec
-from draftwire_engine.delta_net.layer import DeltaNetInputs
+from draftwire_engine.delta_net.layer import DeltaNetInputs, MakeRecurrence
 from draftwire_engine.delta_net.reference import TorchRecurrence
-from draftwire_engine.gpu.delta_net.metadata import upload_states
-from draftwire_engine.gpu.delta_net.recurrence import TritonRecurrence
 
 # The largest relative error of any output row, state or record. Only the outputs are rounded.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -40,7 +38,7 @@ def _varied_batch() -> Batch:
     return replace(batch, states=access)
 
 
-def check_delta_net(spec: StateSpec, device: torch.device) -> None:
+def check_delta_net(make_recurrence: MakeRecurrence, spec: StateSpec, device: torch.device) -> None:
     """Raises unless both backends give the same outputs, and leave the same states and records."""
     generator = torch.Generator().manual_seed(0)
 
@@ -59,12 +57,11 @@ def check_delta_net(spec: StateSpec, device: torch.device) -> None:
     actual_cache = random_cache()
     inputs = DeltaNetInputs(
         qkv=random((rows, spec.channels), spec.dtype),
-        conv_weight=random((spec.channels, spec.conv_width), spec.dtype),
+        conv_weight=random((spec.conv_width, spec.channels), spec.dtype),
         log_decays=F.logsigmoid(random((rows, spec.num_value_heads), torch.float32)),
         rates=random((rows, spec.num_value_heads), torch.float32).sigmoid(),
     )
-    metadata = upload_states(batch, actual_cache)
-    actual = (TritonRecurrence(actual_cache, metadata)(0, inputs), *actual_cache.layers[0])
+    actual = (make_recurrence(actual_cache, batch)(0, inputs), *actual_cache.layers[0])
     expected = (TorchRecurrence(expected_cache, batch)(0, inputs), *expected_cache.layers[0])
 
     names = ("outputs", *expected_cache.layers[0]._fields)

@@ -1,6 +1,6 @@
-"""A pass's `StateLayout` as one int32 buffer, so that one copy uploads it and a graph can read it.
+"""A pass's `StateLayout` as one int32 buffer, which the CPU's and the GPU's kernels read.
 
-The buffer holds three tables, each aligned:
+One copy uploads it, and a graph can read it. It holds three tables, each aligned:
 
 - for each row, the lines that its convolution reads, and then its record;
 - for each sequence, the fields below, and then the lines of its written states' histories;
@@ -20,7 +20,7 @@ from draftwire_engine.cache.states import WRITES, StateCache
 from draftwire_engine.delta_net.layout import StateLayout
 from draftwire_engine.devices import pinned_for
 
-# A sequence's fields. A padding sequence has -1 in all of them.
+# A sequence's fields, as in cpu/csrc/delta_net.cpp. A padding sequence has -1 in all of them.
 FIRST_ROW, SOURCE, PATH_START, PATH_LEN, NODES_START, CACHED_NODES, NUM_NODES = range(7)
 DESTINATIONS = 7
 WRITE_STEPS = DESTINATIONS + WRITES
