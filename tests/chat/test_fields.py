@@ -166,3 +166,6 @@ async def test_vllms_options_reach_the_generation(api, says, tokenizer):
     cut = {"truncate_prompt_tokens": -1}
     reply = await api.completions.create(model="tiny", prompt=[9] * 3000, extra_body=cut)
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (2047, 1)
+    cut = {"truncate_prompt_tokens": 1, "max_tokens": 0}
+    reply = await api.completions.create(model="tiny", prompt="a b", echo=True, extra_body=cut)
+    assert reply.choices[0].text == " b"

@@ -222,6 +222,11 @@ def in_message(block):
         ("responses", "input[0]", {"input": [{"type": "item_reference", "id": "a"}]}),
         ("responses", "input[0].call_id", {"input": [{"type": "function_call_output"}]}),
         ("responses", "tools[0]", {"tools": [{"type": "file_search"}]}),
+        (
+            "responses",
+            "tools[0].name",
+            {"tools": [{"type": "namespace", "name": "a" * 129, "tools": []}]},
+        ),
         ("responses", "tools", {"tools": [{"type": "function", "name": "a"}] * 2}),
         ("responses", "tool_choice", {"tool_choice": "sometimes"}),
         ("responses", "tool_choice", {"tool_choice": "required"}),

@@ -87,7 +87,7 @@ class ReplyBuilder:
         request_id: str,
         prompt_text: Callable[[GenerationStart], str] = lambda start: "",
     ) -> None:
-        """`prompt_text` decodes a prompt that was given as ids, for `echo`."""
+        """`prompt_text` decodes a prompt that was given as ids or truncated, for `echo`."""
         self._prompt_text = prompt_text
         self._num_prompt_logprobs = 0
         self._body = body
@@ -156,7 +156,8 @@ class ReplyBuilder:
         if body.only_echoes:
             response = _without_output(response)
         if response.start:
-            response.text = self._requests[index].text or self._prompt_text(response.start)
+            sent_text = "" if body.truncate_prompt_tokens else self._requests[index].text
+            response.text = sent_text or self._prompt_text(response.start)
             self._logprobs[index].echoed_text = response.text
         if body.echoes_logprobs:
             response.logprobs[:0] = response.prompt_logprobs

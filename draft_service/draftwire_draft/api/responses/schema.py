@@ -96,7 +96,8 @@ class CustomTool(LenientModel):
 
 class Namespace(LenientModel):
     type: Literal["namespace"]
-    name: str
+    # It is repeated in each member's name, which may be no longer than this.
+    name: str = Field(max_length=128)
     description: str = ""
     tools: Items[Annotated[FunctionTool | CustomTool, by_type(FunctionTool, CustomTool)]]
 
