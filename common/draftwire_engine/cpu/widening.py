@@ -14,7 +14,8 @@ from torch import nn
 from draftwire_engine.memory import huge_pages
 
 # A linear layer is widened this many weights at a time, so that they stay in the processor's cache.
-_SLICE_WEIGHTS = 1 << 19
+# With smaller slices, threads on a busy machine would mostly wait for each other.
+_SLICE_WEIGHTS = 1 << 21
 
 
 def widen_small_tensors(module: Any) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
+
 from draftwire_draft.drafting.vocabulary import DraftVocabulary
 from draftwire_engine import devices
 from draftwire_engine.cache.blocks import blocks_for
@@ -35,12 +37,16 @@ def load_draft(config: DraftConfig) -> LoadedDraft | None:
         config.draft_model, config.draft_revision, **config.checkpoint_permissions
     )
     vocabulary = DraftVocabulary(config.draft_model, checkpoint.tokenizer().get_vocab())
+    # The target may be loading on the same cores, and two full teams of threads would stall each other.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads // 2))
     model = load_model(
         checkpoint,
         device,
         graphs=config.graphs,
         quantise=config.or_default("draft_quantization") == "auto",
     )
+    torch.set_num_threads(threads)
     most_blocks = _MOST_STREAMS * blocks_for(model.context_length + MAX_NODES)
     runner = Runner(
         model,
