@@ -9,7 +9,7 @@ from transformers import LlamaConfig
 from draftwire_engine import devices
 from draftwire_engine.errors import StartupError
 from draftwire_engine.loading.checkpoint import Checkpoint
-from draftwire_engine.loading.size import check_weights_fit, least_weight_bytes
+from draftwire_engine.loading.size import check_weights_fit
 from draftwire_verifier.loading import load_target
 from tests.support.services import verifier_config
 
@@ -32,18 +32,17 @@ def llama_70b(**more):
 
 
 def test_a_70b_needs_four_mi210_and_fits_on_two_mi300x():
-    with pytest.raises(StartupError, match=r"at least 65\.7 GiB .* 57\.6 GiB .*parallel 4 or more"):
+    with pytest.raises(StartupError, match=r"about 65\.7 GiB .* 57\.6 GiB .*parallel 4 or more"):
         check_weights_fit(llama_70b(), "auto", 2, MI210)
     check_weights_fit(llama_70b(), "auto", 4, MI210)
     check_weights_fit(llama_70b(), "auto", 2, MI300X)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "method", "size"), [("float32", None, 4), ("auto", "fp8", 1), ("auto", "mxfp4", 0.5)]
-)
-def test_the_size_follows_the_weights_type(dtype, method, size):
-    quantised = {"quantization_config": {"quant_method": method}} if method else {}
-    assert least_weight_bytes(llama_70b(**quantised), dtype) == size * 70_553_706_496
+def test_the_size_follows_the_weights_type():
+    check_weights_fit(llama_70b(quantization_config={"quant_method": "fp8"}), "auto", 2, MI210)
+    check_weights_fit(llama_70b(), "auto", 1, MI300X)
+    with pytest.raises(StartupError, match="--tensor-parallel 2 or more"):
+        check_weights_fit(llama_70b(), "float32", 1, MI300X)
 
 
 def test_the_verifier_refuses_before_it_looks_for_the_weights(target, tmp_path, monkeypatch):

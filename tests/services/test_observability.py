@@ -59,6 +59,7 @@ async def test_two_draft_services_that_share_a_verifier_count_everything_once(cl
     blocks = verifier.engine.runner.cache.block_count
     assert idle[f"cache_config_info 16 {blocks}"] == 1
     assert "spec_decode_num_accepted_tokens_total" in idle
+    assert not [name for name in idle if "_created" in name]
 
     first = await clients[0].generate(LONG_PROMPT, max_tokens=30, max_draft_tokens=3, **GREEDY)
     assert first.finish.accepted_tokens

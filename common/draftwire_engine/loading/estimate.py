@@ -6,13 +6,10 @@ it. So the cache is the one that the engine would declare, and the same layers a
 
 from __future__ import annotations
 
-import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import AutoModelForCausalLM
 
 from draftwire_engine import families
 from draftwire_engine.cache.blocks import BLOCK_SLOTS, blocks_for
@@ -24,16 +21,13 @@ from draftwire_engine.errors import StartupError, UnsupportedFeatureError
 from draftwire_engine.layer_trace import trace_layers
 from draftwire_engine.loading import sharding
 from draftwire_engine.loading.checkpoint import Checkpoint
+from draftwire_engine.loading.size import WeightCounter
 from draftwire_engine.loading.support import UnsupportedModelError
 from draftwire_engine.mixtures import standardise_mixtures
 from draftwire_engine.quantization import formats
-from draftwire_engine.quantization.layers import EXPERT_WEIGHTS, is_experts, is_gated_experts
+from draftwire_engine.quantization.layers import is_experts, is_gated_experts
 
 _META = torch.device("meta")
-# Four bits, and a byte of scale for each 32 weights.
-_MXFP4_BYTES = 0.5 + 1 / 32
-# Four bits, and a 16-bit scale for each 32 weights, which is the smallest usual group.
-_INT4_BYTES = 0.5 + 2 / 32
 
 
 @dataclass(frozen=True)
@@ -61,7 +55,7 @@ def _avoid_reading_values(module: Any) -> None:
             layer.rope_type = "default"
 
 
-class Estimator:
+class Estimator(WeightCounter):
     """Answers questions about a checkpoint without its weights.
 
     Creating it raises `UnsupportedModelError` if the model's layers cannot run on the engine.
@@ -69,21 +63,9 @@ class Estimator:
 
     @torch.no_grad()
     def __init__(self, checkpoint: Checkpoint, context_length: int, ranks: int = 1) -> None:
-        self._config = checkpoint.config
+        super().__init__(checkpoint, ranks)
         self._context_length = context_length
-        self._ranks = ranks
-        config = copy.deepcopy(checkpoint.config)
-        self._deals_out_experts = ranks > 1 and sharding.plan_sharding(config, ranks).ep_size > 1
-        with _META:
-            module: Any = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-                config,
-                dtype=torch.float32,
-                attn_implementation="eager",
-                trust_remote_code=checkpoint.trust_remote_code,
-            )
-        self._module = module.eval()
-        self.parameters: int = module.num_parameters()
-        self._plain_weights, self._quantised_weights = self._count_weights()
+        module = self._module
         standardise_mixtures(module)
         _avoid_reading_values(module)
         try:
@@ -104,40 +86,8 @@ class Estimator:
         dtype: torch.dtype = self._config.dtype or torch.float32
         return dtype
 
-    @property
-    def weight_format(self) -> str | None:
-        """The name of the quantised format, which is FP8, MXFP4 or int4, or else None."""
-        method = formats.quantization_config(self._config).get("quant_method")
-        if not method:
-            return None
-        if formats.is_fp8(self._config):
-            return "FP8"
-        return "MXFP4" if method == "mxfp4" else "int4"
-
-    def _count_weights(self) -> tuple[float, float]:
-        """Returns how many plain and how many quantised weights one rank holds.
-
-        Only the weight files say which layers are quantised, so this takes the usual ones.
-        """
-        module = self._module
-        plan = module.tp_plan | (module.ep_plan if self._deals_out_experts else {})
-        counts = {False: 0.0, True: 0.0}
-        for name, parameter in module.named_parameters():
-            path, _, own_name = name.rpartition(".")
-            is_projection = type(module.get_submodule(path)) is nn.Linear and parameter.ndim == 2
-            is_quantised = self.weight_format is not None and (
-                own_name in EXPERT_WEIGHTS
-                or (is_projection and path != "lm_head" and self.weight_format != "MXFP4")
-            )
-            shards = sharding.shard_count(name, plan, self._config, self._ranks)
-            counts[is_quantised] += parameter.numel() / shards
-        return counts[False], counts[True]
-
     def gpu_memory(self, dtype: torch.dtype) -> Memory:
-        sizes = {None: 0, "FP8": 1, "MXFP4": _MXFP4_BYTES, "int4": _INT4_BYTES}
-        weights = self._plain_weights * dtype.itemsize
-        weights += self._quantised_weights * sizes[self.weight_format]
-        return self._memory(weights, self._spec_in(dtype))
+        return self._memory(self.gpu_weight_bytes(dtype), self._spec_in(dtype))
 
     def cpu_memory(self, dtype: torch.dtype, kernels: Kernels | None) -> Memory:
         if not kernels:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
 from draftwire_draft.generation.stopwatch import Phase
 from draftwire_speculation.forest import MAX_NODES
@@ -38,6 +38,8 @@ class VllmMetrics:
     """Holds the series of every model that this service has seen."""
 
     def __init__(self) -> None:
+        # Each series would get a twin that holds a timestamp, but only without --workers.
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         self._counters: dict[str, Counter] = {}
         self._gauges: dict[str, Gauge] = {}
