@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from draftwire_verifier.core.prompt_logprobs import MAX_SCORED_ROWS
+from tests.heads import agreeing
 from tests.support.bench import Bench, right_for
+from tests.support.oracle import Oracle
 from tests.support.passes import Intercept, observe_passes
 from tests.support.tiny import PROMPT, VOCABULARY
 
@@ -46,6 +48,22 @@ def test_a_cached_prompt_is_scored_like_a_new_one(bench, oracle, length, num_top
     later = bench.generate(prompt, max_tokens=1)
     assert later.verdicts[0].cached_tokens == (length - 1) // 16 * 16
     assert not later.prompt_logprobs
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "gemma3_text", "draft head"])
+def test_states_windows_and_heads_do_not_change_the_scores(zoo, tmp_path, kind):
+    folder, head = (
+        agreeing.build(zoo, tmp_path) if kind == "draft head" else (zoo.model(kind), None)
+    )
+    bench = Bench(folder, draft_head=head, max_batch_rows=24, max_running=4)
+    oracle = Oracle(folder)
+    prompt = random_prompt(0, 70)
+    truth = bench.generate(prompt, max_tokens=6, **GREEDY).output
+    runs = [bench.submit(prompt, max_tokens=6, prompt_logprobs=2, **GREEDY) for _ in range(2)]
+    bench.finish()
+    for run in runs:
+        assert_equals_stock(run, oracle, 2)
+        assert run.output == truth
 
 
 def test_a_prompt_of_one_token_has_no_logprob(bench):
