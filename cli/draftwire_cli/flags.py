@@ -142,7 +142,9 @@ loading = of(
     "allow_pickle",
 )
 
-chat_templates = of(DraftConfig, "chat_template", "chat_template_kwargs", "tool_format")
+chat_templates = of(
+    DraftConfig, "chat_template", "chat_template_kwargs", "tool_format", "reasoning_format"
+)
 
 generating = _group(
     of(DraftConfig, "http", "served_model_name", "ignore_unknown_fields"),

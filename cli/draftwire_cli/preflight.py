@@ -18,6 +18,7 @@ from draftwire_engine import devices
 from draftwire_engine.errors import StartupError
 from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.loader import check_placement
+from draftwire_engine.quantization.formats import quantization_config
 from draftwire_serving.config import DraftConfig, VerifierConfig
 
 logger = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def preflight(
 
 
 def _check_quantization(method: str, target: Checkpoint) -> None:
-    stored = (getattr(target.config, "quantization_config", None) or {}).get("quant_method")
+    stored = quantization_config(target.config).get("quant_method")
     if method != stored:
         state = f"is stored as {stored}" if stored else "is not quantised"
         raise StartupError(

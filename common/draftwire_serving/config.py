@@ -31,6 +31,22 @@ from draftwire_serving.settings import (
 )
 
 _DEVICES = "auto, cpu, cuda or cuda:N. torch also calls an AMD GPU cuda."
+_TOOL_FORMATS = (
+    "hermes",
+    "llama3",
+    "qwen3_coder",
+    "harmony",
+    "mistral",
+    "mistral_json",
+    "deepseek_v3",
+    "deepseek_v31",
+    "kimi_k2",
+    "glm45",
+    "minimax_m2",
+    "gemma4",
+    "pythonic",
+    "phi4_mini",
+)
 
 
 def credential_settings(peer: str) -> dict[str, Setting]:
@@ -302,8 +318,14 @@ class DraftConfig(ServiceConfig):
         JSON_OBJECT, "Default variables for the chat template."
     )
     tool_format: str = setting(
-        one_of("auto", "hermes", "llama3"),
+        one_of("auto", *_TOOL_FORMATS),
         "How the model writes tool calls. auto detects it from the chat template.",
+        "auto",
+    )
+    reasoning_format: str = setting(
+        one_of("auto", "none", "think", "mistral", "seed", "gemma4", "harmony"),
+        "How the model marks its reasoning. auto detects it from the chat template, and none leaves "
+        "the reasoning in the reply's text.",
         "auto",
     )
     draft_model: str | None = setting(

@@ -9,8 +9,11 @@ import pytest
 from draftwire import FINISH_REASON_LENGTH, Resume, build_request
 from draftwire.errors import InvalidFieldError
 from draftwire_draft.text.chat.formats.parser import call_parser
+from draftwire_draft.text.chat.reasoning import MARKERS_BY_NAME
 from draftwire_draft.text.chat.template import ChatSettings, load_template
+from draftwire_draft.text.chat.tools import ToolFormat
 from draftwire_engine.errors import StartupError
+from draftwire_serving.config import DraftConfig
 from tests.chat.family_templates import FAMILIES, HARMONY, HARMONY_TOKENS, Family
 from tests.chat.small import CHAT, EOS, calls_of, small_target
 from tests.chat.templates import CHATML, CLOCK, WEATHER
@@ -331,6 +334,9 @@ def test_a_named_format_is_taught_to_a_template_that_has_no_tools(tokenizer, nam
 
 
 def test_formats_by_name(tokenizer):
+    choices = {name: setting.kind.parse for name, setting in DraftConfig.settings().items()}
+    assert set(choices["tool_format"].choices) == {"auto", *ToolFormat}
+    assert set(choices["reasoning_format"].choices) == {"auto", "none", "harmony", *MARKERS_BY_NAME}
     nemo = FAMILIES["mistral_json"].template
     assert template_with(tokenizer, nemo, None, "mistral").tool_format == "mistral_json"
     qwen = FAMILIES["qwen3_coder"].template

@@ -87,6 +87,7 @@ def without_weights(target, tmp_path):
         ({"override_generation_config": '{"top_p": 2}'}, "has a bad value: sampling.top_p"),
         ({"override_generation_config": '{"max_new_tokens": 0}'}, "max_new_tokens must be"),
         ({"max_model_len": "1m"}, "past the model's context"),
+        ({"chat_template_kwargs": '{"messages": 1}'}, "--chat-template-kwargs: messages is not"),
         ({"draft_device": "tpu"}, "--draft-device tpu"),
         ({"draft_revision": "v2"}, "has no revision v2"),
         ({"quantization": "fp8"}, "--quantization fp8: .* is not quantised"),

@@ -100,6 +100,24 @@ def test_model_brings_vllms_defaults_and_target_model_keeps_ours():
         ),
         ("""-sc '{"model": "[ngram]"}'""", {}),
         ("-sc.method suffix", {"history_lookup": True}),
+        (
+            "-sc.method qwen3_next_mtp -sc.num_speculative_tokens 2",
+            {"draft_head": "mtp", "draft_head_depth": 2, "max_draft_depth": 2},
+        ),
+        ("-sc.method mtp -sc.model another", {}),
+        (
+            "-sc.method dflash -sc.model h -sc.revision r",
+            {"draft_head": "h", "draft_head_revision": "r"},
+        ),
+        ("-sc.model a/EAGLE3-b", {"draft_head": "a/EAGLE3-b"}),
+        (
+            "--tool-call-parser qwen3_xml --reasoning-parser qwen3",
+            {"tool_format": "qwen3_coder", "reasoning_format": "think"},
+        ),
+        (
+            "--tool-call-parser openai --reasoning-parser openai_gptoss",
+            {"tool_format": "harmony", "reasoning_format": "harmony"},
+        ),
     ],
 )
 def test_a_flag_is_honoured(line, expected):
@@ -185,6 +203,9 @@ def test_variables_rank_below_flags_and_below_our_own(monkeypatch):
     assert parsed("--target-model m").params["cache_size"] is None
     assert parsed("m").params["cache_size"] == 4 << 30
     assert notes("m")[0][1].startswith("VLLM_ROCM_USE_AITER has no effect")
+    assert not parsed("m").params["batch_invariant"]
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert parsed("m").params["batch_invariant"]
     assert changes("--api-key flag") == {"token": "flag"}
     monkeypatch.setenv("DRAFTWIRE_TOKEN", "ours")
     monkeypatch.setenv("DRAFTWIRE_HTTP", "127.0.0.1:1")

@@ -43,32 +43,58 @@ def _history_lookup(config: dict[str, Any], given: Given, translation: Translati
     translation.set("history_lookup", True, given)
 
 
+def _draft_head(config: dict[str, Any], given: Given, translation: Translation) -> None:
+    translation.set("draft_head", _take_text(config, "model"), given)
+    if "revision" in config:
+        translation.set("draft_head_revision", _take_text(config, "revision"), given)
+
+
+def _own_mtp_layer(config: dict[str, Any], given: Given, translation: Translation) -> None:
+    config.pop("model", None)
+    translation.set("draft_head", "mtp", given)
+
+
 _METHODS: dict[str, Method] = {
     "draft_model": _draft_model,
     "ngram": _lookup,
     "ngram_gpu": _lookup,
     "suffix": _history_lookup,
+    "mtp": _own_mtp_layer,
+    "eagle3": _draft_head,
+    "dflash": _draft_head,
+    "dspark": _draft_head,
 }
 
 
-def _take_method(config: dict[str, Any]) -> str:
-    """Returns the method. As in vLLM, `model` may name it instead."""
-    if str(config.get("model")) in ("ngram", "[ngram]", "suffix"):
-        config.setdefault("method", config.pop("model").strip("[]"))
-    return str(config.pop("method", "draft_model"))
+def _take_method(config: dict[str, Any], target: str | None) -> str:
+    """Returns the method. As in vLLM, the name of the model may stand for it."""
+    model = str(config.get("model", target))
+    if model in ("ngram", "[ngram]", "suffix"):
+        config.setdefault("method", config.pop("model", model).strip("[]"))
+    named = (name for name in ("eagle3", "dflash", "dspark", "eagle") if name in model.lower())
+    method = str(config.pop("method", None) or next(named, "draft_model"))
+    # Each family has a name of its own, such as deepseek_mtp.
+    if method == "mtp" or method.endswith("_mtp"):
+        return "mtp" if model == str(target) else "mtp from another checkpoint"
+    return method
 
 
 def speculative_config(given: Given, translation: Translation) -> None:
-    """Chooses what guesses. num_speculative_tokens is --max-draft-depth."""
+    """Chooses what guesses: a draft model, a draft head or a lookup, and how deep."""
     config = {key: value for key, value in json_object(given.value).items() if value is not None}
-    method = _take_method(config)
-    if "num_speculative_tokens" in config:
-        translation.set("max_draft_depth", _take_text(config, "num_speculative_tokens"), given)
+    method = _take_method(
+        config, translation.value_of("--model", translation.value_of("--target-model"))
+    )
     if method in _METHODS:
         _METHODS[method](config, given, translation)
     else:
         text = f"asks for the method {method!r}, which is not supported. Prompt lookup guesses instead."
         translation.note(given, text, logging.WARNING)
+    if "num_speculative_tokens" in config:
+        depth = _take_text(config, "num_speculative_tokens")
+        translation.set("max_draft_depth", depth, given)
+        if "draft_head" in translation.settings:
+            translation.set("draft_head_depth", depth, given)
     for key in config:
         reason = _WHY_UNUSED.get(key, "it could change only speed")
         translation.note(given, f"has the key {key!r}, which has no effect: {reason}.")

@@ -21,9 +21,37 @@ _TOOL_PARSERS = {
     "qwen3_json": "hermes",
     "llama3_json": "llama3",
     "llama4_json": "llama3",
+    "qwen3_coder": "qwen3_coder",
+    "qwen3_xml": "qwen3_coder",
+    "openai": "harmony",
+    "mistral": "mistral",
+    "deepseek_v3": "deepseek_v3",
+    "deepseek_v31": "deepseek_v31",
+    "kimi_k2": "kimi_k2",
+    "glm45": "glm45",
+    "glm47": "glm45",
+    "minimax_m2": "minimax_m2",
+    "gemma4": "gemma4",
+    "pythonic": "pythonic",
+    "llama4_pythonic": "pythonic",
+    "phi4_mini_json": "phi4_mini",
+}
+_REASONING_PARSERS = {
+    "qwen3": "think",
+    "deepseek_r1": "think",
+    "deepseek_v3": "think",
+    "glm45": "think",
+    "glm47": "think",
+    "kimi_k2": "think",
+    "minimax_m2": "think",
+    "minimax_m2_append_think": "none",
+    "mistral": "mistral",
+    "seed_oss": "seed",
+    "gemma4": "gemma4",
+    "openai_gptoss": "harmony",
 }
 
-_ALWAYS_ON = Noted("Draftwire always does this")
+_ALWAYS_ON = Noted("this is always on")
 _OWN_KERNELS = Noted("Draftwire chooses its own kernels, and checks them at start-up")
 _OWN_SCHEDULER = Noted("Draftwire's scheduler decides this from the costs that it measures")
 _OWN_LOGS = Noted("--log-level decides what is logged")
@@ -97,7 +125,9 @@ FLAGS: dict[str, Rule] = {
     "--tool-call-parser NAME": Means(
         "tool_format", renamed(_TOOL_PARSERS), "--tool-format, by vLLM's names."
     ),
-    "--reasoning-parser NAME": Refused("its markers are not known", ("qwen3", "deepseek_r1")),
+    "--reasoning-parser NAME": Means(
+        "reasoning_format", renamed(_REASONING_PARSERS), "--reasoning-format, by vLLM's names."
+    ),
     # The server
     "--host HOST": Handled(clashes.host_and_port),
     "--port PORT": Handled(clashes.host_and_port),
@@ -108,6 +138,7 @@ FLAGS: dict[str, Rule] = {
     "--ssl-cert-reqs N": Handled(clashes.client_certificates),
     "--enable-ssl-refresh": _ALWAYS_ON,
     "--enable-prompt-tokens-details": _ALWAYS_ON,
+    "--enable-tokenizer-info-endpoint": _ALWAYS_ON,
     "--api-server-count -asc N": Means("workers"),
     "--shutdown-timeout SECONDS": Means("grace_period"),
     "--otlp-traces-endpoint URL": Exports("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"),
@@ -126,6 +157,7 @@ API_KEY_VARIABLE = "VLLM_API_KEY"
 # The others are read only beside MODEL or one of the flags above. The first row that matches counts.
 VARIABLES: dict[str, Rule] = {
     API_KEY_VARIABLE: Means("token"),
+    "VLLM_BATCH_INVARIANT": Means("batch_invariant", lambda value: value != "0"),
     "VLLM_CPU_KVCACHE_SPACE": Means("cache_size", "{}GiB".format, "--cache-size, in GiB."),
     "VLLM_LOG_STATS_INTERVAL": Means("status_interval"),
     "VLLM_LOGGING_LEVEL": Means("log_level", str.lower),

@@ -56,7 +56,9 @@ class ChatSettings:
             raise StartupError(f"--chat-template: {error}") from error
         if template == "":
             raise StartupError("--chat-template: the file is empty")
-        return cls(template, config.chat_template_kwargs, config.tool_format)
+        return cls(
+            template, config.chat_template_kwargs, config.tool_format, config.reasoning_format
+        )
 
 
 def _turn(index: int, message: pb.ChatMessage) -> Turn:
