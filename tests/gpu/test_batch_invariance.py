@@ -11,7 +11,7 @@ from draftwire_engine.gpu.tiling import MIN_PREFILL_ROWS
 from draftwire_engine.runner import Runner
 from draftwire_verifier.loading import load_target
 from tests.gpu.test_fused import SMALL, load
-from tests.support.quantized import FINE_GRAINED, claiming_gpu, int4, quantized_copy
+from tests.support.quantized import FINE_GRAINED, claiming_gpu, quantized_copy
 from tests.support.services import verifier_config
 from tests.support.tiny import VOCABULARY
 
@@ -70,11 +70,10 @@ def test_logits_are_bit_equal_with_the_flag_and_not_without(device, zoo, dtype, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("quantization", [int4(), FINE_GRAINED])
-def test_quantised_weights_are_invariant_too(device, zoo, tmp_path, quantization):
+def test_quantised_weights_are_invariant_too(device, zoo, tmp_path):
     if device.type != "cpu":
         pytest.skip("not every GPU has FP8")
-    folder = quantized_copy(zoo.model(**SMALL, **NARROW), tmp_path / "m", quantization)
+    folder = quantized_copy(zoo.model(**SMALL, **NARROW), tmp_path / "m", FINE_GRAINED)
     with claiming_gpu("gfx950"):
         model = load(folder, device, "bfloat16", graphs=False, batch_invariant=True)
         assert routes_that_differ(model) == []

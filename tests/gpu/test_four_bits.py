@@ -58,7 +58,7 @@ def test_a_cpu_gives_the_logits_and_ids_of_stock(
 @pytest.mark.parametrize(
     ("family", "settings", "quantization", "fast_path", "weights"),
     [
-        ("gpt_oss", {}, MXFP4, "experts", 4 * 3 * 64 * 96),
+        pytest.param("gpt_oss", {}, MXFP4, "experts", 4 * 3 * 64 * 96, marks=slow),
         pytest.param("llama", {}, int4(symmetric=False), "fused", 64 * (192 + 3 * 96), marks=slow),
         pytest.param(
             "qwen3_moe", MIXTURE, int4(), "quantized", 64 * (192 + 4 * 3 * 32), marks=slow

@@ -39,16 +39,16 @@ def assert_prompt_equals_stock(model, folder):
     torch.testing.assert_close(logits.cpu(), Oracle(folder).logits(IDS[:10]), rtol=1e-3, atol=1e-3)
 
 
-def assert_generates_as_stock(device, folder, oracle, fast_path, **settings):
+def assert_generates_as_stock(device, folder, oracle, fast_path, prompt=PROMPT[:4]):
     """Verifies trees in replayed passes, each of which may read back once."""
-    bench = bench_on(device, folder, require_fast_paths=True, **settings)
+    bench = bench_on(device, folder, require_fast_paths=True)
     assert bench.target.runner.fast_paths[fast_path]
-    truth = oracle.generate(PROMPT[:4], 7, **SAMPLED)
-    run = bench.submit(PROMPT[:4], second_siblings(truth, 2), max_tokens=7, **SAMPLED)
+    truth = oracle.generate(prompt, 7, **SAMPLED)
+    run = bench.submit(prompt, second_siblings(truth, 2), max_tokens=7, **SAMPLED)
     while not run.done:
         with reads_back() as reads:
             bench.step()
-        assert len(reads) == 1, reads
+        assert len(reads) == (1 if run.verdicts else 0), reads
     assert run.output == truth
     assert max(run.accepted) == 2
     return bench
@@ -62,7 +62,6 @@ def assert_generates_as_stock(device, folder, oracle, fast_path, **settings):
             {"attention_bias": True, "mlp_bias": True, "num_attention_heads": 6, "head_dim": 24},
         ),
         pytest.param("qwen2", {"rope_parameters": YARN, "tie_word_embeddings": True}, marks=slow),
-        pytest.param("mistral", {}, marks=slow),
     ],
 )
 def test_the_fused_decoder_equals_stock_and_records_its_hidden_states(
@@ -73,6 +72,13 @@ def test_the_fused_decoder_equals_stock_and_records_its_hidden_states(
     assert (model.fused, model.fast_paths["fused"]) == (True, True)
     assert_prompt_equals_stock(model, folder)
     assert_taps_equal_stock(model, folder)
+
+
+@slow
+def test_a_generation_past_a_sliding_window_equals_stock(device, zoo):
+    """The prompt comes in two chunks, and its first block leaves the window."""
+    folder = zoo.model("mistral", num_hidden_layers=1)
+    assert_generates_as_stock(device, folder, Oracle(folder), "fused", prompt=IDS[:27])
 
 
 class Launches(TorchDispatchMode):

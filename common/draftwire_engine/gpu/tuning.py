@@ -16,7 +16,8 @@ from typing import Any
 import torch
 
 from draftwire_engine import devices, distributed
-from draftwire_engine.batch import Batch, Segment
+from draftwire_engine.batch import Batch, synthetic_segment
+from draftwire_engine.cache.blocks import blocks_for
 from draftwire_engine.cache.kv_cache import KVCache
 from draftwire_engine.fast_paths import FastPaths, check_fast_path
 from draftwire_engine.model import Model
@@ -70,7 +71,8 @@ def tune_products(
         tunable.set_max_tuning_duration(_TRIAL_MILLISECONDS)
         tunable.set_rotating_buffer_size(_ROTATING_MIB)
         logger.info("Tuning products, unless their choices are already in %s.", path.parent)
-        _tune_passes(model, probe, tunable, [rows for rows in sizes if rows <= MAX_TUNED_ROWS])
+        most_rows = min(MAX_TUNED_ROWS, model.context_length)
+        _tune_passes(model, probe, tunable, [rows for rows in sizes if rows <= most_rows])
 
     passed = check_fast_path(
         fast_paths,
@@ -88,18 +90,13 @@ def tune_products(
 def _tune_passes(model: Model, probe: Probe, tunable: Any, sizes: Sequence[int]) -> None:
     """Runs a pass of each size with the default algorithms and then with a search, and compares them."""
     deadline = time.monotonic() + _BUDGET_SECONDS
-    cache = KVCache(model.cache_spec, max(sizes, default=1), model.device)
+    cache = KVCache(model.cache_spec, blocks_for(MAX_TUNED_ROWS), model.device)
     tunable.tuning_enable(True)
     for rows in sizes:
         if not distributed.all_reduce_min(time.monotonic() < deadline):
             logger.info("Products of %d rows and more will be tuned at the next start.", rows)
             return
-        batch = Batch.of(
-            [
-                Segment([row], 0, [row % model.vocab_size], logits_indices=(0,))
-                for row in range(rows)
-            ]
-        )
+        batch = Batch.of([synthetic_segment(rows, model.vocab_size)])
         tunable.enable(False)
         expected = model.forward(cache, batch)
         tunable.enable(True)
