@@ -14,7 +14,7 @@ COPY . .
 # An install survives a failed extension. An image must not.
 RUN python3 -m venv /opt/draftwire \
     && TORCH_INDEX=rocm scripts/install_torch.sh /opt/draftwire/bin/python \
-    && /opt/draftwire/bin/pip install --no-cache-dir --constraint constraints.txt '.[fp8]' \
+    && /opt/draftwire/bin/pip install --no-cache-dir --constraint constraints.txt . \
     && ls /opt/draftwire/lib/python3*/site-packages/draftwire_accept/libaccept_hip.so
 
 FROM base
