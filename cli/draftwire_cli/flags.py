@@ -169,7 +169,6 @@ target_tuning = of(
     "generation_config",
     "override_generation_config",
     "fuse",
-    "batch_invariant",
     "threads",
     "cache_size",
     "memory_fraction",
