@@ -24,6 +24,7 @@ from draftwire_draft.text.records import Commit, Response
 from tests.chat.agents import CLAUDE_CODE, CODEX, PATCH
 from tests.chat.small import CHAT, EOS, small_target
 from tests.chat.templates import HERMES
+from tests.chat.test_formats import ALL, CALLS, TOOLS, as_written, target_of
 
 CONTEXT = 8192
 RESPONSES_EVENT = TypeAdapter(ResponseStreamEvent)
@@ -36,22 +37,23 @@ SMALLEST = {"responses": {"input": "a"}, "messages": {"messages": CHAT, "max_tok
 BUILDERS = {"responses": ResponseBuilder, "messages": MessageBuilder}
 
 
-def translate(api, fields):
+def translate(api, fields, target=None):
     body_type, to_requests, parameters = APIS[api]
     body = parse_body(body_type, json.dumps(SMALLEST[api] | fields).encode(), CONTEXT)
     try:
         (request,) = to_requests(body, CONTEXT)
-        return body, request, small_target(HERMES).processor.prepare(request)
+        return body, request, (target or small_target(HERMES)).processor.prepare(request)
     except InvalidFieldError as error:
         raise as_sent(error, body, parameters) from None
 
 
-def reply_to(api, fields, said, seed=0, reason=FINISH_REASON_STOP):
+def reply_to(api, fields, said, seed=0, reason=FINISH_REASON_STOP, target=None):
     """Returns the events or the whole reply, for a text that passes of random sizes commit."""
-    body, request, prepared = translate(api, fields)
+    target = target or small_target(HERMES)
+    body, request, prepared = translate(api, fields, target)
     builder = BUILDERS[api](body, [request], "model", "id")
     events = builder.add(0, Response(start=GenerationStart(prompt_token_ids=[1])))
-    ids = [*small_target(HERMES).ids(said), EOS]
+    ids = [*target.ids(said), EOS]
     rng = random.Random(seed)
     while not prepared.transcript.is_complete:
         size = rng.choice([1, 2, 9, 80])
@@ -114,6 +116,15 @@ def test_a_streams_items_are_whole_when_done_and_the_same_at_its_end(seed):
     packed = {"type": "reasoning", "encrypted_content": thought["encrypted_content"]}
     replayed = translate("responses", {"input": [*CHAT, packed, remark, *CHAT]})[1].chat.messages[1]
     assert (replayed.reasoning, replayed.content) == ("Hm.", "Now.")
+
+
+@pytest.mark.parametrize("family", ALL)
+def test_each_familys_calls_stream_as_items(family):
+    calls = CALLS[:1] if family == "harmony" else CALLS
+    fields = {"tools": [{"type": "function", **tool["function"]} for tool in TOOLS], "stream": True}
+    events = reply_to("responses", fields, as_written(family, calls), target=target_of(family))
+    output = events[-1]["response"]["output"]
+    assert [(item["name"], json.loads(item["arguments"])) for item in output] == calls
 
 
 def test_logprobs_are_included_on_request():
