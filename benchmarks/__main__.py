@@ -16,7 +16,7 @@ from draftwire_cli.flags import DEFAULT_DRAFT, DEFAULT_TARGET
 
 process.prepare("warning")
 
-from benchmarks.cases import CASES, SYNTHETIC_CASES  # noqa: E402  torch reads the environment
+from benchmarks.cases import CASES, SIMULATED_CASES, SYNTHETIC_CASES  # noqa: E402  torch reads the environment
 from benchmarks.llama_cpp import LlamaCpp  # noqa: E402
 from benchmarks.rig import Rig  # noqa: E402
 from benchmarks.simulated import TARGETS, Simulation  # noqa: E402
@@ -34,8 +34,9 @@ _CASES_OF_OPTION = {
     "vllm": {"http"},
     "repeats": {*SYNTHETIC_CASES, "start-up"},
     "device": {"simulated"},
-    "streams": {"simulated"},
-    "seconds": {"simulated"},
+    "streams": SIMULATED_CASES,
+    "seconds": SIMULATED_CASES,
+    "repeated_share": {"head-and-lookup"},
     "sampling_options": {"simulated"},
 }
 
@@ -91,7 +92,7 @@ def _choose_cases(named: tuple[str, ...], other_checkout: Path | None) -> list[s
     type=click.IntRange(min=1),
     default=Rig.repeats,
     show_default=True,
-    help="The runs of each side, in simulated, http and start-up.",
+    help="The runs of each side, in the simulated cases, http and start-up.",
 )
 @click.option(
     "--device",
@@ -118,6 +119,13 @@ def _choose_cases(named: tuple[str, ...], other_checkout: Path | None) -> list[s
     help="Also simulate each side with penalties, top-p and logprobs on every stream.",
 )
 @click.option(
+    "--repeated-share",
+    type=click.FloatRange(0, 1),
+    default=Simulation.repeated_share,
+    show_default=True,
+    help="The share of the text that repeats itself, in head-and-lookup.",
+)
+@click.option(
     "--json",
     "json_path",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -136,6 +144,7 @@ def main(
     streams: tuple[int, ...],
     seconds: float,
     sampling_options: bool,
+    repeated_share: float,
     json_path: Path | None,
 ) -> None:
     """Measures CASES, or all of them. Run nothing else meanwhile."""
@@ -143,7 +152,7 @@ def main(
     _refuse_unused_options(chosen)
     questions = _read_questions(prompts, chosen)
     rival = LlamaCpp(*llama_cpp) if llama_cpp else None
-    simulation = Simulation(device, streams, seconds, sampling_options)
+    simulation = Simulation(device, streams, seconds, sampling_options, repeated_share)
     rig = Rig(
         target_model, draft_model, questions, rival, other_checkout, vllm, simulation, repeats
     )

@@ -15,7 +15,7 @@ from typing import Any
 
 from opentelemetry import trace
 
-from benchmarks import editing, http_streams, in_process
+from benchmarks import editing, heads, http_streams, in_process
 from benchmarks.figures import Figures, against_plain, same_ids, stream_rate
 from benchmarks.llama_cpp import SPECULATIVE_SETTINGS
 from benchmarks.otlp import OtlpReceiver
@@ -302,8 +302,12 @@ CASES: dict[str, Callable[[Rig], Figures]] = {
     "tracing": tracing,
     "profile": in_process.profile,
     "simulated": simulated,
+    "useless-head": heads.useless_head,
+    "useless-head-simulated": heads.useless_head_simulated,
+    "head-and-lookup": heads.head_and_lookup,
     "http": http,
     "start-up": start_up,
 }
 # These make their own model and prompts.
-SYNTHETIC_CASES = {"simulated", "http"}
+SIMULATED_CASES = {"simulated", "useless-head-simulated", "head-and-lookup"}
+SYNTHETIC_CASES = {*SIMULATED_CASES, "http"}

@@ -59,9 +59,12 @@ class Rig:
         return [ids[(offset + index) % len(ids)] for index in range(length)]
 
     @contextmanager
-    def verifier(self, cache_gib: int, core: int | None = None) -> Iterator[Service]:
+    def verifier(self, cache_gib: int, core: int | None = None, **flags: Any) -> Iterator[Service]:
         config = VerifierConfig(
-            target_model=self.target_model, listen=free_address(), cache_size=cache_gib << 30
+            target_model=self.target_model,
+            listen=free_address(),
+            cache_size=cache_gib << 30,
+            **flags,
         )
         with Service(config, "warning", launcher=self._pinned(core)) as service:
             service.wait_ready()

@@ -69,6 +69,8 @@ class Simulation:
     streams: Sequence[int] = ()
     seconds: float = 3.0
     sampling_options: bool = False
+    # The share of the text that repeats itself, for the case of a head beside the lookup.
+    repeated_share: float = 0.5
 
     def run(self, repeats: int) -> Figures:
         figures: Figures = {}
@@ -87,7 +89,7 @@ class Simulation:
         return figures
 
     def _runs(
-        self, pair: _SimulatedPair, streams: int, repeats: int
+        self, pair: SimulatedPair, streams: int, repeats: int
     ) -> dict[str, list[SteadyState]]:
         sides: dict[str, dict[str, Any]] = {"plain": {"max_draft_tokens": 0}, "speculative": {}}
         if self.sampling_options:
@@ -99,21 +101,29 @@ class Simulation:
         return runs
 
 
-class _SimulatedService(Service):
-    """A service that has one core, and a simulated device."""
+class SimulatedService(Service):
+    """A service that has one core, and a simulated device. `variables` are NAME=VALUE."""
 
-    def __init__(self, config: VerifierConfig | DraftConfig, device: Device, core: int) -> None:
+    def __init__(
+        self,
+        config: VerifierConfig | DraftConfig,
+        device: Device,
+        core: int,
+        variables: Sequence[str] = (),
+    ) -> None:
         super().__init__(config, "warning")
         script = Path(__file__).with_name("simulated_device.py")
         role = "target" if self.name == "verifier" else "draft"
-        self._command = ["taskset", "--cpu-list", str(core), sys.executable, "-P", str(script)]
+        self._command = ["env", *variables, "taskset", "--cpu-list", str(core)]
+        self._command += [sys.executable, "-P", str(script)]
         self._command += [str(device.pass_ms), str(device.row_ms), role, self.name]
 
 
 @dataclass(frozen=True)
-class _SimulatedPair:
+class SimulatedPair:
     verifier: Service
     draft: Service
+    context_length: int = tiny.CONTEXT_LENGTH
 
     def measure(
         self, streams: int, seed: int, seconds: float, options: Mapping[str, Any]
@@ -122,7 +132,7 @@ class _SimulatedPair:
         requests = [
             build_request(
                 prompt,
-                max_tokens=tiny.CONTEXT_LENGTH - len(prompt),
+                max_tokens=self.context_length - len(prompt),
                 cache_salt=secrets.token_hex(8),
                 **settings,
             )
@@ -139,7 +149,7 @@ class _SimulatedPair:
 
 
 @contextmanager
-def _simulated_pair(model: str, target: Device, max_running: int) -> Iterator[_SimulatedPair]:
+def _simulated_pair(model: str, target: Device, max_running: int) -> Iterator[SimulatedPair]:
     verifier_core, draft_core, *_ = sorted(os.sched_getaffinity(0))
     verifier_config = VerifierConfig(
         target_model=model, listen=free_address(), device="cpu", max_running=max_running
@@ -151,11 +161,11 @@ def _simulated_pair(model: str, target: Device, max_running: int) -> Iterator[_S
         verifier_address=verifier_config.listen,
     )
     with (
-        _SimulatedService(verifier_config, target, verifier_core) as verifier,
-        _SimulatedService(draft_config, _DRAFT, draft_core) as draft,
+        SimulatedService(verifier_config, target, verifier_core) as verifier,
+        SimulatedService(draft_config, _DRAFT, draft_core) as draft,
     ):
         draft.wait_ready(verifier)
-        yield _SimulatedPair(verifier, draft)
+        yield SimulatedPair(verifier, draft)
 
 
 def _figures(runs: Mapping[str, Sequence[SteadyState]], device_rate: float) -> Figures:

@@ -50,6 +50,8 @@ def test_a_head_is_accepted_when_both_models_replay_graphs(device, zoo, tmp_path
     bench = Bench(target, draft_head=head, device=str(device), max_batch_rows=48, max_running=2)
     fast_paths = bench.target.runner.fast_paths
     assert [fast_paths[name] for name in ("graphs", "head_attention", "head_graphs")] == [True] * 3
+    shared = bench.target.runner.model.shared_weights["embed_tokens.weight"]
+    assert bench.target.head.module.head.embed_tokens.weight.data_ptr() == shared.data_ptr()
     run = bench.generate(agreeing.prompt(1), max_tokens=9, max_draft_tokens=3, temperature=0)
     assert run.output == Oracle(target).generate(agreeing.prompt(1), 9, temperature=0)
     assert tokens_a_pass(run) > 2.5

@@ -58,7 +58,7 @@ def _layer_by_layer(module: Any, packer: Packer, native_attention: bool) -> Tran
     """Keeps transformers' code, and swaps in a kernel for each layer that has one."""
     standardise_mixtures(module)
     all_weights = sum(parameter.numel() for parameter in module.parameters())
-    _replace_layers(module, packer)
+    replace_layers(module, packer)
     # Whatever has no kernel runs on torch, in float32.
     left = {name: parameter.numel() for name, parameter in module.named_parameters()}
     if sum(left.values()) > _NOTABLE_SHARE * all_weights:
@@ -74,13 +74,14 @@ def _layer_by_layer(module: Any, packer: Packer, native_attention: bool) -> Tran
     return TransformersForward(module, TorchAttention)
 
 
-def _replace_layers(parent: nn.Module, packer: Packer) -> None:
+def replace_layers(parent: nn.Module, packer: Packer) -> None:
+    """Swaps in a kernel for each layer below `parent` that has one."""
     # Only the names are listed, so that each layer's weights are freed once it is replaced.
     for name in [name for name, _ in parent.named_children()]:
         child = getattr(parent, name)
         replacement = _replacement(child, packer)
         if replacement is None:
-            _replace_layers(child, packer)
+            replace_layers(child, packer)
         else:
             setattr(parent, name, replacement)
 

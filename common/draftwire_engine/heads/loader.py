@@ -19,7 +19,7 @@ from draftwire_engine.batch import Batch
 from draftwire_engine.cache.kv_cache import KVCache
 from draftwire_engine.cache.spec import CacheSpec
 from draftwire_engine.cpu.attention import NativeAttention, fits_kernel
-from draftwire_engine.cpu.fast_paths import _replace_layers as replace_layers
+from draftwire_engine.cpu.fast_paths import replace_layers
 from draftwire_engine.cpu.library import Kernels
 from draftwire_engine.cpu.packer import Packer
 from draftwire_engine.cpu.widening import widen_small_tensors, widened_on_use

@@ -113,6 +113,8 @@ def load_model(
                 fp8_cache=fp8_cache,
                 gpu_runtime=gpu_runtime,
             )
+            if taps and distributed.size() == 1:
+                model = replace(model, shared_weights=_weights_to_share(module, dtype))
         if batch_invariant and not model.fused:
             raise UnsupportedFeatureError(
                 "--batch-invariant needs the fused decoder, which is off, as the log explains"
@@ -243,6 +245,20 @@ def _load_on_cpu_kernels(
 
     probe.check(model)
     return replace(model, fast_paths=fast_paths)
+
+
+def _weights_to_share(module: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """Returns the embedding and the output head, unless quantised, so that a head need not copy them."""
+    layers = {
+        "embed_tokens.weight": module.get_input_embeddings(),
+        "lm_head.weight": module.get_output_embeddings(),
+    }
+    found = {name: getattr(layer, "weight", None) for name, layer in layers.items()}
+    return {
+        name: weight.data
+        for name, weight in found.items()
+        if isinstance(weight, torch.Tensor) and weight.dtype == dtype
+    }
 
 
 def _tensors(module: nn.Module) -> list[torch.Tensor]:

@@ -73,6 +73,7 @@ class HeadDrafter:
         self._trees = Candidates.none()
         self._request_ids = np.full(sequences.inputs.capacity, -1)
         self._draft_seconds = Estimate(0.0, weight=0, memory=4)
+        self._learn_seconds = Estimate(0.0, weight=0, memory=4)
         # The guesses a pass that the head gets right, whether or not the draft service makes them too.
         self._right_guesses = Estimate(0.0, weight=0, memory=50)
 
@@ -98,7 +99,9 @@ class HeadDrafter:
             tables = self._scheduler.tables
             rows = CommittedRows.of(hidden_states, plan, commit, tables, self._sequences.inputs)
             if commit and len(self._trees):
+                started = self._clock()
                 self._learn(plan, commit)
+                self._learn_seconds.add_seconds(self._clock() - started)
             if commit and (is_drafted := self._can_draft(plan, commit)).any():
                 self._to_draft = rows.keep(is_drafted)
                 if self._expander.caches_rows:
@@ -183,7 +186,7 @@ class HeadDrafter:
             _count_heads(commit.verified_sources, commit.num_verified)[is_measured].sum()
         )
         with_rows, without = cost_model.pass_seconds(plan.num_rows - np.array([0, head_rows]))
-        seconds = self._draft_seconds.mean + with_rows - without
+        seconds = self._draft_seconds.mean + self._learn_seconds.mean + with_rows - without
         delay = seconds - min(self._draft_seconds.mean, self._wait_anyway(commit.seqs))
         # Every running request is delayed, and those that were drafted for must make up for it.
         cost = delay * cost_model.tokens_per_second(running) * running / len(gains)
