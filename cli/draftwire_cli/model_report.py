@@ -13,6 +13,7 @@ import torch
 from draftwire_cli.terminal import printable, show_line
 from draftwire_engine import devices
 from draftwire_engine.cpu.library import load_kernels
+from draftwire_engine.errors import StartupError
 from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.estimate import Estimator, Memory
 from draftwire_engine.loading.loader import check_placement
@@ -49,6 +50,10 @@ def show_model(checkpoint: Checkpoint, device_name: str, dtype_name: str, ranks:
     show_line("parameters", f"{estimator.parameters:,}")
     show_line("stored as", estimator.weight_format or _name(estimator.stored_dtype))
     show_line("context", f"{context:,} tokens")
+    try:
+        checkpoint.tokenizer()
+    except StartupError as error:
+        show_line("but to start it needs", f"a tokenizer: {printable(str(error))}")
     dtype = None if dtype_name == "auto" else getattr(torch, dtype_name)
     each = f", for each of {ranks} ranks" if ranks > 1 else ""
 

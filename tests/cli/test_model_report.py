@@ -13,6 +13,7 @@ from draftwire_engine.loading.checkpoint import Checkpoint
 from draftwire_engine.loading.estimate import Estimator
 from tests.engine.test_models import load
 
+MIB = 1 << 20
 GIB = 1 << 30
 LLAMA_8B = {
     "num_key_value_heads": 8,
@@ -44,6 +45,7 @@ def test_it_gives_the_published_sizes_of_llama_3_8b(doctor):
     status, output = doctor("llama", LLAMA_8B)
     assert status == 0, output
     assert "(llama) is served parameters 8,030,261,248" in output
+    assert "has no tokenizer files" in output
     on_gpu, on_cpu = output.split("On this CPU (float32)")
     assert (
         "On a GPU (bfloat16) fast paths attention, graphs, fused, norms weights 14.96 GiB" in on_gpu
@@ -92,6 +94,21 @@ def test_gpt_oss_needs_a_fixed_amount_for_its_windows(tmp_path):
     assert memory.per_token == half_the_layers
     assert memory.per_request == half_the_layers * (128 + BLOCK_SLOTS)
     assert memory.weights == pytest.approx(12.8 * GIB, rel=0.01)
+
+
+def test_a_longrope_model_is_estimated_at_its_original_context(doctor):
+    factors = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 4096, **factors}
+    settings = {"num_hidden_layers": 1, "max_position_embeddings": 8192, "rope_parameters": rope}
+    status, output = doctor("phi3", settings)
+    assert (status, "context 4,096 tokens" in output) == (0, True), output
+
+
+def test_a_hybrid_needs_a_state_for_each_request(tmp_path):
+    estimator = estimator_for(tmp_path, "qwen3_5", 4096)
+    memory = estimator.gpu_memory(torch.bfloat16)
+    assert memory.per_token == 8 * 4 * 2 * 256 * 2
+    assert memory.per_request == pytest.approx(48 * MIB, rel=0.03)
 
 
 @pytest.mark.parametrize("family", ["gemma4_text", "llama4_text", "gpt2"])

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from draftwire_engine.errors import StartupError
 from draftwire_engine.loading.checkpoint import Checkpoint
 from tests.engine.test_models import IDS, assert_equals_stock, load, paged_logits
 from tests.support import tiny
+from tests.support.quantized import int4, quantized_copy
 
 TOWER = {
     "hidden_size": 16,
@@ -93,6 +95,21 @@ def test_each_published_layout_loads_with_tied_embeddings_and_mixed_types(tmp_pa
     stock = AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32)
     with torch.no_grad():
         assert_serves(tmp_path, stock(torch.tensor([IDS])).logits[0])
+
+
+def test_a_wrapped_language_model_may_be_quantised_as_kimi_is(zoo, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 32}
+    original = zoo.model("deepseek_v3", **sizes, q_lora_rank=32, v_head_dim=16)
+    quantization = int4() | {"ignore": ["lm_head", "re:.*kv_a_proj_with_mqa"]}
+    alone = quantized_copy(original, tmp_path / "alone", quantization)
+    wrapped = quantized_copy(original, tmp_path / "wrapped", quantization)
+    tensors = load_file(f"{alone}/model.safetensors")
+    renamed = {f"language_model.{key}": tensor for key, tensor in tensors.items()}
+    save_file(renamed, f"{wrapped}/model.safetensors")
+    text = json.loads(Path(alone, "config.json").read_text()) | {"model_type": "kimi_k2"}
+    config = {"model_type": "kimi_k25", "text_config": text}
+    Path(wrapped, "config.json").write_text(json.dumps(config))
+    assert_equals_stock(load(wrapped), alone)
 
 
 @pytest.mark.parametrize("trust_remote_code", [False, True])

@@ -53,7 +53,11 @@ async def test_as_its_own_draft_every_guess_is_accepted_and_the_ids_are_stock(fo
         assert cached == [2 * BLOCK_SLOTS, 0, 2 * BLOCK_SLOTS]
 
 
-def test_trees_chunked_prefill_and_preemption_keep_the_ids(folder):
+@pytest.mark.parametrize("family", RECENT_FAMILIES | HYBRID_FAMILIES)
+def test_trees_chunked_prefill_and_preemption_keep_the_ids(zoo, family):
+    # All of Phi-3's layers have a window. With a short one, its cache would never fill.
+    settings = {"sliding_window": 40} if family == "phi3" else {}
+    folder = zoo.model(family, dtype=torch.bfloat16, **settings)
     oracle = Oracle(folder)
     # Each request needs four blocks in the end, and no prompt fits in one pass.
     spec = load(folder).cache_spec

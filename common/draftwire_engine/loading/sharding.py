@@ -71,8 +71,8 @@ class _CopiedHeads(UnitColwiseParallel):
         super().shard_param(module, param, mesh, **context)  # type: ignore[no-untyped-call]
 
 
-ALL_PARALLEL_STYLES.register("draftwire_attention", _AttentionWithCopiedHeads())
-ALL_PARALLEL_STYLES.register(_COPIED_HEADS, _CopiedHeads())
+ALL_PARALLEL_STYLES.register("draftwire_attention", _AttentionWithCopiedHeads())  # type: ignore[arg-type]
+ALL_PARALLEL_STYLES.register(_COPIED_HEADS, _CopiedHeads())  # type: ignore[arg-type]
 
 
 def _family_plan(text: Any) -> dict[str, str]:
