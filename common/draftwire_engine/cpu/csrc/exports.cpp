@@ -26,12 +26,6 @@ DW_EXPORT void dw_multiply(const Matrix* matrix, const float* x, int rows, float
   multiply(*matrix, x, rows, y, false);
 }
 
-DW_EXPORT void dw_attend(const Attention* layer, const Batch* batch, Strided queries, Strided keys,
-                         Strided values, float* out, int threads) {
-#pragma omp parallel num_threads(threads)
-  attend(*layer, *batch, queries, keys, values, out);
-}
-
 DW_EXPORT void dw_attend_variant(const Attention* layer, const AttentionVariant* variant, const Batch* batch,
                                  Strided queries, Strided keys, Strided values, float* out, int threads) {
 #pragma omp parallel num_threads(threads)
