@@ -29,9 +29,11 @@ class WeightCounter:
         self._config = checkpoint.config
         self._ranks = ranks
         config = copy.deepcopy(checkpoint.config)
-        self._deals_out_experts = ranks > 1 and sharding.plan_sharding(config, ranks).ep_size > 1
+        self._deals_out_experts = (
+            ranks > 1 and (sharding.plan_sharding(config, ranks).ep_size or 1) > 1
+        )
         with torch.device("meta"):
-            module: Any = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+            module: Any = AutoModelForCausalLM.from_config(
                 config,
                 dtype=torch.float32,
                 attn_implementation="eager",

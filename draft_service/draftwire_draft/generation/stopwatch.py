@@ -31,6 +31,8 @@ class Stopwatch:
         self._since = began
         # A pass's time is put down as waiting at first, and moved when the stopwatch stops.
         self._pass_seconds = 0.0
+        # The time of the last pass, while it is decoding.
+        self._committed_at: float | None = None
 
     def sent(self) -> None:
         """The generation has been sent to a verifier."""
@@ -42,25 +44,31 @@ class Stopwatch:
 
     def committed(self, pass_seconds: float) -> None:
         """A pass has given it tokens. This runs for each generation in each pass."""
-        if self._phase is Phase.WINDOW_WAIT:
+        if self._committed_at is not None:
             self._pass_seconds += pass_seconds
-        elif self._phase is Phase.QUEUE:
+            self._committed_at = self._clock()
+            return
+        if self._phase is Phase.QUEUE:
             # An older verifier reports no admission, so its queue counts as prefill.
             self._phase = Phase.PREFILL
         self.has_tokens = True
         self.begin(Phase.WINDOW_WAIT)
+        self._committed_at = self._since
 
     def lost_verifier(self) -> None:
         """The time since the last progress was lost too, as when a verifier falls silent."""
         if self._phase is Phase.PREPARE:
             self.begin(Phase.FAILOVER)
+        elif self._committed_at is not None:
+            self.begin(Phase.FAILOVER, at=self._committed_at)
         self._phase = Phase.FAILOVER
 
-    def begin(self, phase: Phase) -> None:
-        now = self._clock()
+    def begin(self, phase: Phase, at: float | None = None) -> None:
+        now = self._clock() if at is None else at
         self.seconds[self._phase] += now - self._since
         self._phase = phase
         self._since = now
+        self._committed_at = None
 
     def stop(self) -> None:
         self.begin(self._phase)
