@@ -7,7 +7,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support.tiny import TOKENS
+
 FIXTURES = Path(__file__).with_name("fixtures")
+# The shape of a target that those heads fit.
+FITTING = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 8, "tokens": TOKENS[:64]}
 
 
 def read(folder):

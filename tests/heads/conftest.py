@@ -1,7 +1,17 @@
 import pytest
 
 from tests.heads import agreeing
-from tests.support.tiny import TOKENS
+from tests.heads.checkpoints import FITTING
+
+
+@pytest.fixture(autouse=True)
+def no_failure_of_the_head(caplog):
+    """The output is right without a head, so its failure would otherwise go unseen."""
+    yield
+    messages = [record.getMessage() for record in caplog.get_records("call")]
+    assert not [
+        text for text in messages if text.startswith(("The draft head failed", "FAST PATH"))
+    ]
 
 
 @pytest.fixture(scope="session")
@@ -13,4 +23,4 @@ def agreeing_pair(zoo, tmp_path_factory):
 @pytest.fixture(scope="session")
 def fitting_target(zoo):
     """A random target that the random heads in fixtures/ fit."""
-    return zoo.model(vocab_size=64, hidden_size=32, num_hidden_layers=8, tokens=TOKENS[:64])
+    return zoo.model(**FITTING)

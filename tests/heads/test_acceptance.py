@@ -33,7 +33,7 @@ def counting(bench, key, max_draft_tokens=3, **options):
     return run
 
 
-@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("fuse", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_window_of_3_gives_nearly_4_tokens_a_pass_from_a_cached_prefix_too(agreeing_pair, fuse):
     target, head = agreeing_pair
     bench = Bench(target, draft_head=head, fuse=fuse)
@@ -87,6 +87,12 @@ def test_acceptance_survives_preemption_and_a_resume(agreeing_pair):
     )
     assert resumed.output == runs[1].output[50:]
     assert min(map(tokens_a_pass, [*runs, resumed])) >= LEAST_TOKENS_A_PASS - 0.1
+
+
+def test_a_head_agrees_in_16_bits(agreeing_pair):
+    target, head = agreeing_pair
+    run = counting(Bench(target, draft_head=head, dtype="bfloat16"), key=1, temperature=0)
+    assert tokens_a_pass(run) >= LEAST_TOKENS_A_PASS
 
 
 def test_the_depth_can_be_capped(agreeing_pair):
@@ -181,3 +187,4 @@ def test_a_head_that_fails_is_switched_off_and_no_request_is_lost(agreeing_pair,
     bench.engine.head.runner.forward = out_of_memory
     assert tokens_a_pass(counting(bench, key=0)) == 1
     assert caplog.text.count("The draft head failed") == 1
+    caplog.clear()

@@ -14,11 +14,10 @@ from draftwire_engine.taps import FINAL
 from draftwire_speculation.forest import Forest
 from draftwire_speculation.merging import merge
 from draftwire_verifier.core.head.candidates import CANDIDATES
-from tests.heads.checkpoints import FIXTURES, with_mtp
+from tests.heads.checkpoints import FITTING, FIXTURES, with_mtp
 from tests.heads.test_models import MTP_FAMILIES, found, runner_for
 from tests.support.bench import Bench, second_siblings
 from tests.support.oracle import Oracle
-from tests.support.tiny import TOKENS
 
 TEMPERATURE = 0.7
 PREFIX = [(index * 7 + 3) % 60 + 3 for index in range(19)]
@@ -106,7 +105,9 @@ def assert_drafts_from_scratch(target, head, max_tokens=22, seeds=3, taps=(), **
     return bench, [run for run, _ in runs]
 
 
-@pytest.mark.parametrize("name", ["eagle3", "eagle3_deep", "dflash", "dspark"])
+@pytest.mark.parametrize(
+    "name", ["eagle3", pytest.param("eagle3_deep", marks=pytest.mark.slow), "dflash", "dspark"]
+)
 def test_a_random_head_drafts_as_from_scratch_and_changes_no_text(fitting_target, name):
     _, runs = assert_drafts_from_scratch(fitting_target, str(FIXTURES / name))
     assert max(runs[1].accepted) >= 2
@@ -116,7 +117,7 @@ def test_a_random_head_drafts_as_from_scratch_and_changes_no_text(fitting_target
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["mistral", "gemma3_text"])
 def test_a_head_sees_all_the_context_of_a_target_that_has_sliding_windows(zoo, family):
-    shape = {"vocab_size": 64, "hidden_size": 32, "tokens": TOKENS[:64]}
+    shape = FITTING | {"num_hidden_layers": 2}
     head = str(FIXTURES / "dspark")
     assert_drafts_from_scratch(zoo.model(family, **shape), head, taps=(0, 1, 1))
 
@@ -135,6 +136,21 @@ def test_a_head_sees_all_the_context_of_a_target_that_has_sliding_windows(zoo, f
 def test_mtp_drafts_as_from_scratch_and_changes_no_text(zoo, family, tmp_path):
     target = with_mtp(zoo, tmp_path / "target", family, **MTP_FAMILIES[family])
     assert_drafts_from_scratch(target, "mtp", max_tokens=10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
+@pytest.mark.parametrize("head", ["mtp", "dspark"])
+def test_a_head_runs_beside_a_16_bit_target(zoo, head, dtype, tmp_path):
+    if head == "mtp":
+        target = with_mtp(zoo, tmp_path / "target", "deepseek_v3", dtype=torch.bfloat16)
+    else:
+        target = zoo.model(**FITTING, dtype=torch.bfloat16)
+        head = str(FIXTURES / head)
+    bench = Bench(target, draft_head=head, dtype=dtype)
+    run = bench.generate(PREFIX, max_tokens=12, max_draft_tokens=4, ignore_eos=True)
+    assert len(run.output) == 12
+    assert run.verdicts[1].verified_nodes == 4
 
 
 def forest_of(paths):

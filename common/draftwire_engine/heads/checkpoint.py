@@ -109,7 +109,9 @@ class _MtpCheckpoint(HeadCheckpoint):
         layout = self._layout
         stored = self._target_tensors
         names = [name for name in stored.shapes if layout.is_in_layer(name) and not is_scale(name)]
-        tensors = {name: stored.read_weight(name, dtype) for name in (*names, *layout.outer_names)}
+        # transformers casts the layer's own tensors, and keeps a router's bias in float32.
+        tensors = {name: stored.read_weight(name) for name in names}
+        tensors |= {name: stored.read_weight(name, dtype) for name in layout.outer_names}
         head = MtpHead(self.target_config, layout, tensors, dtype)
         borrowed = self._borrow((EMBEDDING, OUTPUT_HEAD), shared)
         head.load_state_dict(borrowed, strict=False, assign=True)
