@@ -168,7 +168,7 @@ def load_target(
         max_window_nodes=MAX_NODES,
         runtime=wire.runtime_message(runner.runtime_info()),
         max_running=_max_running(config, runner),
-        draft_head=config.draft_head,
+        draft_head=config.draft_head or "",
     )
     info.max_wait.FromNanoseconds(round(config.max_wait * 1e9))
     if config.max_model_len == "auto":
