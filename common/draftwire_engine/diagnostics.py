@@ -14,6 +14,7 @@ from draftwire_accept.reference import ReferenceBackend, select
 from draftwire_engine import devices
 from draftwire_engine.attention.interface import LayerOptions
 from draftwire_engine.batch import Segment, synthetic_segment
+from draftwire_engine.cache import sizing
 from draftwire_engine.cache.blocks import BLOCK_SLOTS, blocks_for
 from draftwire_engine.model import Model
 from draftwire_engine.runner import Runner
@@ -34,7 +35,9 @@ Jobs = dict[str, Callable[[], object]]
 def small_runner(model: Model) -> Runner:
     """Returns a runner whose cache has room for the passes that are timed here."""
     blocks = blocks_for(2 * CONTEXT)
-    return Runner(model, blocks * model.cache_spec.block_bytes, blocks)
+    pools = sizing.SidePools(states=1, records=sizing.MIN_RECORDS)
+    # Twice that leaves room for the further records that a recurrent model's cache sets aside.
+    return Runner(model, 2 * sizing.bytes_for(model.cache_spec, blocks, pools), blocks)
 
 
 def median_seconds(

@@ -38,6 +38,17 @@ def test_a_prefix_is_evicted_from_its_end():
     assert cached(allocator, TOKENS) == 32
 
 
+def test_a_prefix_that_was_computed_again_is_kept_as_long_as_what_follows_it():
+    allocator = BlockAllocator(6)
+    cached(allocator, TOKENS[:17])
+    table = BlockTable()
+    assert allocator.open(table, TOKENS, hits=0)
+    allocator.commit(table, TOKENS, len(TOKENS))
+    allocator.close(table)
+    cached(allocator, [7] * 60)
+    assert cached(allocator, TOKENS) == 32
+
+
 def test_random_use_loses_no_block_and_never_shares_the_wrong_contents():
     for seed in range(30):
         rng = random.Random(seed)

@@ -61,6 +61,17 @@ def test_a_prefix_counts_only_as_far_as_its_window_is_still_cached(zoo):
     assert cached_without(5, 3) == 0
 
 
+def test_a_request_is_preempted_when_the_windows_run_out_and_keeps_its_tokens(zoo):
+    folder = zoo.model("mistral", dtype=torch.bfloat16, sliding_window=40)
+    bench = Bench(folder, cache_size=7 * 8192, max_running=2)
+    prompts = [text(10, seed) for seed in range(2)]
+    runs = [bench.submit(prompt, max_tokens=110, seed=0, **SAMPLED) for prompt in prompts]
+    bench.finish()
+    assert runs[1].verdicts[-1].preemptions
+    for prompt, run in zip(prompts, runs, strict=True):
+        assert_is_stock(Oracle(folder), prompt, run.output, 110, seed=0)
+
+
 async def test_a_model_with_only_windows_serves_and_drafts_past_its_caches_size(zoo):
     folder = zoo.model("mistral", dtype=torch.bfloat16)
     sizes = {"cache_size": 6 * 8192, "draft_cache_size": 6 * 8192, "max_branches": 1}

@@ -54,6 +54,12 @@ class BlockTable:
             self._digests.append(hashlib.sha256(parent + tokens).digest())
         return self._digests[index]
 
+    def digests(self, token_ids: TokenIds, count: int) -> list[bytes]:
+        """Returns the hashes of the first `count` blocks."""
+        if count:
+            self.digest(token_ids, count - 1)
+        return self._digests[:count]
+
     def next_digest(self, token_ids: TokenIds) -> bytes | None:
         """Returns the hash of the first block that is not yet computed, if that could be shared."""
         index = self.computed // BLOCK_SLOTS
@@ -79,7 +85,7 @@ class BlockAllocator(BlockPool):
         Returns False, and changes nothing, unless `headroom` blocks would be left.
         """
         hits = self.cached_blocks(table, token_ids) if hits is None else hits
-        digests = [table.digest(token_ids, index) for index in range(hits)]
+        digests = table.digests(token_ids, hits)
         needed = blocks_for(len(token_ids)) - self.count_in_use(digests)
         if needed + headroom > self.available:
             return False
@@ -109,7 +115,9 @@ class BlockAllocator(BlockPool):
     def commit(self, table: BlockTable, token_ids: TokenIds, computed: int) -> None:
         """Records that the first `computed` of `token_ids` are cached, and shares their full blocks."""
         for index in range(table.computed // BLOCK_SLOTS, computed // BLOCK_SLOTS):
-            self.name(table.blocks[index], table.digest(token_ids, index))
+            digest = table.digest(token_ids, index)
+            if not self.name(table.blocks[index], digest):
+                self.take_over_name(table.blocks[index], digest)
         table.computed = computed
 
     def shrink(self, table: BlockTable, slots: int) -> None:

@@ -67,6 +67,14 @@ class BlockPool:
         self._digest_of[block] = digest
         return True
 
+    def take_over_name(self, block: int, digest: bytes) -> None:
+        """Names a block, in place of any unused copy of it.
+
+        The copy is older, so it would be evicted first, and cut off every block that follows it.
+        """
+        self.discard(digest)
+        self.name(block, digest)
+
     def discard(self, digest: bytes) -> None:
         """Empties the block of that name at once, if it is still cached and nobody is using it."""
         block = self._block_of.get(digest)

@@ -165,7 +165,7 @@ class WindowedTables(BlockTables):
             seq = int(seqs[row])
             for index in range(full_before[row], full_now[row]):
                 block = int(self._window_blocks[seq, index])
-                self.window_pool.name(block, self._digest(seq, index))
+                self.window_pool.take_over_name(block, self._digest(seq, index))
 
         starts = self._first_needed(num_computed)
         has_moved = starts > self._window_starts[seqs]
