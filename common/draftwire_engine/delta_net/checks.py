@@ -9,19 +9,22 @@ import torch
 import torch.nn.functional as F
 
 from draftwire_engine.batch import Batch, Segment
+from draftwire_engine.cache.blocks import blocks_for
 from draftwire_engine.cache.states import NO_STATE, StateAccess, StateCache, StateSpec
 from draftwire_engine.delta_net.layer import DeltaNetInputs, MakeRecurrence
 from draftwire_engine.delta_net.reference import TorchRecurrence
 
-# The largest relative error of any output row, state or record. Only the outputs are rounded.
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+# The largest relative error of any output row, state or record.
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 _STATES = 7
 _RECORDS = 13
+# A GPU takes a short trunk token by token, and a long one in chunks.
+_PREFILL_ROWS = (5, 36)
 
 
-def _varied_batch() -> Batch:
+def _varied_batch(prefill_rows: int) -> Batch:
     """Returns a batch with everything that a pass can do to states and records."""
-    prefill = Segment([0], 0, [0] * 5)
+    prefill = Segment(range(blocks_for(prefill_rows)), 0, [0] * prefill_rows)
     window_after_path = Segment([0], 8, [0] * 6, parents=(-1, 0, -1, 1, 0))
     growing_tree = Segment([0], 10, [0] * 2, parents=(-1, 0, 1, 0))
     from_saved_state = Segment([0], 8, [0])
@@ -29,7 +32,7 @@ def _varied_batch() -> Batch:
     access = StateAccess(
         sources=np.array([none, 1, 2, 3]),
         destinations=np.array([[4, none, 0], [5, none, 1], [none] * 3, [none, none, 6]]),
-        write_steps=np.array([[2, 5, 5], [1, 3, 3], [0, 0, 0], [1, 1, 1]]),
+        write_steps=np.array([[2, prefill_rows, prefill_rows], [1, 3, 3], [0, 0, 0], [1, 1, 1]]),
         path_lens=np.array([0, 2, 0, 0]),
         path_records=np.array([7, 3]),
         node_records=np.array([0, 12, 5, 9, 1, 10, 2, 4, 8]),
@@ -40,6 +43,13 @@ def _varied_batch() -> Batch:
 
 def check_delta_net(make_recurrence: MakeRecurrence, spec: StateSpec, device: torch.device) -> None:
     """Raises unless both backends give the same outputs, and leave the same states and records."""
+    for prefill_rows in _PREFILL_ROWS:
+        _compare(make_recurrence, spec, device, _varied_batch(prefill_rows))
+
+
+def _compare(
+    make_recurrence: MakeRecurrence, spec: StateSpec, device: torch.device, batch: Batch
+) -> None:
     generator = torch.Generator().manual_seed(0)
 
     def random(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -51,7 +61,6 @@ def check_delta_net(make_recurrence: MakeRecurrence, spec: StateSpec, device: to
         cache.layers[0].log_decays.abs_().neg_()
         return cache
 
-    batch = _varied_batch()
     rows = len(batch.token_ids)
     expected_cache = random_cache()
     actual_cache = random_cache()

@@ -37,6 +37,8 @@ class StateShape:
     rows: int
     sequences: int
     conv_width: int
+    # The most committed tokens that a sequence adds, or 0 if the batch is not known yet.
+    longest_trunk: int = 0
 
     @property
     def sequence_fields(self) -> int:
@@ -87,7 +89,12 @@ class StateBuffer:
 
 def upload_states(batch: Batch, cache: StateCache) -> StateMetadata:
     """Returns a batch's metadata with no padding, in a new tensor. It does not wait for the device."""
-    shape = StateShape(len(batch.token_ids), len(batch.query_lens), cache.spec.conv_width)
+    shape = StateShape(
+        rows=len(batch.token_ids),
+        sequences=len(batch.query_lens),
+        conv_width=cache.spec.conv_width,
+        longest_trunk=int((batch.trunks - batch.first_slots).max(initial=0)),
+    )
     return StateMetadata(_build(batch, cache, shape).to(cache.device, non_blocking=True), shape)
 
 

@@ -1,6 +1,6 @@
 """The gated delta net in Triton. delta_net/metadata.py defines the tables that it reads.
 
-A program holds its tile of one head's state in registers, and takes the tokens one by one. So a
+A program holds its tile of one head's state in registers, and takes the tokens in order. So a
 pass reads and writes each state once, however many tokens it commits and guesses it tries. No
 argument changes with a batch's contents, so a graph can replay a launch.
 """
@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 
 from draftwire_engine.cache import states as state_cache
-from draftwire_engine.delta_net import layer, metadata
+from draftwire_engine.delta_net import metadata
+from draftwire_engine.gpu.delta_net.steps import CHUNK_ROWS, load_rows, take_chunk, take_step
 
 WRITES = tl.constexpr(state_cache.WRITES)
-NORM_EPSILON = tl.constexpr(layer.NORM_EPSILON)
 FIRST_ROW = tl.constexpr(metadata.FIRST_ROW)
 SOURCE = tl.constexpr(metadata.SOURCE)
 PATH_START = tl.constexpr(metadata.PATH_START)
@@ -107,47 +107,6 @@ def keep_histories(
 
 
 @triton.jit
-def _unit_length(vector: tl.tensor) -> tl.tensor:
-    return vector / tl.sqrt(tl.sum(vector * vector, 0) + NORM_EPSILON)
-
-
-@triton.jit
-def _take_step(
-    state: tl.tensor,
-    row: tl.tensor,
-    output: tl.tensor,
-    mixed: tl.tensor,
-    log_decays: tl.tensor,
-    rates: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    key_heads: tl.constexpr,
-    value_heads: tl.constexpr,
-    key_dim: tl.constexpr,
-    value_dim: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Applies the delta rule to one row and stores its output. Returns the state, k, u and g."""
-    head = tl.program_id(1)
-    key_head = head // (value_heads // key_heads)
-    row = row.to(tl.int64)
-    queries = mixed + row * (2 * key_heads * key_dim + value_heads * value_dim)
-    keys = queries + key_heads * key_dim
-    values = keys + key_heads * key_dim
-    query = _unit_length(tl.load(queries + key_head * key_dim + k, k < key_dim, 0.0))
-    key = _unit_length(tl.load(keys + key_head * key_dim + k, k < key_dim, 0.0))
-    value = tl.load(values + head * value_dim + v, v < value_dim, 0.0)
-    log_decay = tl.load(log_decays + row * value_heads + head)
-    rate = tl.load(rates + row * value_heads + head)
-
-    state *= tl.exp(log_decay)
-    update = rate * (value - tl.sum(key[:, None] * state, 0))
-    state += key[:, None] * update[None, :]
-    result = tl.sum(query[:, None] * state, 0) * key_dim**-0.5
-    tl.store(output + (row * value_heads + head) * value_dim + v, result, v < value_dim)
-    return state, key, update, log_decay
-
-
-@triton.jit
 def delta_rule(
     output: tl.tensor,
     mixed: tl.tensor,
@@ -166,6 +125,8 @@ def delta_rule(
     value_dim: tl.constexpr,
     key_width: tl.constexpr,
     value_tile: tl.constexpr,
+    in_chunks: tl.constexpr,
+    precision: tl.constexpr,
 ) -> None:
     """Advances each sequence's state over its path and its trunk, and then walks its tree.
 
@@ -173,16 +134,17 @@ def delta_rule(
     """
     fields = sequences + tl.program_id(0) * sequence_fields
     head = tl.program_id(1)
-    first_row = tl.load(fields + FIRST_ROW)
-    if first_row < 0:
+    row = tl.load(fields + FIRST_ROW).to(tl.int64)
+    if row < 0:
         return
     k = tl.arange(0, key_width)
     v = tl.program_id(2) * value_tile + tl.arange(0, value_tile)
-    # These point into the first state and the first record.
+    # These point into the first state, the first record and the first row.
     tile = states + (head * key_dim + k[:, None]) * value_dim + v[None, :]
     in_tile = (k[:, None] < key_dim) & (v[None, :] < value_dim)
     keys = record_keys + head // (value_heads // key_heads) * key_dim + k
     updates = record_updates + head * value_dim + v
+    outputs = output + head * value_dim + v
     state_size = value_heads * key_dim * value_dim
 
     source = tl.load(fields + SOURCE).to(tl.int64)
@@ -198,21 +160,33 @@ def delta_rule(
             update = tl.load(updates + record * (value_heads * value_dim), v < value_dim, 0.0)
             state *= tl.exp(tl.load(record_log_decays + record * value_heads + head))
             state += key[:, None] * update[None, :]
-        for step in range(tl.maximum(steps_taken, path_len), stop):
-            state, key, update, log_decay = _take_step(
-                state,
-                first_row + step - path_len,
-                output,
-                mixed,
-                log_decays,
-                rates,
-                k,
-                v,
-                key_heads,
-                value_heads,
-                key_dim,
-                value_dim,
+        steps_taken = tl.maximum(steps_taken, path_len)
+        if in_chunks:
+            while steps_taken + CHUNK_ROWS <= stop:
+                rows = row + tl.arange(0, CHUNK_ROWS)[:, None]
+                chunk = load_rows(
+                    rows,
+                    mixed,
+                    log_decays,
+                    rates,
+                    k[None, :],
+                    v[None, :],
+                    key_heads,
+                    value_heads,
+                    key_dim,
+                    value_dim,
+                )
+                state, results = take_chunk(state, *chunk, precision)
+                tl.store(outputs + rows * (value_heads * value_dim), results, v < value_dim)
+                row += CHUNK_ROWS
+                steps_taken += CHUNK_ROWS
+        for _step in range(steps_taken, stop):
+            query, key, value, log_decay, rate = load_rows(
+                row, mixed, log_decays, rates, k, v, key_heads, value_heads, key_dim, value_dim
             )
+            state, result, update = take_step(state, query, key, value, log_decay, rate)
+            tl.store(outputs + row * (value_heads * value_dim), result, v < value_dim)
+            row += 1
         steps_taken = stop
         destination = tl.load(fields + DESTINATIONS + write).to(tl.int64)
         if destination >= 0:
@@ -239,20 +213,12 @@ def delta_rule(
                 weight *= tl.exp(tl.load(record_log_decays + record * value_heads + head))
                 ancestor = tl.load(nodes + ancestor * NODE_FIELDS + 1)
             branch += weight * state
-        branch, key, update, log_decay = _take_step(
-            branch,
-            first_row + steps_taken - path_len + node - cached_nodes,
-            output,
-            mixed,
-            log_decays,
-            rates,
-            k,
-            v,
-            key_heads,
-            value_heads,
-            key_dim,
-            value_dim,
+        query, key, value, log_decay, rate = load_rows(
+            row, mixed, log_decays, rates, k, v, key_heads, value_heads, key_dim, value_dim
         )
+        branch, result, update = take_step(branch, query, key, value, log_decay, rate)
+        tl.store(outputs + row * (value_heads * value_dim), result, v < value_dim)
+        row += 1
         # Programs that share a key or a decay all write the same value, so none waits for another.
         record = tl.load(nodes + node * NODE_FIELDS).to(tl.int64)
         tl.store(keys + record * (key_heads * key_dim), key, k < key_dim)

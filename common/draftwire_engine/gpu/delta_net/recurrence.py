@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 import triton
@@ -12,11 +12,14 @@ from draftwire_engine.cache.states import StateCache
 from draftwire_engine.delta_net.layer import DeltaNetInputs
 from draftwire_engine.delta_net.metadata import StateMetadata, upload_states
 from draftwire_engine.gpu.delta_net import kernels
+from draftwire_engine.gpu.tiling import dot_size
 
 _CHANNEL_TILE = 1024
 # A program holds two tiles of a state, for the trunk and for a branch. At this width they stay in
 # registers, and one sequence of Qwen3.5 still makes 128 programs.
 _VALUE_TILE = 32
+# A pass with only shorter trunks leaves out the code for chunks, which needs more registers.
+_MIN_CHUNKED_ROWS = 32
 _LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 1}
 
 
@@ -69,7 +72,7 @@ class TritonRecurrence:
 
         # No program writes the rows that are padding.
         output = qkv.new_zeros(shape.rows, spec.num_value_heads, spec.value_dim)
-        value_tile = min(_VALUE_TILE, triton.next_power_of_2(spec.value_dim))
+        value_tile = min(_VALUE_TILE, dot_size(spec.value_dim))
         value_tiles = triton.cdiv(spec.value_dim, value_tile)
         kernels.delta_rule[shape.sequences, spec.num_value_heads, value_tiles](
             output,
@@ -87,8 +90,21 @@ class TritonRecurrence:
             value_heads=spec.num_value_heads,
             key_dim=spec.key_dim,
             value_dim=spec.value_dim,
-            key_width=triton.next_power_of_2(spec.key_dim),
+            key_width=dot_size(spec.key_dim),
             value_tile=value_tile,
-            **_LAUNCH_OPTIONS,
+            **self._chunk_options(),
         )
         return output
+
+    def _chunk_options(self) -> dict[str, Any]:
+        """Returns whether and how `delta_rule` takes long trunks in chunks, and its launch options."""
+        options = {**_LAUNCH_OPTIONS, "in_chunks": False, "precision": "ieee"}
+        if self._metadata.shape.longest_trunk < _MIN_CHUNKED_ROWS:
+            return options
+        if torch.version.hip:
+            return options | {"in_chunks": True}
+        # On NVIDIA, products of this size fit in registers only in TF32, and with twice the warps.
+        # That is as precise as 16-bit activations, so only a float32 model must do without.
+        if self._cache.spec.dtype == torch.float32:
+            return options
+        return options | {"in_chunks": True, "precision": "tf32", "num_warps": 8}
