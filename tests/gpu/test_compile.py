@@ -39,6 +39,14 @@ def test_every_kernel_has_a_case_and_two_compile_for_mi300(compile_ahead):
 
 
 @pytest.mark.slow
+def test_a_kernel_with_no_case_is_named(compile_ahead):
+    with pytest.raises(
+        AssertionError, match=r"no case launches draftwire_engine.gpu.kernels.attend"
+    ):
+        compile_ahead("gfx942", "--file=delta_net", "--kernels=^$", "--coverage")
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("architecture", ["gfx90a", "gfx942", "gfx950", "sm_90"])
 def test_every_kernel_compiles_in_every_shape_with_no_spills(compile_ahead, architecture):

@@ -15,6 +15,7 @@ from draftwire_speculation.nodes import NODE
 from draftwire_speculation.proposer import ProposalContext
 from draftwire_speculation.proposers.draft_chains import model_proposer
 from tests.support.devices import reads_back
+from tests.support.oracle import Oracle
 from tests.support.simulation import Simulation
 from tests.support.tiny import PROMPT, VOCABULARY
 
@@ -67,10 +68,11 @@ def test_chains_give_the_trees_of_single_steps_with_one_read_back(device, target
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [None, 4])
+@pytest.mark.parametrize(("family", "size"), [("llama", None), ("qwen3_5_text", 4)])
 def test_a_window_takes_one_read_back_and_a_models_own_guesses_are_accepted(
-    device, target, oracle, monkeypatch, size
+    device, zoo, monkeypatch, family, size
 ):
+    target = zoo.model(family)
     reads_by_round = []
     draft = Rounds.draft
 
@@ -84,7 +86,7 @@ def test_a_window_takes_one_read_back_and_a_models_own_guesses_are_accepted(
     simulation = Simulation(target, target, lookup=False, cache_size=1 << 20, **devices)
     options = {"seed": 3, "temperature": 0.8, "ignore_eos": True}
     (run,), _ = simulation.run([PROMPT], max_tokens=11, max_draft_tokens=size, **options)
-    assert run.output == oracle.generate(PROMPT, 11, **options)
+    assert run.output == Oracle(target).generate(PROMPT, 11, **options)
     assert max(reads_by_round) == 1
     assert len(run.verdicts) <= 5
 

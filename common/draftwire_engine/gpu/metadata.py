@@ -24,7 +24,7 @@ from draftwire_engine.batch import Batch
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
 from draftwire_engine.delta_net.metadata import StateMetadata
 from draftwire_engine.devices import pinned_for
-from draftwire_engine.gpu.tiling import DECODE, PREFILL, Tiles, Tiling
+from draftwire_engine.gpu.tiling import DECODE, PREFILL, TileKind, Tiles, Tiling
 
 _COLUMNS = 9
 _SLOT_MAPPING_COLUMN = 2
@@ -188,7 +188,7 @@ def build_metadata(
     orders[is_guess] = nodes[(first_nodes[owners] + node_offsets)[is_guess], 0]
 
     split_counts = np.zeros(len(slots), np.int64)
-    splits = {PREFILL: np.zeros((0, SPLIT_FIELDS), np.int64)}
+    splits: dict[TileKind, Ints] = {PREFILL: np.zeros((0, SPLIT_FIELDS), np.int64)}
     with_prefill = shape is None or shape.prefill_splits > 0
     for kind, tiles in tiling.cut(batch, with_prefill).items():
         splits[kind] = _splits(batch, tiles, table_starts, first_nodes)

@@ -59,7 +59,7 @@ class ChainingProposer(DraftModelProposer):
         steps = np.where(has_room & (sizes <= MAX_NODES), steps, 1)
 
         # For each step, the rows of its ranking whose chains go on.
-        continued = [np.flatnonzero(np.isin(first.ranked, tips[steps > 1]))]
+        continued: list[Ints] = [np.flatnonzero(np.isin(first.ranked, tips[steps > 1]))]
         continued += [np.flatnonzero(steps[steps > n] > n + 1) for n in range(1, steps.max())]
         rankings = read_rankings(self._launch_steps(trees, first, continued[:-1]))
 

@@ -38,4 +38,5 @@ def chain_steps(
     longest = int((best_within[~is_fixed].sum(0) - waiting_costs).argmax()) + 1
     fixed_steps = np.maximum(is_allowed.sum(1), 1)
     longest = max(longest, int(fixed_steps[is_fixed].max(initial=1)))
-    return np.where(is_fixed, fixed_steps, surpluses[:, :longest].argmax(1) + 1)
+    chosen: Ints = np.where(is_fixed, fixed_steps, surpluses[:, :longest].argmax(1) + 1)
+    return chosen
