@@ -44,7 +44,7 @@ class TileKind:
     # A split has at least this many slots, or merging it would cost more than it saves.
     min_split_slots: int
     # The most slots, queries and bytes of queries that one program holds. With these, nothing spills,
-    # and an Instinct's compute unit has the registers for two programs.
+    # and an Instinct's compute unit usually has the registers for two programs.
     max_step: int
     max_lanes: int
     max_query_bytes: int
