@@ -26,13 +26,27 @@ def _logit_bias(text: str) -> tuple[int, float]:
     return int(token), float(value)
 
 
+def _likely_cause(error: grpc.RpcError, address: str) -> str | None:
+    """Returns a question that points to the likely cause of a failed call, if there is one."""
+    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+        return f"does --token or --token-file give a token that {address} accepts?"
+    if error.code() != grpc.StatusCode.UNAVAILABLE:
+        return None
+    # gRPC has one status for every failure to connect, so only its message tells them apart.
+    details = error.details() or ""
+    if "CERTIFICATE_VERIFY_FAILED" in details:
+        return f"is the certificate of {address} in date, and signed by an authority in --tls-ca?"
+    if "Hostname Verification Check failed" in details:
+        return f"does the certificate of {address} name that host, or the one in --tls-name?"
+    if "Socket closed" in details:
+        return f"are the services at {address} running and ready, and do they need --tls or --client-cert?"
+    return f"are the services at {address} running and ready?"
+
+
 def failure(error: grpc.RpcError, address: str) -> click.ClickException:
     """Returns a failed call as an error that the command prints."""
-    hint = (
-        f" (are the services at {address} running and ready?)"
-        if error.code() == grpc.StatusCode.UNAVAILABLE
-        else ""
-    )
+    cause = _likely_cause(error, address)
+    hint = f" ({cause})" if cause else ""
     message = f"{error.code().name}: {printable(error.details() or '')}{hint}"
     return click.ClickException("\n".join([message, *getattr(error, "__notes__", ())]))
 

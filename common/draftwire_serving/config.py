@@ -104,7 +104,9 @@ class ServiceConfig(Config):
     trust_remote_code: bool = setting(SWITCH, "Run the Python code that a checkpoint ships.", False)
     allow_pickle: bool = setting(SWITCH, "Load pickled weights if there are no safetensors.", False)
     graphs: bool = setting(
-        SWITCH, "On a GPU, replay forward passes of up to 256 tokens from CUDA or HIP graphs.", True
+        SWITCH,
+        "On a GPU, replay forward passes of up to 1,024 tokens from CUDA or HIP graphs.",
+        True,
     )
     prefix_caching: bool = setting(
         SWITCH, "Let requests with the same cache_salt share the KV cache of a common prefix.", True
@@ -337,7 +339,7 @@ class DraftConfig(ServiceConfig):
     )
     draft_threads: int | None = setting(
         integer(1),
-        "The draft's CPU threads. Unset: one for each core, or with --workers one in each.",
+        "The CPU threads of --draft-model. Unset: one for each core, or with --workers one in each.",
     )
     draft_cache_size: int | None = setting(
         SIZE, "The memory of the draft's KV cache.", "1GiB", track_unset=True

@@ -77,7 +77,7 @@ async def test_both_hops_take_only_the_right_certificate_and_token(cluster, tmp_
             stub = VerifierServiceStub(channel)
             assert (await failure_of(stub.GetModelInfo(GetModelInfoRequest()))).code().name == code
             assert (await stub.Verify().code()).name == code
-    with pytest.raises(StartupError, match="UNAUTHENTICATED"):
+    with pytest.raises(StartupError, match=r"UNAUTHENTICATED.*--verifier-token"):
         await cluster.draft(verifier, **for_verifier(inner_client | {"token": "outer"}))
 
 

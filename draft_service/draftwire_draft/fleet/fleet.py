@@ -224,7 +224,12 @@ class Fleet:
             if timed_out and self._clock() - asked_at < POLL_TIMEOUT / 2:
                 return None
             problem = f"{error.code().name}, {error.details()}"
-            if error.code() not in _TRANSIENT_CODES:
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                problem = (
+                    "UNAUTHENTICATED, it needs a valid --verifier-token or --verifier-token-file"
+                )
+                self._fail_start_up(f"{replica.name} refused this service: {problem}")
+            elif error.code() not in _TRANSIENT_CODES:
                 self._fail_start_up(f"{replica.name} did not answer as a verifier: {problem}")
         except StartupError as error:
             problem = str(error)
