@@ -1,5 +1,6 @@
 """Requests that come, go, guess and share prefixes in a small cache, on each kind of pool."""
 
+import asyncio
 import random
 from dataclasses import replace
 
@@ -7,9 +8,10 @@ import pytest
 import torch
 
 from tests.hybrid.test_delta_nets import text
-from tests.services.test_families import SAMPLED, assert_is_stock
+from tests.services.test_families import EXACT_DRAFT, SAMPLED, assert_is_stock
 from tests.support.bench import Bench, right_for, second_siblings
 from tests.support.oracle import Oracle
+from tests.support.services import eventually, serve
 from tests.verifier.test_async_scheduling import EagerDevice
 
 # Each cache holds about a dozen blocks, and its model's windows cross a block or two.
@@ -54,9 +56,31 @@ def test_every_request_gets_stock_tokens_and_nothing_is_left_held(model, seed):
         device.fails_ahead |= index == 5
     bench.finish()
     device.fails_ahead = False
-    assert [run.output for run, _ in runs] == [truth for _, truth in runs]
+    # A request that is alone in the pass that fails is taken to be its cause.
+    assert sum(bool(run.error) for run, _ in runs) <= 1
+    for run, truth in runs:
+        assert run.output == (truth[: len(run.output)] if run.error else truth)
     assert any(run.verdicts[-1].cached_tokens for run, _ in runs)
     assert bench.scheduler.tables.usage == 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text"])
+async def test_a_draft_with_too_small_a_cache_for_all_streams_is_never_wrong(zoo, family):
+    folder = zoo.model(family, dtype=torch.bfloat16, **MODELS[family][0])
+    settings = {"draft_cache_size": 70_000, "max_branches": 1, **EXACT_DRAFT}
+    prompts = [text(40, seed) for seed in range(6)]
+    options = {"max_tokens": 30, "max_draft_tokens": 3, "seed": 0, **SAMPLED}
+    async with serve(folder, folder, **settings) as services:
+        tables = services.draft.drafter.model.tables
+        assert tables.vacancies < len(prompts)
+        replies = await asyncio.gather(*(services.client.generate(p, **options) for p in prompts))
+        await eventually(lambda: tables.usage == 0)
+    tables.check_integrity()
+    stock = Oracle(folder)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_is_stock(stock, prompt, reply.token_ids, 30, seed=0)
+        assert reply.finish.accepted_tokens == reply.finish.drafted_tokens
+    assert any(reply.finish.accepted_tokens for reply in replies)
 
 
 def test_two_groups_take_turns_with_their_passes_launched_ahead(model, monkeypatch):

@@ -74,6 +74,16 @@ def test_guesses_leave_no_trace_in_the_state(folder):
     torch.testing.assert_close(first, state_after([], ()))
 
 
+def test_a_batch_that_would_write_past_the_states_or_the_records_is_refused(folder):
+    runner = Runner(load(folder), 1 << 16, 2)
+    pools = runner.cache.pools
+    with pytest.raises(ValueError, match="state lies past"):
+        runner.forward([Segment([0], 0, [5], state=pools.states)])
+    guesses = pools.records + 1
+    with pytest.raises(ValueError, match="more guesses than"):
+        runner.forward([Segment([0], 0, [5] * (1 + guesses), [-1] * guesses)])
+
+
 def test_a_guess_that_overflows_spoils_only_its_descendants(zoo):
     folder = zoo.model("qwen3_5_text", nan_token=96)
     runner = Runner(load(folder), 1 << 20, 8)

@@ -78,7 +78,7 @@ class BlockPool:
     def discard(self, digest: bytes) -> None:
         """Empties the block of that name at once, if it is still cached and nobody is using it."""
         block = self._block_of.get(digest)
-        if block in self._evictable:
+        if block is not None and block in self._evictable:
             del self._evictable[block], self._block_of[digest], self._digest_of[block]
             self._empty.append(block)
 

@@ -85,6 +85,8 @@ class StateCache:
         zeros: Callable[[tuple[int, ...], torch.dtype], torch.Tensor],
     ) -> None:
         self.spec = spec
+        self.state_count = state_count
+        self.record_count = record_count
         # The line of `inputs` at which the records begin, and the number of lines.
         self.first_record_line = state_count * spec.history
         self.line_count = self.first_record_line + record_count

@@ -55,7 +55,9 @@ def adapt_delta_nets(module: nn.Module) -> list[Any]:
 
     Returns those layers.
     """
-    layers = [layer for layer in module.modules() if type(layer).__name__ in _CLASS_NAMES]
+    layers: list[Any] = [
+        layer for layer in module.modules() if type(layer).__name__ in _CLASS_NAMES
+    ]
     for layer in layers:
         if layer.activation not in ("silu", "swish"):
             raise UnsupportedFeatureError(f"its delta nets use {layer.activation} and not SiLU")

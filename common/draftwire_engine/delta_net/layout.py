@@ -36,6 +36,11 @@ class StateLayout:
         access = batch.states
         if access is None:
             raise ValueError("a batch for a recurrent model must say which states it uses")
+        # The kernels would write out of bounds.
+        if access.destinations.max(initial=0) >= cache.state_count:
+            raise ValueError("a sequence's state lies past the cache's")
+        if access.node_records.max(initial=0) >= cache.record_count:
+            raise ValueError("a batch has more guesses than the cache has records")
         history = cache.spec.history
         trees = batch.trees
         trunk_rows = np.maximum(batch.trunks - batch.first_slots, 0)
@@ -48,10 +53,10 @@ class StateLayout:
         lines = np.empty(item_counts.sum(), np.int64)
         previous = np.arange(len(lines)) - 1
 
-        offsets = np.arange(history)
+        ages = np.arange(history)
         sources = access.sources[:, None]
-        history_lines = np.where(sources == NO_STATE, NO_LINE, sources * history + offsets)
-        lines[first_items[:, None] + offsets] = history_lines
+        history_lines = np.where(sources == NO_STATE, NO_LINE, sources * history + ages)
+        lines[first_items[:, None] + ages] = history_lines
 
         owners, offsets = spread(access.path_lens)
         path_lines = cache.first_record_line + access.path_records
@@ -79,5 +84,5 @@ class StateLayout:
             cached_nodes=cached_nodes,
             row_inputs=lines[np.stack(ancestors, axis=1)],
             row_records=records[items],
-            histories=lines[oldest_items[:, :, None] + np.arange(history)],
+            histories=lines[oldest_items[:, :, None] + ages],
         )

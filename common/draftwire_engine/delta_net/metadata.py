@@ -70,8 +70,7 @@ class StateBuffer:
 
     def __init__(self, cache: StateCache, max_rows: int) -> None:
         self._cache = cache
-        record_count = cache.line_count - cache.first_record_line
-        size = self._shape_for(max_rows).lists_start + NODE_FIELDS * record_count + 1
+        size = self._shape_for(max_rows).lists_start + NODE_FIELDS * cache.record_count + 1
         self._buffer = torch.zeros(size, dtype=torch.int32, device=cache.device)
 
     def _shape_for(self, rows: int) -> StateShape:

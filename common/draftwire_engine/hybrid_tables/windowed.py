@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import reduce
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from draftwire_engine.block_tables import BlockTables, blocks_for_each
 from draftwire_engine.cache.blocks import BLOCK_SLOTS, NULL_BLOCK, blocks_for
 from draftwire_engine.cache.pool import BlockPool
 from draftwire_engine.cache.sizing import SidePools, window_span
-from draftwire_engine.cache.spec import CacheSpec, Positions, first_visible
+from draftwire_engine.cache.spec import CacheSpec, first_visible
+
+Counts = TypeVar("Counts", int, Ints)
 
 
 class WindowedTables(BlockTables):
@@ -52,10 +54,12 @@ class WindowedTables(BlockTables):
     def vacancies(self) -> int:
         return self.window_pool.available // (self._window_span + 1)
 
-    def _first_needed(self, num_computed: Positions) -> Positions:
+    def _first_needed(self, num_computed: Counts) -> Counts:
         """Returns the first block that the rows after `num_computed` tokens can see."""
-        oldest = (first_visible(num_computed, *kind) for kind in self._window_kinds)
-        first_block: Positions = reduce(np.minimum, oldest) // BLOCK_SLOTS
+        oldest: Any = num_computed
+        for kind in self._window_kinds:
+            oldest = np.minimum(oldest, first_visible(num_computed, *kind))
+        first_block: Counts = oldest // BLOCK_SLOTS
         return first_block
 
     def open(self, seq: int, headroom: int = 0) -> bool:

@@ -65,7 +65,9 @@ class ModelCache:
             return seqs
         is_starting = self._streams.have_status(seqs, Status.STARTING)
         self._free_blocks(np.maximum(missing + _TREE_BLOCKS, 0)[~is_starting])
-        self._free_vacancies(int(np.count_nonzero(tables.num_blocks[seqs[~is_starting]] == 0)))
+        would_open = ~is_starting & (tables.num_blocks[seqs] == 0)
+        would_open &= missing + _TREE_BLOCKS <= tables.allocator.available
+        self._free_vacancies(int(np.count_nonzero(would_open)))
 
         slots = lengths[seqs]
         if tables.grows_during_prefill:
