@@ -75,5 +75,4 @@ def test_trees_chunked_prefill_and_preemption_keep_the_ids(zoo, family):
     bench.finish()
     assert [run.output for run in runs] == truths
     assert max(count for run in runs for count in run.accepted) == 3
-    # A model with windows in all its layers frees enough blocks for both requests.
-    assert bench.engine.sequences.preemptions.any() == (len(spec.windowed) < len(spec.layers))
+    assert bench.engine.sequences.preemptions.any()
