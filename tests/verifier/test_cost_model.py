@@ -66,9 +66,10 @@ def test_a_replayed_pass_costs_its_graphs_size_and_guesses_fill_the_graph():
 
 
 @pytest.mark.parametrize(
-    ("seconds", "stalled_pass", "sweeps"), [(0.001, None, 4), (0.2, None, 1), (0.2, 4, 2)]
+    ("seconds", "stalled_pass", "counts"),
+    [(0.001, None, [4, 4]), (0.2, None, [1, 1]), (0.2, 4, [1, 2])],
 )
-def test_slow_passes_are_timed_once_unless_the_table_was_disturbed(seconds, stalled_pass, sweeps):
+def test_slow_passes_are_timed_once_unless_they_were_disturbed(seconds, stalled_pass, counts):
     timed_rows = []
 
     def time_pass(segments):
@@ -83,7 +84,7 @@ def test_slow_passes_are_timed_once_unless_the_table_was_disturbed(seconds, stal
         time_pass=time_pass,
     )
     costs = measure_costs(runner, max_rows=1024)
-    assert timed_rows.count(2) == sweeps
+    assert [timed_rows.count(2), timed_rows.count(3)] == counts
     for rows in (1, 3, 6, 12, 100):
         assert costs.pass_seconds(rows) == pytest.approx(seconds * max(1, rows / 4), rel=0.05)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 
 from draftwire_engine.batch import synthetic_segment
 from draftwire_engine.cache.blocks import BLOCK_SLOTS
@@ -14,9 +13,9 @@ from draftwire_verifier.core.cost_model import CostModel
 
 _MEASURED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 2048)
 _SWEEPS = 4
-# A slow pass varies little. Once timing has taken this long, it goes on only for a disturbed table.
+# A slow pass varies little. Once timing has taken this long, only disturbed sizes are timed again.
 _ENOUGH_SECONDS = 1.5
-# A table is disturbed if it breaks the shape that every true one has by more than this factor.
+# A size was disturbed if it took this many times as long as the other sizes allow.
 _TOLERANCE = 1.12
 # A pass of at least these rows that takes this many times the cheapest is bound by arithmetic. Larger
 # ones extrapolate from it.
@@ -46,10 +45,8 @@ def measure_costs(runner: Runner, max_rows: int) -> CostModel:
         if rows >= _MIN_LINEAR_ROWS and samples[rows][0] > _LINEAR_FROM * cheapest:
             break
     for _ in range(_SWEEPS - 1):
-        if _has_had_enough(samples) and not _is_disturbed(samples):
-            break
-        for rows, seconds in samples.items():
-            seconds.append(timed(rows))
+        for rows in _disturbed_sizes(samples) if _has_had_enough(samples) else samples:
+            samples[rows].append(timed(rows))
 
     context = min(_DEEP_CONTEXT, longest - _DEEP_ROWS)
     seconds_per_context_token = 0.0
@@ -65,13 +62,14 @@ def _has_had_enough(samples: Mapping[int, Sequence[float]]) -> bool:
     return sum(map(sum, samples.values())) > _ENOUGH_SECONDS
 
 
-def _is_disturbed(samples: Mapping[int, Sequence[float]]) -> bool:
-    """Returns whether more rows seemed to cost less in all, or more for each row."""
-    best = [(rows, min(seconds)) for rows, seconds in samples.items()]
-    return not all(
-        seconds / _TOLERANCE <= next_seconds <= seconds * _TOLERANCE * next_rows / rows
-        for (rows, seconds), (next_rows, next_seconds) in pairwise(best)
-    )
+def _disturbed_sizes(samples: Mapping[int, Sequence[float]]) -> list[int]:
+    """Returns the sizes that took longer than a larger one, or longer for each row than a smaller one."""
+    best = {rows: min(seconds) for rows, seconds in samples.items()}
+
+    def bound(rows: int) -> float:
+        return min(seconds * max(1.0, rows / other) for other, seconds in best.items())
+
+    return [rows for rows, seconds in best.items() if seconds > _TOLERANCE * bound(rows)]
 
 
 def denoise(samples: Mapping[int, Sequence[float]]) -> dict[int, float]:
