@@ -186,6 +186,10 @@ def test_an_unknown_method_of_speculation_warns_and_its_model_is_not_loaded():
         ("-sc.method draft_model", "needs model"),
         ("-sc.method ngram -sc.num_speculative_tokens 0", "'--speculative-config': 0 is not"),
         ("--generation-config nowhere", "not auto, vllm or a folder"),
+        ("--api-key --port 8000", "--api-key needs a value"),
+        ("--hf-token --no-lookup", "--hf-token needs a value"),
+        ("--served-model-name -tp=2", "--served-model-name needs a value"),
+        ("--config a.yaml --config b.yaml", "--config is given twice"),
         ("--config nowhere.yaml", "--config: .*nowhere.yaml"),
     ],
 )
@@ -265,6 +269,7 @@ def test_a_config_file_is_read_as_it_was_written_and_the_command_line_wins(tmp_p
         ("- a", "must map flags"),
         ("a: [", "expected the node content"),
         ("max-num-seq: 1", "No such option"),
+        ("api-key:\nport: 1", "api-key needs a value"),
         ("enforce-eager: 3", "must be true or false"),
         ("config: other.yaml", "cannot name another"),
     ],
@@ -273,6 +278,29 @@ def test_a_bad_config_file_is_refused(tmp_path, text, complaint):
     (tmp_path / "serve.yaml").write_text(text)
     with pytest.raises(click.UsageError, match=complaint):
         parsed(f"m --config {tmp_path / 'serve.yaml'}")
+
+
+@pytest.mark.parametrize(
+    "key", ["@s3cret", "'s3cret", "[s3cret", "*s3cret", "!s3cret", "!s3cret!a b"]
+)
+def test_a_mistake_in_a_config_file_does_not_print_the_key_beside_it(tmp_path, key):
+    (tmp_path / "serve.yaml").write_text(f"port: 1\napi-key: {key}")
+    with pytest.raises(click.UsageError, match="line 2: ") as refusal:
+        parsed(f"m --config {tmp_path / 'serve.yaml'}")
+    assert "s3cret" not in refusal.value.format_message()
+
+
+def test_a_value_may_begin_with_a_dash():
+    assert changes("--token --k") == {"token": "--k"}
+    assert changes("--api-key=--port") == {"token": "--port"}
+
+
+def test_a_variable_is_read_as_vllm_reads_it(monkeypatch):
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "WARN")
+    assert parsed("m").params["log_level"] == "warning"
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "false")
+    with pytest.raises(click.UsageError, match="VLLM_BATCH_INVARIANT"):
+        parsed("m")
 
 
 def test_help_lists_the_table():

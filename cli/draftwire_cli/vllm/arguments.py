@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import json
+import re
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,6 +14,9 @@ from typing import Any
 
 import click
 import yaml
+
+# YAML takes an unquoted key that begins with * or ! for an alias or a tag, and its errors name those.
+_QUOTED_NAME = re.compile(r"(?:(?<=alias)|(?<=tag)|(?<=handle)) ['\"].*")
 
 
 class Takes(enum.Enum):
@@ -76,7 +80,8 @@ class Arguments:
                 raise click.UsageError(f"{spelling} takes no value")
             value = not is_negated
         else:
-            if not (equals or rest):
+            # An unset shell variable leaves a flag with no value, and it must not take the next flag.
+            if not equals and (not rest or self._is_flag(rest[0])):
                 raise click.UsageError(f"{spelling} needs a value")
             value = attached if equals else rest.popleft()
         if takes is Takes.VALUES:
@@ -85,6 +90,11 @@ class Arguments:
                 value.append(rest.popleft())
         self._add(name, keys, value, Source.COMMAND_LINE)
 
+    def _is_flag(self, word: str) -> bool:
+        with suppress(click.UsageError):
+            return word.startswith("-") and bool(self._resolve(word.partition("=")[0]))
+        return False
+
     def read_file(self, path: str) -> None:
         """Reads a YAML file whose keys are long flags. Call it before the command line is read."""
         try:
@@ -92,6 +102,11 @@ class Arguments:
             typed = yaml.safe_load(content) or {}
             # As the user wrote them: YAML would turn `off` into False, and the revision 0123 into 83.
             spelled = yaml.load(content, yaml.BaseLoader)
+        except yaml.MarkedYAMLError as error:
+            # Its own message quotes the line, which may hold a key.
+            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            problem = _QUOTED_NAME.sub("", error.problem or "it is not YAML")
+            raise click.UsageError(f"--config {path}{line}: {problem}") from None
         except (OSError, RecursionError, ValueError, yaml.YAMLError) as error:
             raise click.UsageError(f"--config: {error}") from error
         if not isinstance(typed, dict):
@@ -101,6 +116,9 @@ class Arguments:
                 name, keys, takes, is_negated = self._resolve(f"--{str(key).removeprefix('--')}")
                 if name == "--config":
                     raise click.UsageError("a file cannot name another")
+                # A template with an unset variable leaves this, and an API key must not vanish so.
+                if value is None and spelled.get(key) == "":
+                    raise click.UsageError(f"{key} needs a value, or null to leave it unset")
                 if value is not None:
                     value = _file_value(key, takes, value, spelled.get(key, value))
                     self._add(name, keys, not value if is_negated else value, Source.FILE)
@@ -121,6 +139,8 @@ class Arguments:
         raise click.NoSuchOption(flag, possibilities=self._known_flags)
 
     def _add(self, name: str, keys: Sequence[str], value: Any, source: Source) -> None:
+        if name == "--config" and name in self.given:
+            raise click.UsageError("--config is given twice, and only one file can be read")
         if keys:
             earlier = self.given[name].value if name in self.given else "{}"
             value = _with_key(name, earlier, keys, value)

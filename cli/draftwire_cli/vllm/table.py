@@ -16,6 +16,7 @@ from draftwire_serving.settings import scaled_number
 
 _DTYPES = {"half": "float16", "float": "float32"}
 _CACHE_DTYPES = {"fp8_e4m3": "fp8"}
+_LOG_LEVELS = {"warn": "warning", "critical": "error", "fatal": "error"}
 _TOOL_PARSERS = {
     "hermes": "hermes",
     "qwen3_json": "hermes",
@@ -157,10 +158,12 @@ API_KEY_VARIABLE = "VLLM_API_KEY"
 # The others are read only beside MODEL or one of the flags above. The first row that matches counts.
 VARIABLES: dict[str, Rule] = {
     API_KEY_VARIABLE: Means("token"),
-    "VLLM_BATCH_INVARIANT": Means("batch_invariant", lambda value: value != "0"),
+    "VLLM_BATCH_INVARIANT": Means("batch_invariant", lambda value: bool(int(value))),
     "VLLM_CPU_KVCACHE_SPACE": Means("cache_size", "{}GiB".format, "--cache-size, in GiB."),
     "VLLM_LOG_STATS_INTERVAL": Means("status_interval"),
-    "VLLM_LOGGING_LEVEL": Means("log_level", str.lower),
+    "VLLM_LOGGING_LEVEL": Means(
+        "log_level", lambda name: _LOG_LEVELS.get(name.lower(), name.lower())
+    ),
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": Refused(
         "a model's output is unsound past its context; scale its RoPE with --hf-overrides", ("0",)
     ),
