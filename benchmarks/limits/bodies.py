@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -77,8 +78,51 @@ def _http_bodies() -> Iterator[tuple[str, bytes]]:
     yield "2 million ids", body_of(prompt=[100_000] * 2_000_000)
     yield "16 prompts of ids", body_of(prompt=[[100_000] * 131_000] * 16, min_tokens=2)
     yield "a tool of numbers", body_of(messages=_CHAT, tools=_tools({"a": [1.5] * 2_000_000}))
+    yield "a truncated prompt", body_of(prompt="a1" * 786_000, truncate_prompt_tokens=8)
+    words = [f"{number:03} {'information ' * 4}" for number in range(256)]
+    yield "bad words, n of 128", body_of(prompt="a", bad_words=words, n=128)
+    rules = "".join(f"r{n} ::= {'[a] ' * 10}r{n + 1}\n" for n in range(500))
+    gbnf = {"grammar": f"root ::= r0\n{rules}r500 ::= [a]"}
+    yield "GBNF for 128 prompts", body_of(prompt=["a"] * 128, structured_outputs=gbnf)
+    yield "too many prompt logprobs", body_of(prompt=[1] * 20_000, prompt_logprobs=20)
+    yield "128 echoes", body_of(prompt=[1] * 60_000, echo=True, n=128)
     yield "escaped emoji", b'{"prompt":"' + b"\\ud83d\\ude42" * 1_390_000 + b'\\ud83d"}'
     yield "lone surrogates", b'{"prompt":"' + b"\\ud800" * 2_700_000 + b'"}'
+
+
+def _bodies_of_other_routes() -> Iterator[tuple[str, str, bytes]]:
+    def body(**fields: Any) -> bytes:
+        return json.dumps(fields, separators=(",", ":")).encode()
+
+    def responses(**fields: Any) -> tuple[str, bytes]:
+        return "/v1/responses", body(max_output_tokens=1, **fields)
+
+    def turn(role: str, content: Any) -> dict[str, Any]:
+        return {"role": role, "content": content}
+
+    digits = "a1" * 786_000
+    # It has nearly as many tokens as these routes take, and nearly as many bytes.
+    longest = "a1" * 125_000 + " " * 1_300_000
+    count = "/v1/messages/count_tokens"
+    yield "tokenize 1.5M tokens", "/tokenize", body(prompt=digits)
+    yield "tokenize the most", "/tokenize", body(prompt=longest, return_token_strs=True)
+    yield "count 1.5M tokens", count, body(messages=[turn("user", digits)])
+    yield "count control tokens", count, body(messages=[turn("user", "<|im_end|>" * 50_000)])
+    yield "detokenize the most", "/detokenize", body(tokens=[1] * 786_000)
+    yield "66,000 items", *responses(input=[{"role": "user"}] * 66_000)
+    yield "16,384 items", *responses(input=[turn("assistant", "")] * 16_384)
+    yield "39,000 parts", *responses(input=[turn("user", [{"type": "text", "text": ""}] * 39_000)])
+    namespaces = [{"type": "namespace", "name": "n", "tools": []}] * 24_000
+    yield "24,000 namespaces", *responses(input="a", tools=namespaces, stream=True)
+    for name, role, block in (
+        ("calls", "assistant", {"type": "tool_use", "id": "a", "name": "f"}),
+        ("results", "user", {"type": "tool_result", "tool_use_id": "a"}),
+    ):
+        yield (
+            f"28,000 {name}",
+            "/v1/messages",
+            body_of(messages=[turn(role, [block] * 28_000), *_CHAT]),
+        )
 
 
 def _generate_requests(tokenizer: Any) -> Iterator[tuple[str, Message | bytes]]:
@@ -156,6 +200,8 @@ def _cases(probe: Probe, tokenizer: Any) -> Iterator[tuple[str, Callable[[], obj
     verifier = probe.pair.verifier.address
     for name, body in _http_bodies():
         yield f"HTTP: {name}", partial(probe.complete, body)
+    for name, route, body in _bodies_of_other_routes():
+        yield f"HTTP: {name}", partial(probe.status_of, route, body)
     for name, request in _generate_requests(tokenizer):
         yield f"Generate: {name}", rpc(draft, f"/{GENERATION_SERVICE}/Generate", [request])
     for name, messages in _verify_calls():

@@ -193,3 +193,21 @@ async def test_a_reply_that_would_not_fit_in_memory_is_refused(completions, monk
     with pytest.raises(openai.BadRequestError, match="echo: one reply holds at most 1000"):
         await completions.create(n=2, **ask)
     assert len((await completions.create(**ask)).choices[0].logprobs.tokens) == 401
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_each_choice_echoes_and_scores_what_was_kept_of_its_prompt(
+    completions, oracle, stream
+):
+    kept = LONG_PROMPT[-30:]
+    ask = {"model": "tiny", "echo": True, "logprobs": 0, "max_tokens": 0, "n": 3, "stream": stream}
+    reply = await completions.create(
+        prompt=text_of(LONG_PROMPT), extra_body={"truncate_prompt_tokens": 30}, **ask
+    )
+    pieces = [chunk.choices[0] async for chunk in reply] if stream else reply.choices
+    truth, _ = stock_logprobs(oracle, kept)
+    for index in range(3):
+        own = [piece for piece in pieces if piece.index == index]
+        first, *logprobs = [value for piece in own for value in piece.logprobs.token_logprobs]
+        assert ("".join(piece.text for piece in own), first) == (text_of(kept), None)
+        assert logprobs == pytest.approx(truth, abs=2e-3)

@@ -51,6 +51,7 @@ class PartsBuilder(ABC):
     """
 
     streams_overflow = False
+    is_large = False
 
     def __init__(self, is_streamed: bool) -> None:
         self._is_streamed = is_streamed

@@ -90,8 +90,10 @@ class GenerationService:
     def prompt_text(self, start: GenerationStart) -> str:
         """Returns the text of a generation's prompt, from its ids."""
         assert self.context
-        tokenizer = self.context.fleet.targets[start.model_fingerprint].tokenizer
-        return str(tokenizer.decode(list(start.prompt_token_ids), skip_special_tokens=False))
+        target = self.context.fleet.targets[start.model_fingerprint]
+        token_ids = list(start.prompt_token_ids)
+        target.check_text_size("prompt", token_ids)
+        return str(target.tokenizer.decode(token_ids, skip_special_tokens=False))
 
     def admit_body(self, call: Call, place: ExitStack) -> None:
         """Holds a place in `place` for an HTTP body that is about to be parsed, or refuses it.

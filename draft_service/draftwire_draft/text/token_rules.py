@@ -20,15 +20,17 @@ _MAX_WORD_LENGTH = 256
 def bad_word_sequences(tokenizer: Tokenizer, words: Sequence[str]) -> list[TokenSequence]:
     """Returns each word's tokens as it is written at the start of a text, and after a space."""
     options.check_count("bad_words", len(words), MAX_BAD_WORDS)
-    sequences: dict[tuple[int, ...], None] = {}
+    texts: list[str] = []
     for word in words:
         if not 0 < len(word) <= _MAX_WORD_LENGTH:
             problem = f"each must have 1 to {_MAX_WORD_LENGTH} characters"
             raise InvalidFieldError("bad_words", problem)
         bare = word.lstrip(" ")
         # A word of spaces has only the one form.
-        for text in (bare, f" {bare}") if bare else (word,):
-            sequences[tuple(tokenizer.encode(text, add_special_tokens=False).ids)] = None
+        texts += (bare, f" {bare}") if bare else (word,)
+    # Unlike `encode`, the batch call releases the GIL.
+    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False) if texts else ()
+    sequences = dict.fromkeys(tuple(encoding.ids) for encoding in encodings)
     return [TokenSequence(token_ids=token_ids) for token_ids in sequences]
 
 

@@ -14,6 +14,8 @@ _SHORT_TEXT_BYTES = 128 << 10
 _PIECE_CHARACTERS = _SHORT_TEXT_BYTES // 4
 # A cut between pieces can split a long token into several, but never into this many.
 _TOKENS_ADDED_BY_A_CUT = 64
+# A text that is only to be tokenized may pass the context, up to this length. A token takes 250 bytes.
+MAX_TOKENS_PAST_CONTEXT = 1 << 18
 
 
 class Overflow(enum.Enum):
@@ -21,7 +23,7 @@ class Overflow(enum.Enum):
 
     REFUSE = enum.auto()
     KEEP_ENDING = enum.auto()  # at least as many of its last tokens as the context holds
-    KEEP_ALL = enum.auto()
+    KEEP_ALL = enum.auto()  # unless it has more than `MAX_TOKENS_PAST_CONTEXT` too
 
 
 def disable_word_cache(tokenizer: Tokenizer) -> None:
@@ -54,6 +56,18 @@ def _ending_of(tokenizer: Tokenizer, text: str, num_tokens: int) -> str:
     return text
 
 
+def _refuse_past(
+    limit: int, tokenizer: Tokenizer, field: str, text: str, context_length: int
+) -> None:
+    """Counts a text piece by piece, and raises as soon as it surely has more than `limit` tokens."""
+    fewest_tokens = 0
+    for ids in _ids_of_pieces(tokenizer, text):
+        fewest_tokens += len(ids) - _TOKENS_ADDED_BY_A_CUT
+        if fewest_tokens > limit:
+            problem = f"the prompt has more than {limit} tokens"
+            raise options.context_exceeded(field, problem, context_length)
+
+
 def prompt_ids(
     tokenizer: Tokenizer,
     field: str,
@@ -69,12 +83,10 @@ def prompt_ids(
     if size > _SHORT_TEXT_BYTES and overflow == Overflow.KEEP_ENDING:
         text = _ending_of(tokenizer, text, context_length)
     if size > _SHORT_TEXT_BYTES and overflow == Overflow.REFUSE:
-        fewest_tokens = 0
-        for ids in _ids_of_pieces(tokenizer, text):
-            fewest_tokens += len(ids) - _TOKENS_ADDED_BY_A_CUT
-            if fewest_tokens > context_length:
-                problem = f"the prompt has more than {fewest_tokens} tokens"
-                raise options.context_exceeded(field, problem, context_length)
+        _refuse_past(context_length, tokenizer, field, text, context_length)
+    longest_kept = max(context_length, MAX_TOKENS_PAST_CONTEXT)
+    if size > longest_kept and overflow == Overflow.KEEP_ALL:
+        _refuse_past(longest_kept, tokenizer, field, text, context_length)
     return _ids_of(tokenizer, text)
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 import grpc
+from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Send
@@ -34,6 +35,8 @@ class Replies(Protocol):
 
     # Whether a prompt that is too long is reported in a stream, and not with a status.
     streams_overflow: bool
+    # Whether `finish` takes too long to run on the event loop.
+    is_large: bool
 
     def add(self, index: int, response: Response) -> Sequence[Event]:
         """Takes a response of choice `index`, and returns the events to stream for it."""
@@ -57,6 +60,13 @@ def _encoded(event: Event) -> str:
 
 def _client_left() -> RequestError:
     return RequestError(grpc.StatusCode.CANCELLED, "the client has left")
+
+
+class _WholeReply(JSONResponse):
+    """A reply that is written straight to UTF-8, in less time and memory than through a string."""
+
+    def render(self, content: Any) -> bytes:
+        return to_json(content, inf_nan_mode="null")
 
 
 class Exchange:
@@ -107,8 +117,13 @@ class Exchange:
         await run_together(choices.generate(write), self._until_disconnected())
         if is_streamed:
             await self._send_events(replies.last_events(), are_last=True)
+        elif replies.is_large:
+            await self.respond(await asyncio.to_thread(self._whole, replies))
         else:
-            await self.respond(JSONResponse(replies.finish(), headers=self.headers))
+            await self.respond(self._whole(replies))
+
+    def _whole(self, replies: Replies) -> JSONResponse:
+        return _WholeReply(replies.finish(), headers=self.headers)
 
     async def fail(self, error: RequestError) -> None:
         """Sends an error: as the last events if the stream has begun, or else as the response."""

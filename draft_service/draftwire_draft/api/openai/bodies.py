@@ -22,6 +22,8 @@ _PROMPT_FIELDS = {
     *("messages", "tools", "documents", "chat_template_kwargs"),
     *("input", "instructions", "system", "tokens"),
 }
+# The longest lists of a conversation. In the Responses API, one reply is several items.
+_MAX_ENTRIES = {"messages": MAX_MESSAGES, "input": 4 * MAX_MESSAGES}
 # The types that the APIs give to images, sound, video and files.
 _MEDIA_TYPES = {
     *("image_url", "input_audio", "audio_url", "video_url", "file"),
@@ -72,8 +74,8 @@ def _check_sizes(fields: dict[str, Any], context_length: int) -> None:
                     else:
                         options.check_prompt_length(name, len(prompt), context_length)
         elif name in _PROMPT_FIELDS:
-            if name == "messages" and isinstance(value, list):
-                options.check_count(name, len(value), MAX_MESSAGES)
+            if name in _MAX_ENTRIES and isinstance(value, list):
+                options.check_count(name, len(value), _MAX_ENTRIES[name])
             size = _size(value, options.max_prompt_bytes(context_length))
             options.check_prompt_size(name, size, context_length)
         elif name != "prediction":

@@ -16,8 +16,11 @@ from draftwire_draft.api.openai.schema import ChatBody, CompletionBody
 from draftwire_draft.text.records import Response
 
 Json = dict[str, Any]
-# A reply that is not streamed is held whole, at about 500 bytes for each logprob of its prompts.
-MAX_PROMPT_LOGPROBS = 1 << 19
+# A reply that is not streamed is held whole, at up to 900 bytes for each logprob of its prompts.
+MAX_PROMPT_LOGPROBS = 180_000
+# Each choice of a text completion can repeat its prompt. These bound all the copies together.
+MAX_REPEATED_TOKENS = 1 << 20
+MAX_ECHOED_CHARACTERS = 8 << 20
 _FINGERPRINT_LENGTH = 16
 
 
@@ -89,7 +92,10 @@ class ReplyBuilder:
     ) -> None:
         """`prompt_text` decodes a prompt that was given as ids or truncated, for `echo`."""
         self._prompt_text = prompt_text
+        self.is_large = False
         self._num_prompt_logprobs = 0
+        self._num_repeated_tokens = 0
+        self._num_echoed_characters = 0
         self._body = body
         self._requests = requests
         self._is_chat = isinstance(body, ChatBody)
@@ -114,13 +120,17 @@ class ReplyBuilder:
         """Takes a response of choice `index`. Returns its chunk, if there is one to stream."""
         body = self._body
         usage = self._usage[index]
-        if isinstance(body, CompletionBody) and body.echo:
-            response = self._with_echo(body, index, response)
+        if response.start and index % body.n == 0:
+            # A prompt's first choice starts alone, so a refusal here spares the work of the others.
+            num_tokens = len(response.start.prompt_token_ids) * (1 if self._is_chat else body.n)
+            self._count_repeated_tokens(num_tokens)
+            self._count_prompt_logprobs(self._requests[index], num_tokens)
         if response.start:
-            self._count_prompt_logprobs(self._requests[index], response.start)
             usage.prompt_tokens = len(response.start.prompt_token_ids)
             fingerprint = response.start.model_fingerprint
             self._envelope["system_fingerprint"] = fingerprint[:_FINGERPRINT_LENGTH]
+        if isinstance(body, CompletionBody) and body.echo:
+            response = self._with_echo(body, index, response)
         usage.output_tokens += len(response.token_ids)
         if response.finish:
             usage.MergeFrom(response.finish)
@@ -159,18 +169,38 @@ class ReplyBuilder:
             sent_text = "" if body.truncate_prompt_tokens else self._requests[index].text
             response.text = sent_text or self._prompt_text(response.start)
             self._logprobs[index].echoed_text = response.text
+            self._num_echoed_characters += len(response.text)
+            if self._num_echoed_characters > MAX_ECHOED_CHARACTERS:
+                problem = f"one reply repeats at most {MAX_ECHOED_CHARACTERS} characters of prompts"
+                raise InvalidFieldError("echo", problem)
         if body.echoes_logprobs:
             response.logprobs[:0] = response.prompt_logprobs
         return response
 
-    def _count_prompt_logprobs(self, request: GenerateRequest, start: GenerationStart) -> None:
-        """Raises if the reply could not be held in memory."""
-        if self._body.stream or not request.HasField("prompt_logprobs"):
+    def _count_repeated_tokens(self, num_tokens: int) -> None:
+        """Raises if the choices would repeat too much of their prompts, as text or as ids."""
+        body = self._body
+        if self._is_chat or not (body.echo or body.return_token_ids):
             return
-        self._num_prompt_logprobs += len(start.prompt_token_ids) * (1 + request.prompt_logprobs)
+        self._num_repeated_tokens += num_tokens
+        if self._num_repeated_tokens > MAX_REPEATED_TOKENS:
+            problem = f"one reply repeats at most {MAX_REPEATED_TOKENS} tokens of its prompts"
+            raise InvalidFieldError("echo" if body.echo else "return_token_ids", problem)
+
+    def _count_prompt_logprobs(self, request: GenerateRequest, num_tokens: int) -> None:
+        """Raises if the reply could not be held in memory."""
+        body = self._body
+        if body.stream or not request.HasField("prompt_logprobs"):
+            return
+        self.is_large = True
+        # A token with no alternative takes nearly as much memory as a token with one.
+        per_token = 1 + max(request.prompt_logprobs, 1)
+        echoes_logprobs = isinstance(body, CompletionBody) and body.echoes_logprobs
+        num_copies = echoes_logprobs + (body.prompt_logprobs is not None)
+        self._num_prompt_logprobs += num_tokens * per_token * num_copies
         if self._num_prompt_logprobs > MAX_PROMPT_LOGPROBS:
             raise InvalidFieldError(
-                "echo" if self._body.prompt_logprobs is None else "prompt_logprobs",
+                "echo" if body.prompt_logprobs is None else "prompt_logprobs",
                 f"one reply holds at most {MAX_PROMPT_LOGPROBS} logprobs of its prompts; ask for "
                 "fewer alternatives or prompts, or stream a text completion with echo",
             )

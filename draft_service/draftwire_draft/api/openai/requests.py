@@ -17,7 +17,8 @@ from draftwire_draft.api.openai.schema import (
     GenerationBody,
     text_of,
 )
-from draftwire_serving.options import max_prompt_bytes
+from draftwire_draft.text.prompts import MAX_MESSAGES
+from draftwire_serving.options import check_count, max_prompt_bytes
 
 # The body's fields that `build_request` takes under the same name and with the same meaning.
 _PASSED_THROUGH = {
@@ -167,7 +168,7 @@ def chat_requests(body: ChatBody, context_length: int) -> list[GenerateRequest]:
     tools = [tool if "type" in tool else {"type": "function", **tool} for tool in body.tools]
     choice = body.tool_choice
     budget = body.thinking_token_budget
-    return _requests(
+    requests = _requests(
         body,
         [messages],
         context_length,
@@ -181,6 +182,10 @@ def chat_requests(body: ChatBody, context_length: int) -> list[GenerateRequest]:
         continue_final_message=body.continue_final_message,
         thinking_token_budget=None if budget == schema.NO_BUDGET else budget,
     )
+    # The reply has its prompt's logprobs once, so the other choices can use the cached prompt.
+    for request in requests[1:]:
+        request.ClearField("prompt_logprobs")
+    return requests
 
 
 def requests_as_chat(
@@ -190,6 +195,7 @@ def requests_as_chat(
 
     `variables` go to the template, unless they are None or the caller has set them.
     """
+    check_count("chat.messages", len(chat_fields["messages"]), MAX_MESSAGES)
     shared = {name: getattr(body, name) for name in ConversationBody.model_fields}
     given = {name: value for name, value in variables.items() if value is not None}
     shared["chat_template_kwargs"] = given | (body.chat_template_kwargs or {})

@@ -8,13 +8,17 @@ from __future__ import annotations
 
 import json
 import re
+import time
 from collections.abc import Collection, Mapping
 
 from llguidance import regex_to_lark
 
 from draftwire_draft.text.chat.schemas import Schema, enforceable
+from draftwire_engine.grammar import GrammarError
 
 ANYTHING = "(?s:.*)"
+# The processor time for writing one grammar. A schema's references can multiply the work without end.
+MAX_WRITING_SECONDS = 0.7
 
 _JSON_OPTIONS = {
     # Whitespace is bounded, since a model that may write any amount sometimes writes nothing else.
@@ -61,6 +65,12 @@ class Rules:
         self._lines: dict[str, str] = {}
         # The name of each rule and terminal, by its definition. Many tools need the same ones.
         self._names: dict[tuple[str, str, str], str] = {}
+        self._deadline = time.thread_time() + MAX_WRITING_SECONDS
+
+    def check_time(self) -> None:
+        """Raises `GrammarError` if this grammar has taken too long to write."""
+        if time.thread_time() > self._deadline:
+            raise GrammarError(f"its grammar takes over {MAX_WRITING_SECONDS:g} s to write")
 
     def grammar(self, start: str) -> str:
         """Returns the whole grammar."""
@@ -76,6 +86,7 @@ class Rules:
         self._lines[name] = f"{name}{attributes}: {body}"
 
     def _add(self, prefix: str, body: str, attributes: str = "") -> str:
+        self.check_time()
         key = (prefix, body, attributes)
         if key not in self._names:
             self._names[key] = self.reserve(prefix)

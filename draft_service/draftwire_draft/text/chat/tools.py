@@ -21,8 +21,9 @@ PYTHON_TAG = "<|python_tag|>"
 PYTHON_BRACKETS = ("<|python_start|>", "<|python_end|>")
 # This is OpenAI's limit too.
 MAX_TOOLS = 128
+MAX_NAME_LENGTH = 128
 NAME_CHARACTERS = "A-Za-z0-9_.:-"
-NAME_PATTERN = f"[{NAME_CHARACTERS}]{{1,128}}"
+NAME_PATTERN = f"[{NAME_CHARACTERS}]{{1,{MAX_NAME_LENGTH}}}"
 
 
 class ToolFormat(enum.StrEnum):

@@ -60,6 +60,28 @@ def _rerooted(schema: Any) -> Any:
     return copy
 
 
+def _referenced_parts(schema: Schema, root: Schema) -> Schema:
+    """Returns `root` with only those definitions to which the references of `schema` lead."""
+    parts: Schema = {}
+    waiting: list[Any] = [schema]
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, list):
+            waiting += part
+        if not isinstance(part, dict):
+            continue
+        waiting += part.values()
+        if isinstance(reference := part.get("$ref"), str) and reference.startswith("#"):
+            section, name = [*reference.split("/")[1:], "", ""][:2]
+            definitions = root.get(section)
+            if not (isinstance(definitions, dict) and name in definitions):
+                return root
+            if name not in parts.setdefault(section, {}):
+                parts[section][name] = definitions[name]
+                waiting.append(definitions[name])
+    return parts
+
+
 def _bounds(schema: Schema, least: str, most: str) -> tuple[int, int | None]:
     low = schema.get(least)
     high = schema.get(most)
@@ -83,7 +105,10 @@ class ArgumentRules:
             case JsonArguments():
                 return self._rules.json(self._parameters, self._strict)
             case GemmaArguments():
-                return self._gemma_value(self._root)
+                try:
+                    return self._gemma_value(self._root)
+                except RecursionError:
+                    raise GrammarError("its chain of references is too long") from None
             case PythonArguments():
                 return self._keyed(lambda key, value: f'{key} "=" {self._json(value)}', '", "')
             case TaggedArguments():
@@ -94,6 +119,7 @@ class ArgumentRules:
         return self._rules.rule(either(*(self._members(form, member, separator) for form in forms)))
 
     def _check(self, schema: Schema, enforced: Set[str]) -> None:
+        self._rules.check_time()
         unenforced = sorted(key for key in schema.keys() - enforced - _NEUTRAL if key[:2] != "x-")
         if self._strict and unenforced:
             raise GrammarError(
@@ -128,7 +154,9 @@ class ArgumentRules:
     def _json(self, schema: Any) -> str:
         schema = schema if isinstance(schema, dict) else {}
         if '"$ref"' in json.dumps(schema):
-            schema = _rerooted(schema) | {"$defs": {"arguments": _rerooted(self._root)}}
+            # Each argument is a schema of its own, so it needs a copy of what it refers to.
+            definitions = _rerooted(_referenced_parts(schema, self._root))
+            schema = _rerooted(schema) | {"$defs": {"arguments": definitions}}
         return self._rules.json(schema, self._strict)
 
     def _string(self, schema: Schema, closing: str, padding: str = "") -> str:
@@ -164,7 +192,7 @@ class ArgumentRules:
         rules = self._rules
         forms = alternatives(schema, self._root)
         strings = [form for form in forms if type_of(form) in ("string", None)]
-        others = [form for form in forms if form not in strings]
+        others = [form for form in forms if type_of(form) not in ("string", None)]
         values = [self._string(form, syntax.after_value, syntax.padding) for form in strings]
         # Any text is a free string, so the other types need no rule beside one.
         if others and not any(form.keys() <= _NEUTRAL for form in strings):

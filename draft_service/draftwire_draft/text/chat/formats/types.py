@@ -21,6 +21,8 @@ _TYPE_NAMES = {
 ALL_TYPES = frozenset(_TYPE_NAMES.values())
 # A schema that refers to itself has no end of alternatives.
 _MAX_STEPS = 256
+# Each alternative repeats the keywords beside it. Together they may have this many characters.
+_MAX_SIZE = 256 << 10
 
 
 def _referent(root: Schema, reference: Any) -> Any:
@@ -34,8 +36,8 @@ def _referent(root: Schema, reference: Any) -> Any:
     return part
 
 
-def _split(schema: Schema, root: Schema) -> list[Any] | None:
-    """Returns simpler schemas that together allow what this one does, or None if there are none."""
+def _split(schema: Schema, root: Schema) -> tuple[Schema, list[Any]] | None:
+    """Returns what a schema's simpler forms share and what each adds, or None if it has none."""
     for keyword, value in schema.items():
         if keyword == "$ref":
             members = [_referent(root, value)]
@@ -49,14 +51,14 @@ def _split(schema: Schema, root: Schema) -> list[Any] | None:
             continue
         rest = {key: other for key, other in schema.items() if key != keyword}
         if all(isinstance(member, dict) and _agree(member, rest) for member in members):
-            return [rest | member for member in members]
+            return rest, members
     if "type" in schema:
         return None
     if isinstance(values := schema.get("enum"), list):
         names = dict.fromkeys(_TYPE_NAMES[type(value)] for value in values)
-        return [schema | {"type": name} for name in names]
+        return schema, [{"type": name} for name in names]
     if "properties" in schema or "items" in schema:
-        return [schema | {"type": "object" if "properties" in schema else "array"}]
+        return schema, [{"type": "object" if "properties" in schema else "array"}]
     return None
 
 
@@ -72,14 +74,18 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
     """
     found: list[Schema] = []
     waiting = [schema if isinstance(schema, dict) else {}]
+    size = 0
     for _ in range(_MAX_STEPS):
         if not waiting:
             break
-        candidate = waiting.pop(0)
-        if (members := _split(candidate, root)) is None:
-            found.append(candidate)
-        else:
-            waiting += members
+        if (forms := _split(waiting[0], root)) is None:
+            found.append(waiting.pop(0))
+            continue
+        shared, members = forms
+        size += len(members) * len(repr(shared)) + len(repr(members))
+        if size > _MAX_SIZE:
+            break
+        waiting = waiting[1:] + [shared | member for member in members]
     return found + waiting
 
 
@@ -95,12 +101,12 @@ def properties_of(alternative: Schema) -> Schema:
 
 def argument_types(parameters: Schema, key: str) -> Set[str]:
     """Returns the types that the argument `key` may have."""
+    forms = alternatives(parameters, parameters)
+    schemas = (properties_of(form).get(key, form.get("additionalProperties")) for form in forms)
+    any_of_them = {"anyOf": [schema for schema in schemas if isinstance(schema, dict)]}
     types: set[str] = set()
-    for form in alternatives(parameters, parameters):
-        schema = properties_of(form).get(key, form.get("additionalProperties"))
-        if isinstance(schema, dict):
-            for alternative in alternatives(schema, parameters):
-                types |= {name} if (name := type_of(alternative)) else ALL_TYPES
+    for alternative in alternatives(any_of_them, parameters):
+        types |= {name} if (name := type_of(alternative)) else ALL_TYPES
     return types or ALL_TYPES
 
 
