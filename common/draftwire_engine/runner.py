@@ -150,8 +150,9 @@ class Runner:
     @torch.no_grad()
     def step(self, moves: Ints, batch: Batch) -> torch.Tensor:
         """Runs this rank's part of a pass: first the pending cache moves, then the model."""
-        self.cache.move(moves)
         # Whichever part of a pass raises, each move must be made exactly once.
+        self._moves = self.cache.move_in_windows(moves)
+        self.cache.move(self._moves)
         self._moves = _NO_MOVES
         return self._forward(self.cache, batch)
 

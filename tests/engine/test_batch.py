@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from draftwire_engine.batch import Batch, Segment
-from draftwire_engine.cache.blocks import blocks_for
+from draftwire_engine.cache.blocks import BLOCK_SLOTS, blocks_for
+from draftwire_engine.cache.sizing import Load
 from draftwire_engine.runner import Runner
 from tests.engine.test_models import IDS, load
 
@@ -77,3 +78,22 @@ def test_moves_are_made_exactly_once_when_a_pass_fails(zoo, fails_in):
         with mock.patch.object(*part, side_effect=MemoryError), pytest.raises(MemoryError):
             runner.forward(following)
     torch.testing.assert_close(runner.forward(following), expected)
+
+
+@pytest.mark.parametrize("moves_before", [0, 1])
+def test_each_pool_makes_its_moves_exactly_once_when_the_other_fails(zoo, moves_before):
+    runner = Runner(load(zoo.model("gemma3_text")), 1 << 20, 8, Load(sequences=1, rows=16))
+    cache = runner.cache
+    stacks = [cache.stacks[0], cache.window_stacks[0]]
+    for stack in stacks:
+        stack[:, 1, :, :4] = torch.arange(4.0)[:, None]
+    for first_slot in (BLOCK_SLOTS, (cache.block_count + 1) * BLOCK_SLOTS):
+        runner.move_slots(first_slot + np.array([2, 3]), first_slot + np.array([1, 2]))
+
+    following = [Segment([0], 0, IDS[:1], (), (0,))]
+    outcomes = [mock.DEFAULT] * moves_before + [MemoryError]
+    failing = mock.patch.object(cache, "mover", wraps=cache.mover, side_effect=outcomes)
+    with failing, pytest.raises(MemoryError):
+        runner.forward(following)
+    runner.forward(following)
+    assert [stack[0, 1, 0, :4, 0].tolist() for stack in stacks] == [[0, 2, 3, 3]] * 2

@@ -111,19 +111,22 @@ class KVCache:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def move(self, moves: Ints) -> None:
-        """Copies keys and values in every layer. `moves` is [moves, 2]: from and to, as physical slots.
+        """Copies keys and values in the main pool. `moves` is [moves, 2]: from and to, as physical slots.
 
-        The window pool's slots are numbered after the others. Every source is read before any
-        destination is written. So a move may overwrite another's source, and running out of memory
-        leaves a pool as it was.
+        Every source is read before any destination is written. So a move may overwrite another's
+        source, and running out of memory leaves the pool as it was.
         """
+        self._move_within(self.stacks, moves)
+
+    def move_in_windows(self, moves: Ints) -> Ints:
+        """Makes the moves of the window pool, whose slots come after the others. Returns the rest."""
         if not self.windowed:
-            self._move_within(self.stacks, moves)
-            return
+            return moves
         first_window_slot = self.block_count * BLOCK_SLOTS
         is_windowed = moves[:, 0] >= first_window_slot
         self._move_within(self.window_stacks, moves[is_windowed] - first_window_slot)
-        self._move_within(self.stacks, moves[~is_windowed])
+        rest: Ints = moves[~is_windowed]
+        return rest
 
     def _move_within(self, stacks: Sequence[torch.Tensor], moves: Ints) -> None:
         if len(moves):
