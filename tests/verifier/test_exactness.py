@@ -208,6 +208,12 @@ def test_a_nan_row_fails_its_own_request_and_none_behind_a_rejected_guess(
         broken.generate(PROMPT, max_tokens=20, **GREEDY).output == truth
     )  # on blocks that held NaN
 
+    # The rows before a NaN are sound, since their blocks stay in the prefix cache.
+    assert broken.generate([*PROMPT, *truth, poison], max_tokens=1, cache_salt="new").error
+    later = broken.generate([*PROMPT, *truth[:12]], max_tokens=8, cache_salt="new", **GREEDY)
+    assert (later.output, later.error) == (truth[12:], None)
+    assert later.verdicts[0].cached_tokens == 16
+
 
 def test_an_exception_in_a_pass_fails_only_the_request_that_caused_it(target, oracle):
     fragile = Bench(target)

@@ -94,20 +94,20 @@ def _attend(
     return (weights.reshape(num_kv_heads, -1, slots) @ values).view(num_heads, rows, -1)
 
 
-def _clear_overflowed_guesses(
-    keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor, trunk: int
+def _clear_overflowed_slots(
+    keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor, start: int
 ) -> torch.Tensor:
-    """Zeroes what is not finite in a tree's slots, and returns the rows that see any, [rows, 1].
+    """Zeroes what is not finite in the slots from `start` on. Returns the rows that see any, [rows, 1].
 
-    A mask gives a slot a weight of zero, which does not hide NaN. Without this, one guess that
-    overflowed would spoil the rows of its siblings too.
+    A mask gives a slot a weight of zero, which does not hide NaN. Without this, a guess that
+    overflowed would spoil its siblings, and a prompt's token the prefix that others then share.
     """
-    tree_keys = keys[:, trunk:]
-    tree_values = values[:, trunk:]
-    finite = tree_keys.isfinite().all((0, 2)) & tree_values.isfinite().all((0, 2))  # [nodes]
-    tree_keys.nan_to_num_(0, 0, 0)
-    tree_values.nan_to_num_(0, 0, 0)
-    return (mask[:, trunk:] & ~finite).any(1, keepdim=True)
+    late_keys = keys[:, start:]
+    late_values = values[:, start:]
+    finite = late_keys.isfinite().all((0, 2)) & late_values.isfinite().all((0, 2))  # [slots]
+    late_keys.nan_to_num_(0, 0, 0)
+    late_values.nan_to_num_(0, 0, 0)
+    return (mask[:, start:] & ~finite).any(1, keepdim=True)
 
 
 class TorchAttention:
@@ -142,8 +142,10 @@ class TorchAttention:
             if not spec.latent:
                 values = metadata.gather(layer.values, query.dtype)
             mask = metadata.mask(options)
-            if segment.parents:
-                spoiled = _clear_overflowed_guesses(keys, values, mask, segment.trunk)
+            # Some row may not see the slots from here on.
+            first_hidden = min(segment.first_slot + 1, segment.trunk)
+            if first_hidden < segment.end_slot:
+                spoiled = _clear_overflowed_slots(keys, values, mask, first_hidden)
                 output = _attend(query[0, :, rows], keys, values, mask, options)
                 outputs.append(output.masked_fill(spoiled, math.nan))
             else:
