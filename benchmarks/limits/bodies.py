@@ -100,7 +100,7 @@ def _bodies_of_other_routes() -> Iterator[tuple[str, str, bytes]]:
     def turn(role: str, content: Any) -> dict[str, Any]:
         return {"role": role, "content": content}
 
-    digits = "a1" * 786_000
+    digits = "a1" * 780_000
     # It has nearly as many tokens as these routes take, and nearly as many bytes.
     longest = "a1" * 125_000 + " " * 1_300_000
     count = "/v1/messages/count_tokens"

@@ -103,6 +103,15 @@ def test_the_choices_of_a_request_share_one_conversion_of_gbnf():
     assert first is second
 
 
+def test_converting_gbnf_does_not_use_up_the_time_for_writing(monkeypatch):
+    converted = mock.Mock(wraps=custom_grammar._converted)
+    monkeypatch.setattr(custom_grammar, "_converted", converted)
+    # On this clock, a conversion takes a second and nothing else takes any time.
+    monkeypatch.setattr(lark, "time", mock.Mock(thread_time=lambda: converted.call_count))
+    assert small_target(HERMES).allows("ab", grammar='root ::= "a" "b"')
+    assert converted.call_count == 1
+
+
 def test_the_tokenizers_routes_go_past_the_context_only_so_far(monkeypatch):
     monkeypatch.setattr(tokenizing, "MAX_TOKENS_PAST_CONTEXT", 10_000)
     target = small_target(HERMES).processor

@@ -109,7 +109,7 @@ class _GrammarWriter:
                 return self._rules.rule(regex(structure.regex) if structure.regex else '""')
             case "grammar":
                 # As a nested grammar, its names and options are its own.
-                return self._rules.rule(f"%lark {{\n{as_lark(structure.grammar)}\n}}")
+                return self._rules.rule(f"%lark {{\n{structure.grammar}\n}}")
             case "choices":
                 if not structure.choices.texts:
                     raise InvalidFieldError("structure.choices", "there must be at least one")
@@ -222,6 +222,9 @@ def grammar_for(
     Tools alone leave the reply free, unless the caller has restricted how they are called.
     `can_compile` says which of some grammars llguidance takes.
     """
+    if structure.WhichOneof("form") == "grammar":
+        # The conversion has limits of its own, so it comes before the time for writing begins.
+        structure = Structure(grammar=as_lark(structure.grammar))
     rules = Rules(form.marker_ids)
     grammar = _GrammarWriter(tools, form, rules).write(structure)
     if not rules.doubts:
