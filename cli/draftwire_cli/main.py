@@ -68,7 +68,10 @@ def verifier(log_level: str, log_format: str, **values: Any) -> None:
     process.prepare(log_level, log_format, config.tensor_parallel)
     process.log_start("verifier", config)
     pairing = Pairing.from_environment()
-    # The fork comes first: a child can use neither a GPU nor OpenMP threads that its parent has started.
+    # Both of the verifier's processes need torch. Importing it starts neither a GPU nor OpenMP.
+    with importing("torch"):
+        import torch  # noqa: F401
+    # The fork comes next: a child can use neither a GPU nor OpenMP threads that its parent has started.
     engine = fork_engine(config, pairing.preflight if pairing else None)
     with importing("the verifier's API"):
         from draftwire_verifier.server import running

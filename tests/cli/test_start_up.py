@@ -114,7 +114,7 @@ def test_serve_logs_its_progress_and_refuses_a_wrong_draft_first(zoo, without_we
         "--seed has no effect",
         "Starting the verifier of Draftwire",
         f"--http='{host}:{port}'",
-        "Importing torch and transformers took",
+        "Importing transformers took",
         "their tokenizers differ at 2 of 99 ids",
     ):
         assert expected in result.stderr

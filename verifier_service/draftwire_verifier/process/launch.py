@@ -93,7 +93,7 @@ def _be_the_child(
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
-        with importing("torch and transformers"):
+        with importing("transformers"):
             from draftwire_verifier.process.host import EngineHost
 
         # A load may be running in native code, where normal finalisation would abort or wait.
