@@ -13,7 +13,7 @@ from draftwire_draft.api.openai.requests import chat_requests, completion_reques
 from draftwire_draft.api.openai.schema import ChatBody, CompletionBody
 from draftwire_draft.api.service import GenerationService
 from draftwire_draft.text import tokenizing
-from draftwire_draft.text.chat import custom_grammar, lark
+from draftwire_draft.text.chat import custom_grammar, lark, structure
 from draftwire_draft.text.chat.formats import types
 from draftwire_draft.text.records import Response
 from tests.chat.small import CHAT, small_target
@@ -96,6 +96,20 @@ def test_an_earlier_calls_name_is_bounded_since_its_results_repeat_it():
     assert "f" * 128 in target_of("kimi_k2").prompt(history("f" * 128))
     with pytest.raises(InvalidFieldError, match="name may have at most 128 characters"):
         target_of("kimi_k2").prepare(history("f" * 129))
+
+
+def test_the_choices_of_a_request_share_one_grammar_and_other_tools_get_their_own():
+    target = with_long_context("qwen3_coder")
+
+    def grammars(parameters):
+        body = ChatBody.model_validate({"messages": CHAT, "n": 3, **forced(parameters)})
+        return {target.prepare(request).start.grammar for request in chat_requests(body, 1 << 20)}
+
+    with mock.patch.object(structure, "grammar_for", wraps=structure.grammar_for) as write:
+        first = grammars({"properties": {"a": {"type": "integer"}}})
+        second = grammars({"properties": {"b": {"type": "integer"}}})
+    assert write.call_count == 2
+    assert len(first | second) == 2
 
 
 def test_the_choices_of_a_request_share_one_conversion_of_gbnf():

@@ -124,6 +124,14 @@ def test_a_flag_is_honoured(line, expected):
     assert changes(line) == expected
 
 
+def test_a_port_alone_keeps_the_host_from_a_file_or_a_variable(tmp_path, monkeypatch):
+    (tmp_path / "c.yaml").write_text("http: 127.0.0.1:7000")
+    assert parsed(f"m --config {tmp_path}/c.yaml --port 9").params["http"] == "127.0.0.1:9"
+    monkeypatch.setenv("DRAFTWIRE_HTTP", "127.0.0.2:7000")
+    assert parsed("m --port 9").params["http"] == "127.0.0.2:9"
+    assert parsed("m --host 127.0.0.3").params["http"] == "127.0.0.3:7000"
+
+
 def test_servers_on_different_ports_do_not_share_the_grpc_port():
     assert changes("--port 8001").keys() == {"http", "listen"}
     assert changes("--port 8001 --listen 127.0.0.1:5")["listen"] == "127.0.0.1:5"

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Callable, Mapping
 
 from draftwire.address import Address
+from draftwire_cli.flags import ENVIRONMENT_PREFIX
 from draftwire_cli.pair import free_address
 from draftwire_cli.vllm.arguments import Given, Source
 from draftwire_cli.vllm.translation import Translation
@@ -13,6 +15,7 @@ from draftwire_serving.config import DraftConfig
 
 _DEFAULT_HOST = "0.0.0.0"
 _DEFAULT_PORT = "8000"
+_HTTP_VARIABLE = f"{ENVIRONMENT_PREFIX}HTTP"
 # The values of Python's ssl.CERT_NONE and ssl.CERT_REQUIRED.
 _NO_CLIENT_CERTIFICATE = "0"
 _REQUIRED_CLIENT_CERTIFICATE = "2"
@@ -30,8 +33,10 @@ def renamed(names: Mapping[str, str]) -> Callable[[str], str]:
 
 
 def _http_address(translation: Translation) -> str:
-    host = translation.value_of("--host") or _DEFAULT_HOST
-    port = translation.value_of("--port", _DEFAULT_PORT)
+    """Takes a missing half from --http, so that --port alone never opens a loopback server."""
+    ours = Address.try_parse(translation.value_of("--http") or os.environ.get(_HTTP_VARIABLE, ""))
+    host = translation.value_of("--host") or (ours.host if ours else _DEFAULT_HOST)
+    port = translation.value_of("--port", str(ours.port) if ours else _DEFAULT_PORT)
     if not (port.isdecimal() and int(port) < 1 << 16):
         raise ValueError(f"--port must be a number below 65536, and is {port!r}")
     return str(Address(host.strip("[]"), int(port)))

@@ -20,7 +20,8 @@ from draftwire_draft.drafting.vocabulary import DraftVocabulary
 from draftwire_draft.text.chat.formats import harmony
 from draftwire_draft.text.chat.formats.parser import AnyCallParser, call_markers, call_parser
 from draftwire_draft.text.chat.reasoning import HARMONY, THINK, Markers, Thinking
-from draftwire_draft.text.chat.structure import ReplyFormat, grammar_for
+from draftwire_draft.text.chat.recent_grammars import RecentGrammars
+from draftwire_draft.text.chat.structure import ReplyFormat
 from draftwire_draft.text.chat.template import ChatSettings
 from draftwire_draft.text.chat.tools import PYTHON_BRACKETS, PYTHON_TAG, ToolFormat, Tools
 from draftwire_draft.text.detokenizer import TokenTexts
@@ -93,6 +94,7 @@ class RequestProcessor:
     token_texts: TokenTexts
     # The spellings of the tokens that have no text in a reply, by id.
     special_tokens: Mapping[int, str]
+    recent_grammars: RecentGrammars
 
     @classmethod
     def build(
@@ -118,6 +120,7 @@ class RequestProcessor:
             draft.mismatch_with(tokenizer.get_vocab()) if draft else None,
             TokenTexts(tokenizer.backend_tokenizer),
             {token_id: token.content for token_id, token in added.items() if token.special},
+            RecentGrammars(),
         )
 
     def prepare(self, request: GenerateRequest) -> ProcessedRequest:
@@ -241,7 +244,9 @@ class RequestProcessor:
 
     def _write_grammar(self, request: GenerateRequest, tools: Tools, form: ReplyFormat) -> str:
         try:
-            return grammar_for(request.structure, tools, form, self.grammars.compiler.can_compile)
+            return self.recent_grammars.grammar_for(
+                request.structure, tools, form, self.grammars.compiler.can_compile
+            )
         except GrammarError as error:
             field = "structure" if request.HasField("structure") else "chat.tools"
             raise InvalidFieldError(field, str(error)) from None
