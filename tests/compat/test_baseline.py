@@ -213,7 +213,9 @@ def test_every_route_answers_as_it_did(pairs, path):
     before = json.loads(fetch(pairs["old"].http, path, ROUTES[path]) or "{}")
     after = json.loads(fetch(pairs["new"].http, path, ROUTES[path]) or "{}")
     assert before.keys() <= after.keys()
-    assert after.get("choices") == before.get("choices")
+    # A choice may gain fields, but keeps those that it had.
+    for new, old in zip(after.get("choices", ()), before.get("choices", ()), strict=True):
+        assert {name: new[name] for name in old} == old
 
 
 def test_every_metric_keeps_its_type_and_labels(pairs):
