@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -31,8 +31,8 @@ _MAX_MB = 200
 _MAX_SECONDS = 3.0
 # The other stream and the health check may pause for this long, which is a probe's default timeout.
 _MAX_PAUSE_SECONDS = 1.0
-# Each process may reserve this much more than it has when it is ready. Threads' stacks count.
-_CAP_BYTES = 768 << 20
+# For one message, each process may reserve this much more than it has. Untouched pages count too.
+_CAP_BYTES = 512 << 20
 _HEALTH_INTERVAL_SECONDS = 0.03
 
 _MIB = 1 << 20
@@ -225,6 +225,15 @@ def _health_checks(probe: Probe) -> Iterator[None]:
     raise RuntimeError(f"/health answered {status}")
 
 
+def _cap_memory(probe: Probe) -> None:
+    """Caps each process anew, since threads keep the address space that earlier messages reserved."""
+    for service in (probe.pair.draft, probe.pair.verifier):
+        for process in with_children(service.process.pid):
+            with suppress(psutil.NoSuchProcess):
+                cap = process.memory_info().data + _CAP_BYTES
+                process.rlimit(psutil.RLIMIT_DATA, (cap, psutil.RLIM_INFINITY))
+
+
 def run() -> Findings:
     """Each hostile message, under a cap on memory and beside another stream and health checks."""
     tokenizer = AutoTokenizer.from_pretrained(_TOKENIZER)
@@ -235,11 +244,8 @@ def run() -> Findings:
     ):
         # The first grammar starts the processes that try grammars.
         probe.complete(body_of(messages=_CHAT, guided_regex="a"))
-        for service in (probe.pair.draft, probe.pair.verifier):
-            for process in with_children(service.process.pid):
-                cap = process.memory_info().data + _CAP_BYTES
-                process.rlimit(psutil.RLIMIT_DATA, (cap, cap))
         for name, action in _cases(probe, tokenizer):
+            _cap_memory(probe)
             done = threading.Event()
             with closing(client.stream("a", ignore_eos=True)) as stream:
                 next(stream)
