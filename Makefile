@@ -14,7 +14,7 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
 
-# Installs from a wheel and from git, compatibility with the baseline commit, and the fault run.
+# Sweeps, installs, compatibility with the baseline commit, Envoy, and the fault run.
 test-slow: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 

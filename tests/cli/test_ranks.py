@@ -18,17 +18,18 @@ needs_no_gpu = pytest.mark.skipif(
     torch.cuda.is_available(), reason="ranks on the CPU need the GPUs hidden"
 )
 VARIABLES = ("GPU_PINNED_MIN_XFER_SIZE", "HSA_NO_SCRATCH_RECLAIM", "NCCL_GRAPH_MIXING_SUPPORT")
-# It prints the variables as they are when the engine's process starts, before torch is imported.
+# It prints the variables as they are when torch is about to be imported.
 START_A_VERIFIER = f"""
 import json, os, sys
 from draftwire_cli import main
 
-def fork_engine(*arguments):
-    assert "torch" not in sys.modules
-    print(json.dumps([os.environ.get(name) for name in {VARIABLES}]), flush=True)
-    os._exit(0)
+def on_event(event, arguments):
+    if event == "import" and arguments[0] == "torch":
+        print(json.dumps([os.environ.get(name) for name in {VARIABLES}]), flush=True)
+        os._exit(0)
 
-main.fork_engine = fork_engine
+assert "torch" not in sys.modules
+sys.addaudithook(on_event)
 main.main(["verifier", "--target-model=m", *sys.argv[1:]])
 """
 FAIL_ON_RANK_1 = """

@@ -88,6 +88,7 @@ def mesh(target, good_draft):
         yield Mesh(stack, target, good_draft)
 
 
+@pytest.mark.slow
 def test_a_20_second_stream_survives_while_conversations_find_their_prefixes(mesh):
     mesh.wait_until_both_get_work()
     tokens = round(21 / PASS_SECONDS)  # so it cannot take less
@@ -103,6 +104,7 @@ def test_a_20_second_stream_survives_while_conversations_find_their_prefixes(mes
         assert mesh.client.generate(chat, max_tokens=1).finish.cached_tokens >= 48
 
 
+@pytest.mark.slow
 def test_envoy_still_bounds_the_load_when_every_generation_has_one_affinity_key(mesh):
     mesh.wait_until_both_get_work()
     with ExitStack() as stack:
@@ -114,6 +116,7 @@ def test_envoy_still_bounds_the_load_when_every_generation_has_one_affinity_key(
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["drained", "killed"])
+@pytest.mark.slow
 def test_losing_a_verifier_mid_stream_changes_no_reply(mesh, number):
     mesh.wait_until_both_get_work()
     requests = [

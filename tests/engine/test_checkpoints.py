@@ -64,6 +64,7 @@ def test_a_checkpoints_own_code_runs_only_when_trusted(copy, oracle, tmp_path):
     assert marker.exists()
 
 
+@pytest.mark.slow
 def test_a_pinned_revision_loads_from_the_cache_with_no_network(target):
     (weights,) = Checkpoint.find(DEFAULT_DRAFT).weight_files
     script = f"""

@@ -26,6 +26,7 @@ from tests.support.tiny import TOKENS
 COMMAND = [sys.executable, "-m", "draftwire_cli", "evaluate"]
 
 
+@pytest.mark.slow
 def test_candidates_are_measured_or_refused_and_ctrl_c_keeps_the_results(
     zoo, target, good_draft, tmp_path
 ):

@@ -90,6 +90,7 @@ async def test_two_ranks_give_the_ids_of_one_and_a_dead_rank_takes_the_replica_d
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="ranks on the CPU need the GPUs hidden")
+@pytest.mark.slow
 def test_no_rank_outlives_a_killed_service(zoo):
     with two_ranks(zoo.model("qwen3", tie_word_embeddings=True)) as (service, follower):
         service.process.kill()

@@ -158,6 +158,7 @@ def status_line(host, port):
         return connection.recv(12)
 
 
+@pytest.mark.slow
 def test_serve_works_with_a_proxy_a_full_log_pipe_and_few_files(target, proxied):
     assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 300
     limited = ["sh", "-c", 'ulimit -Sn 128 && exec "$@"', "sh"]
@@ -176,6 +177,7 @@ def test_serve_works_with_a_proxy_a_full_log_pipe_and_few_files(target, proxied)
     assert not proxied
 
 
+@pytest.mark.slow
 def test_serve_works_with_its_standard_streams_closed(target):
     closing = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]
     with serve_command(target, *closing) as (address, _), Client(address) as client:

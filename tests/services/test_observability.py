@@ -163,6 +163,12 @@ async def test_preemption_and_a_request_that_gave_up_in_the_queue_are_explained(
     assert (totals["request_success_total abort"], totals["num_requests_waiting"]) == (1, 0)
 
 
+def status_lines(caplog, verifier_id):
+    """Returns one verifier's lines. Those that other tests share log their status too."""
+    lines = (record.fields for record in lines_with(caplog, "running"))
+    return [line for line in lines if line["verifier_id"] == verifier_id]
+
+
 async def test_the_status_line_sums_its_interval_and_stops_when_idle(cluster, caplog):
     verifier = await cluster.verifier(pass_seconds=0, status_interval=0)
     client = await cluster.client(await cluster.draft(verifier))
@@ -173,7 +179,7 @@ async def test_the_status_line_sums_its_interval_and_stops_when_idle(cluster, ca
     ]
     for _ in range(3):
         status.log(2, "id")
-    busy, idle = (record.fields for record in lines_with(caplog, "running"))
+    busy, idle = status_lines(caplog, "id")
     assert (busy["output_tokens_per_s"], busy["prefill_tokens_per_s"]) == (20, 24)
     assert busy["prefix_hit_rate"] == 0.4
     assert busy["tokens_per_pass"] == round(40 / sum(f.target_passes for f in finishes), 3)
@@ -185,8 +191,12 @@ async def test_the_status_line_comes_by_itself_with_the_id_that_requests_name(cl
     client = await cluster.client(await cluster.draft(verifier))
     await client.generate(PROMPT, max_tokens=2)
     (request,) = await request_lines(caplog, 1)
-    await eventually(lambda: lines_with(caplog, "running"))
-    assert lines_with(caplog, "running")[0].fields["verifier_id"] == request.fields["verifier_id"]
+    await eventually(
+        lambda: any(
+            line["output_tokens_per_s"] > 0
+            for line in status_lines(caplog, request.fields["verifier_id"])
+        )
+    )
 
 
 def test_a_fields_text_cannot_pass_for_another_field_or_line():
