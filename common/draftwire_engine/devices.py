@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -128,3 +129,18 @@ def claim(device: torch.device, threads: int | None, ranks: int = 1) -> None:
     torch.set_num_threads(threads or max(1, _default_threads() // ranks))
     if is_gpu(device):
         torch.cuda.set_device(device)
+
+
+@contextmanager
+def share_of_threads(share: float) -> Iterator[None]:
+    """Within the block, the calling thread uses that share of its CPU threads, and at least one.
+
+    It is for work that runs while the other service may be busy on the same cores. Two full teams of
+    threads would spend their time slices waiting at barriers.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, int(threads * share)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
+from draftwire_engine import distributed
 from draftwire_engine.attention import interface
 from draftwire_engine.attention.adapters import adapt_layers
 from draftwire_engine.attention.interface import LayerOptions
@@ -13,7 +18,7 @@ from draftwire_engine.batch import Batch, Segment
 from draftwire_engine.cache.spec import CacheSpec, PagedKVSpec
 from draftwire_engine.delta_net.layer import DeltaNetInputs, adapt_delta_nets, state_spec_of
 from draftwire_engine.errors import UnsupportedFeatureError
-from draftwire_engine.model import call_module, input_tensors
+from draftwire_engine.model import call_module, forward_replaced, input_tensors
 
 
 class _AttentionCall(NamedTuple):
@@ -67,8 +72,24 @@ def _trace_attention(
 
     module.set_attn_implementation(interface.IMPLEMENTATION)
     batch = Batch.of([Segment([0], 0, [0], logits_indices=(0,))])
-    call_module(module, *input_tensors(batch, device), record, skip if delta_nets else None)
+    with _products_skipped(module):
+        call_module(module, *input_tensors(batch, device), record, skip if delta_nets else None)
     return calls
+
+
+@contextmanager
+def _products_skipped(module: nn.Module) -> Iterator[None]:
+    """Within the block, plain linear layers give zeros, which saves reading all their weights."""
+
+    def zeros(layer: nn.Linear, input: torch.Tensor) -> torch.Tensor:
+        return input.new_zeros(*input.shape[:-1], len(layer.weight))
+
+    with ExitStack() as stack:
+        # A sharded layer's output depends on its collectives.
+        for layer in module.modules() if distributed.size() == 1 else ():
+            if type(layer) is nn.Linear:
+                stack.enter_context(forward_replaced(layer, partial(zeros, layer)))
+        yield
 
 
 def _spec_of(call: _AttentionCall, calls: list[_AttentionCall]) -> PagedKVSpec:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,6 +44,21 @@ def call_module(
         **({"recurrence": recurrence} if recurrence else {}),
     ).logits
     return logits[0]
+
+
+@contextmanager
+def forward_replaced(
+    layer: torch.nn.Module, forward: Callable[..., torch.Tensor]
+) -> Iterator[None]:
+    """Within the block, calling `layer` runs `forward`."""
+    previous = vars(layer).get("forward")
+    vars(layer)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(layer)["forward"]
+        if previous:
+            vars(layer)["forward"] = previous
 
 
 def input_tensors(
@@ -89,6 +105,13 @@ class TransformersForward:
         return attend
 
 
+class Miniature(NamedTuple):
+    """A part of a model that is quicker to time, and costs the same share of a pass of any size."""
+
+    forward: Forward
+    share: float
+
+
 @dataclass(frozen=True)
 class Model:
     """A model that is ready to run, but has no cache yet. `Runner` gives it one."""
@@ -105,6 +128,8 @@ class Model:
     # Whether a whole pass is one native call.
     fused: bool = False
     fast_paths: Mapping[str, bool] = field(default_factory=dict)
+    # What start-up times in place of the model, if whole passes would be slow.
+    miniature: Miniature | None = None
     # For fast paths that depend on the cache's address, as graphs do. It returns a faster `forward`
     # for that one cache, and records the results of its checks.
     bind_to_cache: Callable[[KVCache, FastPaths], Forward] | None = None

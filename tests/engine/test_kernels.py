@@ -41,6 +41,10 @@ def test_products_equal_float64_at_any_shape(kernels, dtype, gated):
             expected = F.silu(gate) * up
         ours = Matrix(kernels, arena, weight, bias if rows % 2 else None, gated=gated)(x)
         torch.testing.assert_close(ours.double(), expected, rtol=1e-4, atol=3e-4)
+        if gated:
+            pair = tuple(projection.clone() for projection in weight.chunk(2))
+            of_pair = Matrix(kernels, arena, pair, bias if rows % 2 else None, gated=True)(x)
+            assert torch.equal(of_pair, ours)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

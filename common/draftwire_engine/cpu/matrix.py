@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 
@@ -12,6 +14,9 @@ from draftwire_engine.memory import Arena
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 _INPUT_GROUP = 32
 
+Weights = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+"""[outputs, inputs]. A gated matrix has the gate's outputs and then the up projection's, or a pair."""
+
 
 def _pad(tensor: torch.Tensor, dim: int, multiple: int) -> torch.Tensor:
     """Pads dimension `dim` with zeros, up to a multiple of `multiple`."""
@@ -19,14 +24,21 @@ def _pad(tensor: torch.Tensor, dim: int, multiple: int) -> torch.Tensor:
     return F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dim) + (0, missing)) if missing else tensor
 
 
-def _halves_of_panels(outputs: torch.Tensor, lanes: int, gated: bool) -> list[torch.Tensor]:
+def _projections(outputs: Weights, gated: bool) -> tuple[torch.Tensor, ...]:
+    """Returns the gate projection and the up projection of a gated matrix, or else the one projection."""
+    if isinstance(outputs, tuple):
+        return outputs
+    return outputs.chunk(2) if gated else (outputs,)
+
+
+def _halves_of_panels(projections: Sequence[torch.Tensor], lanes: int) -> list[torch.Tensor]:
     """Regroups [outputs, ...] as two views of [panels, lanes, ...]: the two vectors of each panel.
 
-    Gated outputs hold the gate projection and then the up projection. A panel gets a vector of each.
+    With two projections, a panel gets a vector of each.
     """
-    if gated:
-        return [_pad(half, 0, lanes).unflatten(0, (-1, lanes)) for half in outputs.chunk(2)]
-    return list(torch.unflatten(_pad(outputs, 0, 2 * lanes), 0, (-1, 2, lanes)).unbind(1))
+    if len(projections) == 2:
+        return [_pad(half, 0, lanes).unflatten(0, (-1, lanes)) for half in projections]
+    return list(torch.unflatten(_pad(projections[0], 0, 2 * lanes), 0, (-1, 2, lanes)).unbind(1))
 
 
 def _interleave(arena: Arena, halves: list[torch.Tensor]) -> torch.Tensor:
@@ -63,19 +75,21 @@ class Matrix:
         self,
         kernels: Kernels,
         arena: Arena,
-        weight: torch.Tensor,
+        weight: Weights,
         bias: torch.Tensor | None = None,
         *,
         gated: bool = False,
         quantise: bool = False,
     ) -> None:
         self._multiply = kernels.multiply
-        self.outputs = len(weight) // 2 if gated else len(weight)
-        self.inputs = weight.shape[1]
-        halves = _halves_of_panels(_pad(weight, 1, _INPUT_GROUP), kernels.lanes, gated)
+        projections = _projections(weight, gated)
+        self.outputs, self.inputs = projections[0].shape
+        padded = [_pad(projection, 1, _INPUT_GROUP) for projection in projections]
+        halves = _halves_of_panels(padded, kernels.lanes)
         self._bias = None
         if bias is not None:
-            self._bias = torch.stack(_halves_of_panels(bias.float(), kernels.lanes, gated), dim=1)
+            biases = _projections(bias.float(), gated)
+            self._bias = torch.stack(_halves_of_panels(biases, kernels.lanes), dim=1)
         self._scales = None
         if quantise:
             quantised = [_quantise(half, kernels.int8_offset) for half in halves]
@@ -86,7 +100,7 @@ class Matrix:
             self._panels.data_ptr(),
             None if self._scales is None else self._scales.data_ptr(),
             None if self._bias is None else self._bias.data_ptr(),
-            _FORMATS[torch.int8 if quantise else weight.dtype],
+            _FORMATS[torch.int8 if quantise else projections[0].dtype],
             self.inputs,
             self.outputs,
             gated,

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from draftwire_engine.cpu.library import Kernels
-from draftwire_engine.cpu.matrix import Matrix
+from draftwire_engine.cpu.matrix import Matrix, Weights
 from draftwire_engine.memory import Arena, MappedFiles, huge_pages
 
 logger = logging.getLogger(__name__)
@@ -44,13 +44,14 @@ class Packer:
         self._scratch = torch.empty(0, dtype=torch.uint8)
 
     def pack(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
+        self, weight: Weights, bias: torch.Tensor | None = None, *, gated: bool = False
     ) -> Matrix:
         if self._packed_bytes >= self._next_release:
             self._source.release()
             self._next_release = self._packed_bytes + _RELEASE_EVERY
             self._log_progress()
-        self._packed_bytes += weight.nbytes
+        parts = weight if isinstance(weight, tuple) else (weight,)
+        self._packed_bytes += sum(part.nbytes for part in parts)
         return Matrix(self.kernels, self._arena, weight, bias, gated=gated, quantise=self._quantise)
 
     def _log_progress(self) -> None:
@@ -63,9 +64,12 @@ class Packer:
         """Packs layers that read the same input as one matrix, with their outputs side by side."""
         if len(layers) == 1:
             return self.pack(layers[0].weight, layers[0].bias)
-        weight = self._joined([layer.weight for layer in layers])
+        weights = [layer.weight for layer in layers]
         bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-        return self.pack(weight, bias, gated=gated)
+        if gated and weights[0].dtype == weights[1].dtype:
+            # A panel takes from the two separately, so they need not be joined.
+            return self.pack((weights[0], weights[1]), bias, gated=True)
+        return self.pack(self._joined(weights), bias, gated=gated)
 
     def _joined(self, weights: list[torch.Tensor]) -> torch.Tensor:
         """Concatenates weights in a buffer that is reused, since fresh pages cost more than packing."""

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import threading
+from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from draftwire_engine.memory import huge_pages
+from draftwire_engine.model import forward_replaced
 
 # A linear layer is widened this many weights at a time, so that they stay in the processor's cache.
-# With smaller slices, threads on a busy machine would mostly wait for each other.
-_SLICE_WEIGHTS = 1 << 21
+_SLICE_WEIGHTS = 1 << 20
 
 
 def widen_small_tensors(module: Any) -> None:
@@ -44,13 +46,39 @@ def _narrow_parameters(layer: nn.Module) -> list[nn.Parameter]:
     ]
 
 
-def _linear_in_slices(layer: nn.Linear, buffer: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
-    products = [
-        F.linear(input, buffer[: rows.numel()].view(rows.shape).copy_(rows))
-        for rows in layer.weight.split(max(1, _SLICE_WEIGHTS // layer.in_features))
-    ]
-    output = torch.cat(products, dim=-1)
-    return output if layer.bias is None else output + layer.bias
+class _SlicedProducts:
+    """Computes linear layers in float32, with each thread widening slices of its own.
+
+    The other service may be loading on the same cores. A team of threads that shared each slice would
+    then spend most of its time at barriers, and take four times as long.
+    """
+
+    def __init__(self, pool: ThreadPoolExecutor) -> None:
+        self._pool = pool
+        self._buffers: dict[int, torch.Tensor] = defaultdict(lambda: torch.empty(_SLICE_WEIGHTS))
+
+    def linear(self, layer: nn.Linear, input: torch.Tensor) -> torch.Tensor:
+        # With few tokens, BLAS is a quarter faster when the weights are the left factor.
+        tokens = input.reshape(-1, layer.in_features).T
+        slices = layer.weight.detach().split(max(1, _SLICE_WEIGHTS // layer.in_features))
+        products = self._pool.map(lambda rows: self._widened(rows) @ tokens, slices)
+        output = torch.cat(list(products)).T.contiguous().view(*input.shape[:-1], -1)
+        return output if layer.bias is None else output + layer.bias
+
+    def _widened(self, rows: torch.Tensor) -> torch.Tensor:
+        buffer = self._buffers[threading.get_ident()]
+        return buffer[: rows.numel()].view(rows.shape).copy_(rows)
+
+
+@contextmanager
+def _sliced_products() -> Iterator[_SlicedProducts]:
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(threads, "widening", torch.set_num_threads, (1,)) as pool:
+            yield _SlicedProducts(pool)
+    finally:
+        # The pool's threads have also set the count that any new thread starts with.
+        torch.set_num_threads(threads)
 
 
 @contextmanager
@@ -61,7 +89,6 @@ def widened_on_use(module: nn.Module) -> Iterator[None]:
     # One buffer serves all layers: faulting in fresh pages for each would take longer than the pass.
     sizes = [parameter.numel() for parameters in narrow.values() for parameter in parameters]
     buffer = huge_pages(max(sizes, default=1) * torch.float32.itemsize).view(torch.float32)
-    slice_buffer = torch.empty(_SLICE_WEIGHTS)
 
     def widen(layer: nn.Module, *_: Any) -> None:
         for parameter in narrow[layer]:
@@ -77,13 +104,12 @@ def widened_on_use(module: nn.Module) -> Iterator[None]:
         for parameter in narrow[layer]:
             parameter.data = originals.pop(parameter)
 
-    with ExitStack() as hooks:
+    with _sliced_products() as products, ExitStack() as hooks:
         for layer, parameters in narrow.items():
             if not parameters:
                 continue
             if type(layer) is nn.Linear and "forward" not in vars(layer):
-                vars(layer)["forward"] = partial(_linear_in_slices, layer, slice_buffer)
-                hooks.callback(vars(layer).pop, "forward")
+                hooks.enter_context(forward_replaced(layer, partial(products.linear, layer)))
             elif type(layer) is nn.Embedding:
                 hooks.enter_context(layer.register_forward_hook(lambda _, __, rows: rows.float()))
             else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from draftwire_accept import InputBatch
 from draftwire_accept.input_batch import Masks, SamplingBatch
 from draftwire_accept.ragged import Ints, PackedTrees, starts_of
 from draftwire_engine.batch import Batch, synthetic_segment
+from draftwire_engine.devices import share_of_threads
 from draftwire_engine.hybrid_tables import tables_for
 from draftwire_engine.runner import PendingPass, Runner
 from draftwire_speculation.forest import MAX_NODES
@@ -26,9 +28,8 @@ from draftwire_speculation.proposers.grammar import GrammarStates
 _STEPS_A_PREFILL_CHUNK = 8
 _MIN_CHUNK_ROWS = 32
 MAX_CHUNK_ROWS = 1024
-_TIMING_REPEATS = 5
-# Beside the target's prefill, the draft's takes this share of its threads. Two full teams on the same
-# cores would spend their time slices waiting at barriers.
+_TIMING_REPEATS = 3
+# Beside the target's prefill, the draft's takes this share of its threads.
 _SHARED_PREFILL_THREADS = 0.25
 # A node's cache offset while a step is being laid out.
 _NEEDS_SLOT = -2
@@ -87,13 +88,8 @@ class DraftModelProposer:
         if not len(seqs):
             return
         batch = self.tables.batch(seqs, rows, PackedTrees.empty(len(seqs)))
-        threads = torch.get_num_threads()
-        if beside_target:
-            torch.set_num_threads(max(1, int(threads * _SHARED_PREFILL_THREADS)))
-        try:
+        with share_of_threads(_SHARED_PREFILL_THREADS) if beside_target else nullcontext():
             self._launch(seqs, batch).result()
-        finally:
-            torch.set_num_threads(threads)
         self.tables.mark_computed(seqs, self.tables.num_computed[seqs] + rows)
 
     def propose(self, trees: GuessTrees, nodes: Ints) -> None:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
-
 from draftwire_draft.drafting.vocabulary import DraftVocabulary
 from draftwire_engine import devices
 from draftwire_engine.cache.blocks import blocks_for
@@ -20,6 +18,8 @@ from draftwire_speculation.proposers.draft_model import MAX_CHUNK_ROWS
 _MOST_STREAMS = 64  # only caps a tiny model's cache, which would otherwise fill its whole budget
 # Windows and recurrent states get room for this many streams, as far as the cache's size allows.
 _STREAMS_WITH_STATE = 256
+# The share of its threads that the draft loads with, since the target may be loading on the same cores.
+_LOADING_THREADS = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,23 +37,20 @@ def load_draft(config: DraftConfig) -> LoadedDraft | None:
         config.draft_model, config.draft_revision, **config.checkpoint_permissions
     )
     vocabulary = DraftVocabulary(config.draft_model, checkpoint.tokenizer().get_vocab())
-    # The target may be loading on the same cores, and two full teams of threads would stall each other.
-    threads = torch.get_num_threads()
-    torch.set_num_threads(max(1, threads // 2))
-    model = load_model(
-        checkpoint,
-        device,
-        graphs=config.graphs,
-        quantise=config.or_default("draft_quantization") == "auto",
-    )
-    torch.set_num_threads(threads)
-    most_blocks = _MOST_STREAMS * blocks_for(model.context_length + MAX_NODES)
-    runner = Runner(
-        model,
-        config.or_default("draft_cache_size"),
-        most_blocks,
-        Load(_STREAMS_WITH_STATE, MAX_CHUNK_ROWS),
-    )
+    with devices.share_of_threads(_LOADING_THREADS):
+        model = load_model(
+            checkpoint,
+            device,
+            graphs=config.graphs,
+            quantise=config.or_default("draft_quantization") == "auto",
+        )
+        most_blocks = _MOST_STREAMS * blocks_for(model.context_length + MAX_NODES)
+        runner = Runner(
+            model,
+            config.or_default("draft_cache_size"),
+            most_blocks,
+            Load(_STREAMS_WITH_STATE, MAX_CHUNK_ROWS),
+        )
     if config.require_fast_paths:
         runner.require_fast_paths()
     runner.log_summary(config.draft_model)
