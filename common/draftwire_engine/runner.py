@@ -138,6 +138,13 @@ class Runner:
         devices.synchronize(self.model.device)
         return time.perf_counter() - started
 
+    def time_miniature(self, segments: Sequence[Segment]) -> float:
+        """Runs a pass of the model's miniature, which it must have, and returns the seconds taken."""
+        assert self.model.miniature
+        started = time.perf_counter()
+        self.model.miniature.forward(self.cache, Batch.of(segments))
+        return time.perf_counter() - started
+
     def _execute_on_all_ranks(self, batch: Batch) -> ForwardOutput:
         if self.followers is None:
             logits = self.step(self._moves, batch)

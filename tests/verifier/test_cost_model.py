@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from draftwire_engine.model import Miniature
 from draftwire_verifier.core.cost_model import CostModel
 from draftwire_verifier.core.profiling import denoise, measure_costs
 from tests.support.bench import Tree
@@ -78,7 +79,7 @@ def test_slow_passes_are_timed_once_unless_they_were_disturbed(seconds, stalled_
         return seconds * max(1, rows / 4) * (2 if len(timed_rows) == stalled_pass else 1)
 
     runner = SimpleNamespace(
-        model=SimpleNamespace(vocab_size=100, context_length=8192),
+        model=SimpleNamespace(vocab_size=100, context_length=8192, miniature=None),
         cache=SimpleNamespace(block_count=512),
         graph_sizes=(),
         time_pass=time_pass,
@@ -89,15 +90,20 @@ def test_slow_passes_are_timed_once_unless_they_were_disturbed(seconds, stalled_
         assert costs.pass_seconds(rows) == pytest.approx(seconds * max(1, rows / 4), rel=0.05)
 
 
-def test_start_up_measures_rows_and_depth():
+@pytest.mark.parametrize("miniature", [None, Miniature(forward=None, share=1 / 8)])
+def test_start_up_measures_rows_and_depth(miniature):
     def true_seconds(rows, context):
         return cpu_pass(rows) + 1e-5 * rows * context
 
+    def time_pass(segments):
+        return true_seconds(len(segments[0].token_ids), segments[0].first_slot)
+
     runner = SimpleNamespace(
-        model=SimpleNamespace(vocab_size=100, context_length=8192),
+        model=SimpleNamespace(vocab_size=100, context_length=8192, miniature=miniature),
         cache=SimpleNamespace(block_count=512),
         graph_sizes=(),
-        time_pass=lambda segments: true_seconds(len(segments[0].token_ids), segments[0].first_slot),
+        time_pass=None if miniature else time_pass,
+        time_miniature=lambda segments: time_pass(segments) * miniature.share,
     )
     costs = measure_costs(runner, max_rows=1024)
     for rows, context in ((1, 0), (6, 100), (500, 7000)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from ctypes import pointer
 from typing import Any
@@ -17,7 +18,11 @@ from draftwire_engine.cpu.attention import NativeBatch, attention_layout
 from draftwire_engine.cpu.layers import RMSNorm
 from draftwire_engine.cpu.library import DecoderLayout, LayerLayout, MatrixLayout
 from draftwire_engine.cpu.packer import Packer
+from draftwire_engine.model import Miniature
 from draftwire_engine.taps import FINAL, Taps, taps_of
+
+# A miniature's weights must be too many for the processor's caches, as the whole model's are.
+_MINIATURE_BYTES = 384 << 20
 
 
 class FusedDecoder:
@@ -32,6 +37,7 @@ class FusedDecoder:
         self._embeddings = body.embed_tokens.weight
         # The layouts hold raw pointers, so everything that they point to is kept here.
         self._keep_alive: list[object] = []
+        self._layer_bytes = sum(weight.nbytes for weight in body.layers[0].parameters())
         self._layers = (LayerLayout * len(body.layers))(
             *(self._pack_layer(layer, packer) for layer in body.layers)
         )
@@ -50,6 +56,24 @@ class FusedDecoder:
         self._bound_cache: KVCache | None = None
         self._taps = taps_of(module)
         self._final_norm = RMSNorm(packer.kernels, body.norm.weight, body.norm.variance_epsilon)
+
+    def miniature(self) -> Miniature | None:
+        """Returns the first layers and the same share of the head, or None if the model is small.
+
+        All layers have one shape, so the first few cost their share of any pass.
+        """
+        count = -(-_MINIATURE_BYTES // self._layer_bytes)
+        if count >= self._layout.layer_count:
+            return None
+        share = count / self._layout.layer_count
+        part = copy.copy(self)
+        part._taps = None
+        # Each decoder binds its own layers to a cache.
+        part._layers = type(self._layers).from_buffer_copy(self._layers)
+        part._bound_cache = None
+        part._layout = part._with_layers(0, count)
+        part._layout.head.outputs = round(share * self._layout.head.outputs)
+        return Miniature(part, share)
 
     def _address(self, vector: torch.Tensor) -> int:
         self._keep_alive.append(vector)

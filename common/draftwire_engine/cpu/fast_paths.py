@@ -41,8 +41,10 @@ def install_fast_paths(module: Any, probe: Probe, packer: Packer, *, fuse: bool)
     fused = fuse and native_attention and families.can_fuse(module)
     fast_paths: FastPaths = {}
     forward: Forward
+    miniature = None
     if fused:
         forward = FusedDecoder(module, packer, probe.layer_options)
+        miniature = forward.miniature()
     else:
         forward = _layer_by_layer(module, packer, native_attention)
         if states := probe.cache_spec.states:
@@ -51,7 +53,9 @@ def install_fast_paths(module: Any, probe: Probe, packer: Packer, *, fuse: bool)
             if check_fast_path(fast_paths, "delta_net", check, fallback="They run on torch"):
                 forward = replace(forward, make_recurrence=native)
     model = probe.model_for(forward)
-    return replace(model, kernels=packer.kernels.name, fused=fused, fast_paths=fast_paths)
+    return replace(
+        model, kernels=packer.kernels.name, fused=fused, fast_paths=fast_paths, miniature=miniature
+    )
 
 
 def _layer_by_layer(module: Any, packer: Packer, native_attention: bool) -> TransformersForward:

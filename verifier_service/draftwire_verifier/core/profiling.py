@@ -14,7 +14,7 @@ from draftwire_verifier.core.cost_model import CostModel
 _MEASURED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 2048)
 _SWEEPS = 4
 # A slow pass varies little. Once timing has taken this long, only disturbed sizes are timed again.
-_ENOUGH_SECONDS = 1.5
+_ENOUGH_SECONDS = 0.75
 # A size was disturbed if it took this many times as long as the other sizes allow.
 _TOLERANCE = 1.12
 # A pass of at least these rows that takes this many times the cheapest is bound by arithmetic. Larger
@@ -27,10 +27,16 @@ _DEEP_CONTEXT = 2048
 
 
 def measure_costs(runner: Runner, max_rows: int) -> CostModel:
-    """The cache must still be empty, since the passes write into it."""
+    """Times passes of several sizes, on the model's miniature if it has one.
+
+    The cache must still be empty, since the passes write into it.
+    """
+    miniature = runner.model.miniature
+    time_pass = runner.time_miniature if miniature else runner.time_pass
+    share = miniature.share if miniature else 1.0
 
     def timed(rows: int, context: int = 0) -> float:
-        return runner.time_pass([synthetic_segment(rows, runner.model.vocab_size, context=context)])
+        return time_pass([synthetic_segment(rows, runner.model.vocab_size, context=context)])
 
     longest = min(runner.model.context_length, runner.cache.block_count * BLOCK_SLOTS)
     timed(1)
@@ -55,7 +61,8 @@ def measure_costs(runner: Runner, max_rows: int) -> CostModel:
         deep = min(timed(_DEEP_ROWS, context) for _ in range(repeats))
         extra = max(0.0, deep - min(samples[_DEEP_ROWS]))
         seconds_per_context_token = extra / (_DEEP_ROWS * context)
-    return CostModel(denoise(samples), seconds_per_context_token, runner.graph_sizes)
+    seconds_by_rows = {rows: seconds / share for rows, seconds in denoise(samples).items()}
+    return CostModel(seconds_by_rows, seconds_per_context_token / share, runner.graph_sizes)
 
 
 def _has_had_enough(samples: Mapping[int, Sequence[float]]) -> bool:
