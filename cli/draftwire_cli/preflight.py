@@ -6,6 +6,7 @@ then. The draft service would find the same mistakes, but only once the verifier
 
 from __future__ import annotations
 
+import filecmp
 import logging
 from dataclasses import replace
 from typing import Any
@@ -41,7 +42,7 @@ def preflight(
     if (chat := ChatSettings.of(draft)) != ChatSettings():
         load_template(tokenizer, chat)
     target_devices = devices.rank_devices(config.device, config.tensor_parallel)
-    draft_bytes = _check_draft(draft, tokenizer, target_devices) if draft.draft_model else 0
+    draft_bytes = _check_draft(draft, target, tokenizer, target_devices) if draft.draft_model else 0
     if gpu_memory_utilization is None:
         return config
     gpu_bytes = devices.gpu_memory_bytes(target_devices[0])
@@ -58,15 +59,20 @@ def _check_quantization(method: str, target: Checkpoint) -> None:
         )
 
 
-def _check_draft(config: DraftConfig, tokenizer: Any, target_devices: list[torch.device]) -> int:
+def _check_draft(
+    config: DraftConfig, target: Checkpoint, tokenizer: Any, target_devices: list[torch.device]
+) -> int:
     """Raises unless the draft can guess for the target. Returns the bytes it takes on their devices."""
     device = devices.choose_device(config.or_default("draft_device"), "--draft-device")
     name = str(config.draft_model)
     draft = Checkpoint.find(name, config.draft_revision, **config.checkpoint_permissions)
     check_placement(draft, device)
-    vocabulary = DraftVocabulary(name, draft.tokenizer().get_vocab())
-    if mismatch := vocabulary.differences_from(tokenizer.get_vocab()):
-        raise StartupError(mismatch)
+    # Most pairs have the very same file, which is much quicker to compare than to load.
+    same, _, _ = filecmp.cmpfiles(draft.folder, target.folder, ["tokenizer.json"], shallow=False)
+    if not same:
+        vocabulary = DraftVocabulary(name, draft.tokenizer().get_vocab())
+        if mismatch := vocabulary.differences_from(tokenizer.get_vocab()):
+            raise StartupError(mismatch)
     weight_bytes = sum(path.stat().st_size for path in draft.weight_files)
     each_worker: int = weight_bytes + config.or_default("draft_cache_size") + _DRAFT_OVERHEAD_BYTES
     return config.workers * each_worker if device in target_devices else 0

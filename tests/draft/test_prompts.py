@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from draftwire import build_request
 from draftwire.errors import InvalidFieldError
 from draftwire_draft.drafting.vocabulary import DraftVocabulary
+from draftwire_draft.text.chat.controls import ControlTokens
 from draftwire_draft.text.processor import load_tokenizer
 from draftwire_draft.text.prompts import PromptEncoder
 from draftwire_engine.errors import StartupError
@@ -64,6 +65,19 @@ def test_special_token_text_stays_text(tokenizer, encode, contents):
         chat(*contents), add_generation_prompt=True, tokenize=False
     )
     assert tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False) == rendered
+
+
+@given(st.lists(st.one_of(st.text(), st.sampled_from([*FRAGMENTS, "[think]"]))).map("".join))
+def test_a_templates_text_has_the_same_ids_under_aliases(tokenizer, text):
+    backend = tokenizer.backend_tokenizer
+    added = backend.get_added_tokens_decoder()
+    controls = ControlTokens(backend, {id_ for id_ in added if added[id_].content != "[think]"})
+
+    def tokenize(tokenizer, text):
+        return tokenizer.encode(text, add_special_tokens=False).ids
+
+    assert controls.encode(text, tokenize) == tokenize(backend, text)
+    assert backend.get_added_tokens_decoder() == added
 
 
 def test_the_rest_of_a_chat_is_tokenized_as_before(tokenizer, encode):

@@ -10,8 +10,7 @@ import secrets
 from collections.abc import Callable, Collection, Sequence
 
 from tokenizers import AddedToken, Tokenizer
-
-from draftwire_draft.text.tokenizing import disable_word_cache
+from tokenizers.models import Unigram
 
 
 def _any_of(texts: Collection[str]) -> str:
@@ -29,6 +28,33 @@ def _any_of(texts: Collection[str]) -> str:
     return f"(?:{'|'.join(branches)})" if branches else "(?!)"
 
 
+def _copy_of(tokenizer: Tokenizer, special_ids: Collection[int]) -> Tokenizer:
+    """Returns a tokenizer that encodes alike, in which the added tokens `special_ids` are special too.
+
+    It shares the original's vocabulary and merges, which are slow to copy.
+    """
+    copy = Tokenizer(tokenizer.model)
+    copy.normalizer = tokenizer.normalizer
+    copy.pre_tokenizer = tokenizer.pre_tokenizer
+    # Tokens outside the vocabulary are numbered in the order in which they are added.
+    added = sorted(tokenizer.get_added_tokens_decoder().items())
+    for token_id, token in added:
+        token.special |= token_id in special_ids
+    copy.add_tokens([token for _, token in added])
+    return copy
+
+
+def _unknown_id(tokenizer: Tokenizer) -> int | None:
+    """Returns the id of the token that stands for text outside the vocabulary, if there is one."""
+    unknown_id: int | None
+    if isinstance(tokenizer.model, Unigram):
+        unknown_id = json.loads(tokenizer.to_str())["model"]["unk_id"]
+    else:
+        spelling = tokenizer.model.unk_token
+        unknown_id = tokenizer.token_to_id(spelling) if spelling else None
+    return unknown_id
+
+
 class ControlTokens:
     """Tokenizes a rendered chat so that only the template can write a control token.
 
@@ -42,11 +68,7 @@ class ControlTokens:
         self._spellings = re.compile(_any_of(self._ids))
         self._secret = secrets.token_hex(12)
 
-        description = json.loads(tokenizer.to_str())
-        for token in description["added_tokens"]:
-            token["special"] |= token["id"] in control_ids
-        self._copy = Tokenizer.from_str(json.dumps(description))
-        disable_word_cache(self._copy)
+        self._copy = _copy_of(tokenizer, special_ids=control_ids)
         # Despite its name, this makes it encode the spelling of a special token as plain text.
         self._copy.encode_special_tokens = True
         aliases = [
@@ -64,8 +86,7 @@ class ControlTokens:
             self._copy.token_to_id(self._alias(token_id)): token_id for token_id in control_ids
         }
         # Ordinary text may give the unknown token, but no other control token.
-        model = description["model"]
-        self._forbidden = control_ids - {model.get("unk_id"), self._ids.get(model.get("unk_token"))}
+        self._forbidden = control_ids - {_unknown_id(tokenizer)}
 
     def _alias(self, token_id: int) -> str:
         return f"<{self._secret}:{token_id}>"
