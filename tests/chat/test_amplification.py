@@ -88,14 +88,19 @@ def test_the_keywords_beside_a_union_are_not_copied_for_each_of_its_members():
     assert (allowed, peak < 2 << 20) == (types.ALL_TYPES, True)
 
 
-def test_an_earlier_calls_name_is_bounded_since_its_results_repeat_it():
-    def history(name):
+def test_an_earlier_calls_name_is_refused_only_if_its_results_would_repeat_too_much():
+    def history(num_results):
         result = {"role": "tool", "tool_call_id": "call_0", "content": "a"}
-        return [*CHAT, turn_of([(name, {})]), result]
+        return [*CHAT, turn_of([("f" * 1000, {})]), *[result] * num_results]
 
-    assert "f" * 128 in target_of("kimi_k2").prompt(history("f" * 128))
-    with pytest.raises(InvalidFieldError, match="name may have at most 128 characters"):
-        target_of("kimi_k2").prepare(history("f" * 129))
+    target = target_of("kimi_k2")
+    assert "f" * 1000 in target.prompt(history(1))
+    with (
+        mock.patch.object(target.processor.prompts.template, "render") as render,
+        pytest.raises(InvalidFieldError, match="text is past the limit"),
+    ):
+        target.prepare(history(4000))
+    render.assert_not_called()
 
 
 def test_the_choices_of_a_request_share_one_grammar_and_other_tools_get_their_own():

@@ -13,7 +13,7 @@ from draftwire.v1.generation_pb2 import Chat, GenerateRequest
 from draftwire_draft.text.chat.controls import ControlTokens
 from draftwire_draft.text.chat.reasoning import KNOWN_MARKERS
 from draftwire_draft.text.chat.template import ChatSettings, ChatTemplate, load_template
-from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, MAX_NAME_LENGTH, MAX_TOOLS, Tools
+from draftwire_draft.text.chat.tools import CALL_CLOSE, CALL_OPEN, MAX_TOOLS, Tools
 from draftwire_draft.text.json_input import Shape
 from draftwire_draft.text.tokenizing import Overflow, disable_word_cache, prompt_ids
 from draftwire_serving.options import check_count, check_prompt_size
@@ -63,9 +63,9 @@ def _check_limits(chat: Chat, context_length: int) -> None:
         raise InvalidFieldError("chat.messages", problem)
     calls = [call for message in chat.messages for call in message.tool_calls]
     # Some templates repeat a call's name beside each of its results.
-    if any(len(call.name) > MAX_NAME_LENGTH for call in calls):
-        problem = f"a tool's name may have at most {MAX_NAME_LENGTH} characters"
-        raise InvalidFieldError("chat.messages", problem)
+    longest_name = max((len(call.name) for call in calls), default=0)
+    result_count = sum(message.role == "tool" for message in chat.messages)
+    check_prompt_size("chat.messages", longest_name * result_count, context_length)
     arguments = [call.arguments for call in calls]
     values = 0
     for field, texts in (
