@@ -117,17 +117,13 @@ def test_the_choices_of_a_request_share_one_grammar_and_other_tools_get_their_ow
     assert len(first | second) == 2
 
 
-def test_the_choices_of_a_request_share_one_conversion_of_gbnf():
-    first, second = (custom_grammar.as_lark('root ::= "a" | "b"') for _ in range(2))
-    assert first is second
-
-
-def test_converting_gbnf_does_not_use_up_the_time_for_writing(monkeypatch):
-    converted = mock.Mock(wraps=custom_grammar._converted)
-    monkeypatch.setattr(custom_grammar, "_converted", converted)
+def test_gbnf_is_converted_once_and_does_not_use_up_the_time_for_writing(monkeypatch):
+    converted = mock.Mock(wraps=custom_grammar.gbnf_to_lark)
+    monkeypatch.setattr(custom_grammar, "gbnf_to_lark", converted)
     # On this clock, a conversion takes a second and nothing else takes any time.
     monkeypatch.setattr(lark, "time", mock.Mock(thread_time=lambda: converted.call_count))
-    assert small_target(HERMES).allows("ab", grammar='root ::= "a" "b"')
+    assert small_target(HERMES).allows("ab", grammar='root ::= "a" "b" "c"?')
+    assert not small_target(HERMES).allows("ac", grammar='root ::= "a" "b" "c"?')
     assert converted.call_count == 1
 
 

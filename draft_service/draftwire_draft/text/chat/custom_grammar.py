@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import threading
-
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
 from draftwire.errors import InvalidFieldError
@@ -13,10 +10,6 @@ _FIELD = "structure.grammar"
 # llguidance converts GBNF in Python, in time that can grow with the size times the number of rules.
 _MAX_GBNF_LENGTH = 32 << 10
 _MAX_GBNF_RULES = 512
-# Each choice of a request brings the same grammar, so the latest few conversions are kept.
-_converted = functools.lru_cache(8)(gbnf_to_lark)
-# The choices that arrive together wait for one conversion.
-_CONVERTING = threading.Lock()
 
 
 def as_lark(grammar: str) -> str:
@@ -29,8 +22,7 @@ def as_lark(grammar: str) -> str:
         problem = f"GBNF may have {_MAX_GBNF_LENGTH} characters and {_MAX_GBNF_RULES} rules"
         raise InvalidFieldError(_FIELD, problem)
     try:
-        with _CONVERTING:
-            return _converted(grammar)
+        return gbnf_to_lark(grammar)
     except Exception as error:
         # The converter raises a plain Exception.
         problem = f"it has no Lark rule named start, and is not GBNF: {error}"
