@@ -14,6 +14,7 @@ from draftwire.v1.generation_pb2 import GenerationStart
 from draftwire_draft.api.anthropic import requests as anthropic
 from draftwire_draft.api.anthropic.replies import MessageBuilder
 from draftwire_draft.api.anthropic.schema import MessagesBody
+from draftwire_draft.api.json_models import warn_once
 from draftwire_draft.api.openai.bodies import parse_body
 from draftwire_draft.api.openai.errors import as_sent
 from draftwire_draft.api.responses import requests as responses
@@ -22,7 +23,7 @@ from draftwire_draft.api.responses.schema import ResponsesBody
 from draftwire_draft.fleet.routing import conversation_key
 from draftwire_draft.text.records import Commit, Response
 from tests.chat.agents import CLAUDE_CODE, CODEX, PATCH
-from tests.chat.small import CHAT, EOS, small_target
+from tests.chat.small import CHAT, EOS, SmallTarget, small_target
 from tests.chat.templates import HERMES
 from tests.chat.test_formats import ALL, CALLS, TOOLS, as_written, target_of
 
@@ -34,7 +35,6 @@ APIS = {
     "messages": (MessagesBody, anthropic.messages_requests, anthropic.PARAMETERS),
 }
 SMALLEST = {"responses": {"input": "a"}, "messages": {"messages": CHAT, "max_tokens": 999}}
-BUILDERS = {"responses": ResponseBuilder, "messages": MessageBuilder}
 
 
 def translate(api, fields, target=None):
@@ -51,7 +51,10 @@ def reply_to(api, fields, said, seed=0, reason=FINISH_REASON_STOP, target=None):
     """Returns the events or the whole reply, for a text that passes of random sizes commit."""
     target = target or small_target(HERMES)
     body, request, prepared = translate(api, fields, target)
-    builder = BUILDERS[api](body, [request], "model", "id")
+    if api == "messages":
+        builder = MessageBuilder(body, [request], "model", "id", lambda _: target.processor.info)
+    else:
+        builder = ResponseBuilder(body, [request], "model", "id")
     events = builder.add(0, Response(start=GenerationStart(prompt_token_ids=[1])))
     ids = [*target.ids(said), EOS]
     rng = random.Random(seed)
@@ -204,6 +207,33 @@ def test_hidden_thinking_comes_back_in_its_signature():
     assert content[0]["thinking"] == ""
     turns = [*CHAT, {"role": "assistant", "content": content}, *CHAT]
     assert translate("messages", {"messages": turns})[1].chat.messages[1].reasoning == "Hm."
+
+
+def test_the_servers_own_limit_on_a_reply_is_not_taken_for_a_full_context():
+    target = SmallTarget(HERMES, (), (), CONTEXT, sentencepiece=False)
+    target.processor.info.max_output_tokens = 4
+    reply = reply_to("messages", {}, "abc", reason=FINISH_REASON_LENGTH, target=target)
+    assert reply["stop_reason"] == "max_tokens"
+
+
+def custom_tool(syntax, definition):
+    grammar = {"type": "grammar", "syntax": syntax, "definition": definition}
+    return {"tools": [{"type": "custom", "name": "pick", "format": grammar}]}
+
+
+@pytest.mark.parametrize(
+    ("text", "fits"), [("a12", True), ("b", True), ("a1x", False), ("xb", False)]
+)
+def test_a_custom_tools_input_follows_its_regular_expression(text, fits):
+    _, request, _ = translate("responses", custom_tool("regex", r"a\d+|b"))
+    tools = list(map(json.loads, request.chat.tools))
+    assert small_target(HERMES).allows(call("pick", input=text), tools=tools) == fits
+
+
+def test_the_log_says_that_a_custom_tools_lark_grammar_is_not_enforced(caplog):
+    warn_once.cache_clear()
+    translate("responses", custom_tool("lark", 'start: "a"'))
+    assert "tool 'pick' is shown to the model, but is not enforced" in caplog.text
 
 
 def test_a_reply_says_why_it_ended():

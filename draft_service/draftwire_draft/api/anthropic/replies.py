@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from draftwire import FINISH_REASON_STOP, GenerateRequest
 from draftwire.errors import InvalidFieldError, RequestError
 from draftwire.v1.generation_pb2 import GenerationFinish, GenerationStart
+from draftwire.v1.verifier_pb2 import GetModelInfoResponse
 from draftwire_draft.api import carried_reasoning
 from draftwire_draft.api.anthropic.errors import error_body
 from draftwire_draft.api.anthropic.schema import MessagesBody
@@ -42,10 +43,16 @@ class MessageBuilder(PartsBuilder):
     """Builds one message. A stream learns how much of its prompt was cached only in `message_delta`."""
 
     def __init__(
-        self, body: MessagesBody, requests: Sequence[GenerateRequest], model: str, request_id: str
+        self,
+        body: MessagesBody,
+        requests: Sequence[GenerateRequest],
+        model: str,
+        request_id: str,
+        model_info: Callable[[str], GetModelInfoResponse],
     ) -> None:
         super().__init__(body.stream)
-        self._max_tokens = body.max_tokens
+        servers_limit = model_info(model).max_output_tokens or body.max_tokens
+        self._max_tokens = min(body.max_tokens, servers_limit)
         self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._parts: list[Part] = []
         self._message: Json = {

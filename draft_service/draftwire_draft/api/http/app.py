@@ -108,7 +108,7 @@ def _endpoints(api: Api) -> list[Endpoint[Any]]:
             MessagesBody,
             anthropic.PARAMETERS,
             anthropic.messages_requests,
-            MessageBuilder,
+            partial(MessageBuilder, model_info=api.service.model),
         ),
         TokenizerEndpoint(
             api,

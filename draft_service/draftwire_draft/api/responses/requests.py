@@ -14,6 +14,7 @@ from draftwire_draft.api.openai.schema import text_of
 from draftwire_draft.api.responses import schema
 from draftwire_draft.api.responses.schema import ResponsesBody
 from draftwire_draft.api.responses.tools import as_arguments, function_name, offered_tools
+from draftwire_draft.text.chat.tools import MAX_NAME_LENGTH
 
 # The parameters that can set each field of a chat's body or request, as `as_sent` takes them.
 PARAMETERS = {
@@ -102,6 +103,13 @@ def responses_requests(body: ResponsesBody, context_length: int) -> list[Generat
     for tool in body.tools:
         if isinstance(tool, schema.HostedTool):
             warn_once("Leaving the tool %r out of requests, since only OpenAI runs it.", tool.type)
+    tools = offered_tools(body)
+    for offered in tools:
+        if offered.has_unenforced_grammar:
+            warn_once(
+                "The Lark grammar of the tool %r is shown to the model, but is not enforced.",
+                offered.name[:MAX_NAME_LENGTH],
+            )
     wants_logprobs = schema.INCLUDE_LOGPROBS in body.include
     if body.top_logprobs and not wants_logprobs:
         raise InvalidFieldError("top_logprobs", f"needs {schema.INCLUDE_LOGPROBS} in include")
@@ -111,7 +119,7 @@ def responses_requests(body: ResponsesBody, context_length: int) -> list[Generat
         {"verbosity": body.text.verbosity},
         messages=list(_messages(body)),
         max_tokens=body.max_output_tokens,
-        tools=[tool.as_function() for tool in offered_tools(body)],
+        tools=[tool.as_function() for tool in tools],
         tool_choice=_tool_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
         response_format=_response_format(body.text),

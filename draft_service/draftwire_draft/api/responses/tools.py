@@ -53,6 +53,11 @@ class OfferedTool(NamedTuple):
     def name(self) -> str:
         return function_name(self.namespace, self.tool.name)
 
+    @property
+    def has_unenforced_grammar(self) -> bool:
+        """Whether its input has a Lark grammar, which cannot be applied inside a call's JSON string."""
+        return isinstance(self.tool, CustomTool) and _syntax_of(self.tool) == "lark"
+
     def as_function(self) -> JsonObject:
         """Returns the tool in the chat API's shape, with its keys in the usual order."""
         tool = self.tool
@@ -63,19 +68,25 @@ class OfferedTool(NamedTuple):
             function["parameters"] = _custom_parameters(tool)
         elif tool.parameters is not None:
             function["parameters"] = tool.parameters
-        if isinstance(tool, FunctionTool) and tool.strict:
+        is_strict = tool.strict if isinstance(tool, FunctionTool) else _syntax_of(tool) == "regex"
+        if is_strict:
             function["strict"] = True
         return {"type": "function", "function": function}
 
 
+def _syntax_of(tool: CustomTool) -> str | None:
+    """Returns the syntax of the grammar that the tool's input must follow, if it has one."""
+    return tool.format.syntax if tool.format.type == "grammar" else None
+
+
 def _custom_parameters(tool: CustomTool) -> JsonObject:
-    description = "The tool's whole input, as plain text."
-    if tool.format.type == "grammar":
-        description += (
-            f" It must match this {tool.format.syntax} grammar:\n{tool.format.definition}"
-        )
-    properties = {_INPUT: {"type": "string", "description": description}}
-    return {"type": "object", "properties": properties, "required": [_INPUT]}
+    text = {"type": "string", "description": "The tool's whole input, as plain text."}
+    match _syntax_of(tool):
+        case "regex":
+            text["pattern"] = f"^(?:{tool.format.definition})$"
+        case "lark":
+            text["description"] += f" It must match this lark grammar:\n{tool.format.definition}"
+    return {"type": "object", "properties": {_INPUT: text}, "required": [_INPUT]}
 
 
 def offered_tools(body: ResponsesBody) -> list[OfferedTool]:
