@@ -121,7 +121,7 @@ def _print_response(response: GenerateResponse, as_json: bool) -> None:
     multiple=True,
     help="Add VALUE to a token's logit. Repeat for more.",
 )
-@flag("--seed", type=int, help="The same seed always gives the same text. Unset: random.")
+@flag("--seed", type=int, help="Seeds the sampling, to repeat a reply. Unset: random.")
 @flag("--choice", type=int, help="The index of an independent sample under the same seed.")
 @flag(
     "--top-logprobs", type=int, help="Report this many alternatives for each token. Needs --json."
