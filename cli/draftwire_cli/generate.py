@@ -13,8 +13,10 @@ from opentelemetry import trace
 
 from draftwire import Client, Credentials, GenerateResponse, Prompt, build_request
 from draftwire.transport import DRAFT_ADDRESS
+from draftwire_cli import process
 from draftwire_cli.flags import addresses_flag, credentials, flag
 from draftwire_cli.terminal import printable
+from draftwire_serving.handshakes import tls_hint
 from draftwire_serving.settings import JSON_OBJECT, seconds
 from draftwire_serving.telemetry import export
 
@@ -30,17 +32,12 @@ def _likely_cause(error: grpc.RpcError, address: str) -> str | None:
     """Returns a question that points to the likely cause of a failed call, if there is one."""
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
         return f"does --token or --token-file give a token that {address} accepts?"
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return f"is {address} a draft service, and not a verifier?"
     if error.code() != grpc.StatusCode.UNAVAILABLE:
         return None
-    # gRPC has one status for every failure to connect, so only its message tells them apart.
-    details = error.details() or ""
-    if "CERTIFICATE_VERIFY_FAILED" in details:
-        return f"is the certificate of {address} in date, and signed by an authority in --tls-ca?"
-    if "Hostname Verification Check failed" in details:
-        return f"does the certificate of {address} name that host, or the one in --tls-name?"
-    if "Socket closed" in details:
-        return f"are the services at {address} running and ready, and do they need --tls or --client-cert?"
-    return f"are the services at {address} running and ready?"
+    hint = tls_hint(error.details() or "", address)
+    return hint or f"are the services at {address} running and ready?"
 
 
 def failure(error: grpc.RpcError, address: str) -> click.ClickException:
@@ -164,6 +161,7 @@ def generate(
         raise click.UsageError("--top-logprobs needs --json")
     options["logit_bias"] = dict(options["logit_bias"])
     options["choices"] = options["choices"] or None
+    process.set_environment()
     call_credentials = take_credentials(options)
     try:
         request = build_request(_prompt(prompt, system, raw), **options)

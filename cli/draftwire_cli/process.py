@@ -79,13 +79,18 @@ def _raise_open_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
+def set_environment(tensor_parallel: int = 1) -> None:
+    """Sets the variables that tune and quieten the libraries, where the user has not set them."""
+    for name, value in (_ENVIRONMENT | (RANK_ENVIRONMENT if tensor_parallel > 1 else {})).items():
+        os.environ.setdefault(name, value)
+
+
 def prepare(log_level: str, log_format: str = "text", tensor_parallel: int = 1) -> None:
     """Sets up the environment, limits and logging of a process that will run a model.
 
     Call it before torch is imported, because OpenMP and ROCm read their variables only once.
     """
-    for name, value in (_ENVIRONMENT | (RANK_ENVIRONMENT if tensor_parallel > 1 else {})).items():
-        os.environ.setdefault(name, value)
+    set_environment(tensor_parallel)
     _raise_open_file_limit()
     handler = NonBlockingHandler(sys.__stderr__.fileno() if sys.__stderr__ else None)
     handler.setFormatter(FORMATTERS[log_format]())

@@ -184,8 +184,8 @@ class VerifierConfig(ServiceConfig):
     )
     cache_size: int | None = setting(
         SIZE,
-        "The KV cache's memory, such as 1GiB. Unset: 2GiB on a CPU, and what --memory-fraction "
-        "leaves on a GPU.",
+        "The most memory for the KV cache, such as 1GiB. Unset: 2GiB on a CPU, and what "
+        "--memory-fraction leaves on a GPU.",
     )
     memory_fraction: float | None = setting(
         FRACTION,

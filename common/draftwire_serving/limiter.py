@@ -42,6 +42,10 @@ class StreamLimiter:
     def is_open(self) -> bool:
         return self._closed_because is None
 
+    def explain_wait(self, cause: str) -> None:
+        """Tells the callers that are refused from now on why the service is not ready yet."""
+        self._closed_because = f"is not ready yet: {cause}"
+
     def open(self) -> None:
         """Starts to admit streams."""
         self._closed_because = None

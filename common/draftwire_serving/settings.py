@@ -160,6 +160,8 @@ def _json_object(text: str) -> str:
 
 
 def _address(text: str) -> str:
+    if text.startswith(("http://", "https://")):
+        raise ValueError(f"{text!r} is a URL; give only HOST:PORT")
     if not text.startswith(GRPC_SCHEMES):
         Address.parse(text)
     return text

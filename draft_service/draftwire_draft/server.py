@@ -171,7 +171,9 @@ async def running(
         vocabulary = draft.vocabulary if draft else None
         build_processor = partial(RequestProcessor.build, draft=vocabulary, chat=chat)
         host.vital += await stack.enter_async_context(in_background(fleet.run(build_processor)))
+        limiter.explain_wait("it is waiting for a verifier, and its log says why")
         await host.wait_for(fleet.first_target)
+        limiter.explain_wait("it has found a verifier, and is warming up")
         await fleet.check_draft()
 
         # The draft model is timed only now that the verifier has warmed up, in case they share cores.

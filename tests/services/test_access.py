@@ -4,6 +4,7 @@ import asyncio
 import logging
 
 import grpc
+import httpx2
 import pytest
 import trustme
 from grpc_health.v1.health_pb2 import HealthCheckResponse
@@ -12,6 +13,7 @@ from opentelemetry.metrics import NoOpMeter
 from draftwire import AsyncClient, Credentials, transport
 from draftwire.v1.verifier_pb2 import GetModelInfoRequest
 from draftwire.v1.verifier_pb2_grpc import VerifierServiceStub
+from draftwire_cli.pair import free_address
 from draftwire_engine.errors import StartupError
 from draftwire_serving.access import Access
 from draftwire_serving.config import DraftConfig
@@ -79,6 +81,44 @@ async def test_both_hops_take_only_the_right_certificate_and_token(cluster, tmp_
             assert (await stub.Verify().code()).name == code
     with pytest.raises(StartupError, match=r"UNAUTHENTICATED.*--verifier-token"):
         await cluster.draft(verifier, **for_verifier(inner_client | {"token": "outer"}))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "hint"),
+    [
+        ("another authority", "signed by an authority in --verifier-tls-ca?"),
+        ("another name", "or the one in --verifier-tls-name?"),
+        ("no TLS on the caller", "need --verifier-tls or --verifier-client-cert?"),
+        ("no certificate on the caller", "--verifier-client-cert?"),
+        ("no TLS on the verifier", "answers without TLS"),
+    ],
+)
+async def test_a_start_with_wrong_tls_settings_says_so(cluster, tmp_path, caplog, mistake, hint):
+    server, client = issue(tmp_path / "a")
+    _, stranger = issue(tmp_path / "b")
+    server, client = {
+        "another authority": (server, client | {"tls_ca": stranger["tls_ca"]}),
+        "another name": (server, client | {"tls_name": "other.test"}),
+        "no TLS on the caller": (server, {}),
+        "no certificate on the caller": (server, {"tls_ca": client["tls_ca"]}),
+        "no TLS on the verifier": ({}, client),
+    }[mistake]
+    verifier = await cluster.verifier(**server)
+    http = free_address()
+    start = asyncio.create_task(
+        cluster.draft(verifier_address=verifier.address, http=http, **for_verifier(client))
+    )
+    try:
+        await eventually(
+            lambda: any(r.levelno == logging.WARNING and hint in r.message for r in caplog.records)
+        )
+        async with httpx2.AsyncClient() as probe:
+            answer = await probe.get(f"http://{http}/health")
+    finally:
+        start.cancel()
+        await asyncio.wait([start])
+    assert answer.status_code == 503
+    assert "waiting for a verifier" in answer.json()["error"]["message"]
 
 
 async def test_tokens_and_certificates_are_renewed_without_a_restart(cluster, tmp_path):

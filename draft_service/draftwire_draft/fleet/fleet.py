@@ -20,6 +20,7 @@ from draftwire.v1.verifier_pb2 import GetModelInfoResponse
 from draftwire_draft.fleet import routing
 from draftwire_draft.fleet.discovery import Discovery, Endpoint
 from draftwire_draft.fleet.replica import POLL_TIMEOUT, REMEMBERED_SECONDS, Replica
+from draftwire_draft.fleet.state_log import StateLog
 from draftwire_draft.text.processor import RequestProcessor
 from draftwire_engine.errors import StartupError
 from draftwire_serving.config import DraftConfig
@@ -179,26 +180,18 @@ class Fleet:
                 address, channel, self._credentials, self._clock, self._remembered_seconds
             )
             replica.proxy_notice = proxy_notice(address, authority)
-            logged_state = ""
+            log = StateLog(replica)
             self.replicas.append(replica)
             try:
                 while key in self._discovered or replica.streams:
                     if key in self._discovered:
-                        state = await self._poll(replica, build_processor)
-                        if state and state != logged_state:
-                            self._log_state(replica, state)
-                            logged_state = state
+                        if state := await self._poll(replica, build_processor):
+                            log.report(state, is_starting=not self.first_target.done())
                     else:
                         replica.suspect = True
                     await asyncio.sleep(_EAGER_POLL_SECONDS if replica.suspect else _POLL_SECONDS)
             finally:
                 self.replicas.remove(replica)
-
-    def _log_state(self, replica: Replica, state: str) -> None:
-        # At start-up it is normal for a verifier to be still loading.
-        is_setback = replica.suspect and self.first_target.done()
-        level = logging.WARNING if is_setback else logging.INFO
-        logger.log(level, "The verifier at %s %s", replica.name, state)
 
     async def _poll(self, replica: Replica, build_processor: BuildProcessor) -> str | None:
         """Asks a replica for its model and load, and returns its state in words for the log.
