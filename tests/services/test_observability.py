@@ -186,6 +186,23 @@ async def test_the_status_line_sums_its_interval_and_stops_when_idle(cluster, ca
     assert (idle["output_tokens_per_s"], idle["running"], idle["queued"]) == (0, 0, 0)
 
 
+async def test_the_status_line_counts_a_long_prompt_as_it_is_computed(cluster, caplog):
+    verifier = await cluster.verifier(
+        pass_seconds=0.1, status_interval=0, max_running=1, max_batch_rows=16
+    )
+    client = await cluster.client(await cluster.draft(verifier))
+    status = verifier.dispatcher.metrics.status
+    prompt = LONG_PROMPT * 4
+    reply = asyncio.create_task(client.generate(prompt, max_tokens=3, **GREEDY))
+    await eventually(lambda: status.activity.prefill_tokens)
+    status.log(1, "id")
+    await reply
+    status.log(1, "id")
+    during, after = status_lines(caplog, "id")
+    assert during["output_tokens_per_s"] == 0 < during["prefill_tokens_per_s"]
+    assert during["prefill_tokens_per_s"] + after["prefill_tokens_per_s"] == len(prompt)
+
+
 async def test_the_status_line_comes_by_itself_with_the_id_that_requests_name(cluster, caplog):
     verifier = await cluster.verifier(status_interval=0.05)
     client = await cluster.client(await cluster.draft(verifier))

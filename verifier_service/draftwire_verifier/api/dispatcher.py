@@ -103,6 +103,7 @@ class Dispatcher:
         generations = self._generations
         self.cache_usage = output.cache_usage
         self._cost_model = output.cost_model or self._cost_model
+        self.metrics.status.activity.prefill_tokens += output.prefill_tokens
         for piece in output.prompt_logprobs:
             if generation := generations.get(piece.request_id):
                 generation.send_prompt_logprobs(piece)

@@ -186,7 +186,7 @@ class GenerationRecord:
         self._metrics.queue_time.record(admission.at - arrived)
         self._metrics.prefix_queries.add(self.prompt_length)
         self._metrics.prefix_hits.add(cached_tokens)
-        self._metrics.status.activity.add_prefill(self.prompt_length, cached_tokens)
+        self._metrics.status.activity.add_prompt(self.prompt_length, cached_tokens)
 
     def close(self) -> None:
         if not self.has_prefilled:

@@ -26,6 +26,7 @@ class Activity:
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    prefill_tokens: int = 0
     output_tokens: int = 0
     verdicts: int = 0
     drafted: int = 0
@@ -34,7 +35,7 @@ class Activity:
     pass_seconds: float = 0.0
     preemptions: int = 0
 
-    def add_prefill(self, prompt_tokens: int, cached_tokens: int) -> None:
+    def add_prompt(self, prompt_tokens: int, cached_tokens: int) -> None:
         self.prompt_tokens += prompt_tokens
         self.cached_tokens += cached_tokens
 
@@ -72,14 +73,13 @@ class StatusLog:
         self.activity = Activity()
         load = self._load()
         was_idle = self._was_idle
-        self._was_idle = not (activity.passes or load.num_running or load.num_queued)
+        has_worked = activity.passes or activity.prefill_tokens
+        self._was_idle = not (has_worked or load.num_running or load.num_queued)
         if was_idle and self._was_idle:
             return
         fields = {
             "output_tokens_per_s": round(activity.output_tokens / seconds, 1),
-            "prefill_tokens_per_s": round(
-                (activity.prompt_tokens - activity.cached_tokens) / seconds, 1
-            ),
+            "prefill_tokens_per_s": round(activity.prefill_tokens / seconds, 1),
             "running": load.num_running,
             "queued": load.num_queued,
             "cache_usage": round(load.cache_usage, 3),

@@ -33,7 +33,7 @@ from draftwire_verifier.core.inbox import Inbox
 from draftwire_verifier.core.pacing import Pacer
 from draftwire_verifier.core.records import Failure, FailureCause, NewRequest, StepOutput
 from draftwire_verifier.core.scheduler import Plan, Scheduler
-from draftwire_verifier.core.sequences import AUTOMATIC
+from draftwire_verifier.core.sequences import AUTOMATIC, Status
 
 logger = logging.getLogger(__name__)
 
@@ -194,6 +194,7 @@ class Engine:
         self.pacer.last_pass_ended = ended
         plan = launched.plan
         tables = self.scheduler.tables
+        self._count_prefill(plan)
         commit = commit_tokens(self.sequences, plan, acceptance, ended) if acceptance else None
         # The tokens come first, since a block's hash may cover the token after it.
         tables.mark_computed(plan.seqs, tables.num_computed[plan.seqs] + plan.trunk_rows)
@@ -213,6 +214,13 @@ class Engine:
         self._pending_cost_update = partial(
             self._learn, plan, commit, launched.started, ended, idle_seconds
         )
+
+    def _count_prefill(self, plan: Plan) -> None:
+        """Adds a pass's prefill to the next output, so that a long prompt shows its progress."""
+        is_prefilling = self.sequences.have_status(plan.seqs, Status.PREFILLING)
+        if is_prefilling.any():
+            self._output.prefill_tokens += int(plan.trunk_rows[is_prefilling].sum())
+            self._must_publish = True
 
     def _draft(self) -> None:
         """Runs the head. The verdicts leave first, so that draft services work at the same time."""

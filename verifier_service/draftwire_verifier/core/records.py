@@ -89,5 +89,6 @@ class StepOutput:
     failures: list[Failure] = field(default_factory=list)
     preempted: list[int] = field(default_factory=list)  # request ids, back in the queue
     admitted: list[Admission] = field(default_factory=list)
+    prefill_tokens: int = 0  # computed, whether or not their prompts are done
     cache_usage: float = 0.0
     cost_model: CostModel | None = None
