@@ -9,12 +9,12 @@ from draftwire import GenerateResponse
 from draftwire.v1.generation_pb2 import GenerationFinish
 from draftwire_cli.evaluate import report, tables
 from draftwire_cli.evaluate.divergence import Divergence
-from draftwire_cli.evaluate.findings import conclude
 from draftwire_cli.evaluate.measure import Timing, speed_up, token_seconds
 from draftwire_cli.evaluate.records import Record
 from draftwire_cli.evaluate.samples import sample_from
 from draftwire_cli.evaluate.sides import Sides
 from draftwire_cli.evaluate.trial import Trial
+from draftwire_cli.evaluate.verdicts import conclude
 
 HOSTILE = '</p><script>alert(1)</script><img src="x">{{ 1 + 1 }}'
 

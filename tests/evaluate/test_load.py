@@ -9,7 +9,6 @@ from itertools import pairwise
 import pytest
 
 from draftwire_cli.evaluate import tables
-from draftwire_cli.evaluate.findings import conclude
 from draftwire_cli.evaluate.load import (
     Goal,
     LoadPlan,
@@ -21,6 +20,7 @@ from draftwire_cli.evaluate.load import (
 )
 from draftwire_cli.evaluate.load_trial import LoadTrial
 from draftwire_cli.evaluate.measure import Timing
+from draftwire_cli.evaluate.verdicts import conclude
 from tests.evaluate.test_findings import trial_of
 
 HOUR = 3600
@@ -86,6 +86,35 @@ def test_the_search_finds_a_rate_just_under_the_limit(seed):
     while rate := search.next_rate:
         search.record(LoadResult(rate, 20, False, meets_goal=rate <= limit))
     assert limit / 1.2 <= search.highest_met <= limit
+
+
+def answered(seconds, meets_goal=True):
+    return LoadResult(10, 300, False, meets_goal, reply_seconds_mean=seconds)
+
+
+OVERLOADED = LoadResult(10, 80, True, False)
+
+
+@pytest.mark.parametrize(
+    ("results", "recommended", "advice"),
+    [
+        ((answered(6), answered(4), answered(3)), "model", "2.00 times as fast."),
+        ((answered(6), answered(4), answered(5)), "lookup", "1.50 times as fast."),
+        ((answered(6), answered(4), answered(3, False)), "lookup", "1.50 times as fast."),
+        ((answered(6, False), answered(6), answered(3, False)), "model", "2.00 times as fast."),
+        ((answered(6), answered(5.9), answered(8)), None, "Do not speculate at 10 requests"),
+        ((answered(6), OVERLOADED, OVERLOADED), None, "With one stream, model is 3.00 times"),
+        ((OVERLOADED, answered(9), OVERLOADED), "lookup", "and plain decoding does not."),
+        ((OVERLOADED, OVERLOADED, OVERLOADED), "model", "one pair does not keep up."),
+        ((answered(6), answered(4)), "model", "Use model: 3.00 times"),  # interrupted
+    ],
+)
+def test_the_users_rate_decides_the_recommendation(results, recommended, advice):
+    trial = trial_of(lookup=[2, 2, 2], model=[3, 3, 3])
+    at_rate = dict(zip(trial.names, results, strict=False))
+    findings = conclude(trial, True, LoadTrial(trial, LoadPlan(10, Goal(token_seconds=1)), at_rate))
+    assert findings.recommended == recommended
+    assert advice in findings.recommendation
 
 
 def test_the_gain_and_the_replicas_at_a_rate():

@@ -1,4 +1,4 @@
-"""Turns a trial's timings into figures and a recommendation. The JSON file is these, field for field."""
+"""Turns a trial's timings into figures. The JSON file is `Findings`, field for field."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 from draftwire_cli.evaluate.divergence import Divergence
 from draftwire_cli.evaluate.load import LoadPlan
-from draftwire_cli.evaluate.load_trial import LoadTrial, UnderLoad
+from draftwire_cli.evaluate.load_trial import UnderLoad
 from draftwire_cli.evaluate.logged import ApiCheck
 from draftwire_cli.evaluate.measure import Timing, decode_rate, quantile, speed_up
-from draftwire_cli.evaluate.sides import BASELINE, DEPLOYED, LOOKUP, PLAIN
+from draftwire_cli.evaluate.sides import BASELINE, PLAIN
 from draftwire_cli.evaluate.trial import Trial
 
 # A smaller gain is too near the noise of this kind of measurement to pay for a second service.
@@ -113,7 +113,7 @@ def _ratio(part: float, whole: float) -> float | None:
     return part / whole if whole else None
 
 
-def _pairs(
+def paired_timings(
     trial: Trial, name: str, other: str, category: str | None = None
 ) -> list[tuple[Timing, Timing]]:
     """Returns two sides' single-stream timings for each prompt, of one category or of all."""
@@ -193,8 +193,9 @@ def _is_fault(found: Divergence, dtype: str) -> bool:
     return found.margin > _ROUNDING_MARGINS[dtype]
 
 
-def _side(trial: Trial, name: str) -> Side:
-    pairs = _pairs(trial, name, PLAIN)
+def side_figures(trial: Trial, name: str) -> Side:
+    """Returns a side's figures for one stream and for batches, with no verdict yet."""
+    pairs = paired_timings(trial, name, PLAIN)
     timings = [timing for timing, _ in pairs]
     overall = _category(pairs)
     seconds = [wait for timing in timings for wait in timing.token_seconds]
@@ -238,7 +239,9 @@ def _side(trial: Trial, name: str) -> Side:
         acceptance=overall.acceptance,
         acceptance_by_position=_acceptance_by_position(timings),
         sources=_sources(timings),
-        categories={label: _category(_pairs(trial, name, PLAIN, label)) for label in labels},
+        categories={
+            label: _category(paired_timings(trial, name, PLAIN, label)) for label in labels
+        },
         added_memory_bytes=trial.added_bytes.get(name),
         throughput=throughput,
         gain_ends_at=None if name == PLAIN else _gain_ends_at(throughput, plain_throughput),
@@ -246,105 +249,4 @@ def _side(trial: Trial, name: str) -> Side:
         replies=len(pairs),
         divergences=divergences,
         fault=any(_is_fault(found, trial.sides.dtype) for found in divergences),
-    )
-
-
-def _beats(trial: Trial, name: str, other: str) -> bool:
-    """Returns whether a side is faster by enough to matter, and not by the luck of the prompts."""
-    ratio, interval = speed_up(_pairs(trial, name, other)) or (0, None)
-    return ratio >= WORTHWHILE and (interval is None or interval[0] > 1)
-
-
-def _judge(trial: Trial, side: Side) -> tuple[bool, str]:
-    """Returns whether a candidate pays, and the verdict in words."""
-    if side.fault:
-        return (
-            False,
-            "Do not use: its output differs from plain decoding by more than rounding explains.",
-        )
-    # A gain beyond the tokens of a pass is the machine's noise.
-    if (side.tokens_per_pass or 0) < WORTHWHILE or not _beats(trial, side.name, PLAIN):
-        return False, "Do not use: it is not clearly faster than plain decoding."
-    lookup_pays = side.name not in (LOOKUP, DEPLOYED) and _beats(trial, LOOKUP, PLAIN)
-    if lookup_pays and not _beats(trial, side.name, LOOKUP):
-        return False, "Do not use: it adds nothing clear to the lookup, which needs no model."
-    most = max(side.throughput)
-    if side.gain_ends_at:
-        return True, (
-            f"Pays under light load. At {side.gain_ends_at} streams it is under {WORTHWHILE} times "
-            "as fast as plain decoding."
-        )
-    return (
-        True,
-        f"Pays, at up to {most} streams, the most that were tried." if most > 1 else "Pays.",
-    )
-
-
-def _recommend(best: Side | None, prompts: int) -> str:
-    if not prompts:
-        return "Nothing was measured."
-    if best is None:
-        return "Do not speculate: no candidate pays on these prompts."
-    action = {LOOKUP: "Use the lookup, with no draft model", DEPLOYED: "Keep speculation on"}
-    interval = best.speed_up_interval
-    doubt = (
-        f"95% interval {interval[0]:.2f} to {interval[1]:.2f}"
-        if interval
-        else "too few prompts for an interval"
-    )
-    advice = action.get(best.name, f"Use {best.name}")
-    return f"{advice}: {best.speed_up:.2f} times the speed of plain decoding ({doubt})."
-
-
-def _gain_at_rate(best: Side | None) -> str:
-    """Returns a sentence on the recommended side at the user's request rate, if that was measured."""
-    load = best.under_load if best else None
-    if not (load and load.at_rate):
-        return ""
-    opening = f" At {load.at_rate.requests_per_second:g} requests a second"
-    if load.at_rate.overloaded:
-        return f"{opening}, one pair does not keep up."
-    if load.speed_up is None:
-        return f"{opening} it keeps up, and plain decoding does not."
-    ending = "." if load.speed_up >= WORTHWHILE else ", which is no clear gain."
-    return f"{opening}, a whole reply is {load.speed_up:.2f} times as fast{ending}"
-
-
-def conclude(
-    trial: Trial,
-    complete: bool,
-    load_trial: LoadTrial | None = None,
-    api_check: ApiCheck | None = None,
-) -> Findings:
-    """Computes every side's figures, judges the candidates, and recommends the fastest that pays."""
-    sides = [_side(trial, name) for name in trial.names if _pairs(trial, name, PLAIN)]
-    for side in sides:
-        side.under_load = load_trial.figures(side.name) if load_trial else None
-        if side.name not in (PLAIN, BASELINE):
-            side.pays, side.verdict = _judge(trial, side)
-    best = max(
-        (side for side in sides if side.pays), key=lambda side: side.speed_up or 0, default=None
-    )
-    fallbacks = {
-        f"{name} fell back to plain decoding ({finish.fallback})."
-        for _, timings in trial.alone
-        for name, timing in timings.items()
-        for finish in timing.finishes
-        if finish.fallback
-    }
-    return Findings(
-        target=trial.sides.target,
-        runtime=trial.sides.runtime,
-        prompts=len(trial.alone),
-        temperature=trial.temperature,
-        max_tokens=trial.max_tokens,
-        sampling=dict(trial.sampling),
-        load=load_trial.plan if load_trial else None,
-        api_check=api_check,
-        complete=complete,
-        sides=sides,
-        refused=trial.sides.refused,
-        recommended=best.name if best else None,
-        recommendation=_recommend(best, len(trial.alone)) + _gain_at_rate(best),
-        notes=trial.notes + sorted(fallbacks),
     )

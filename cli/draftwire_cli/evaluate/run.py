@@ -17,13 +17,14 @@ from draftwire_cli.evaluate import logged, report, sides
 from draftwire_cli.evaluate.baseline import Baseline, BaselineError, Server
 from draftwire_cli.evaluate.display import Display, show
 from draftwire_cli.evaluate.files import BUILT_IN, read_samples
-from draftwire_cli.evaluate.findings import Findings, conclude
+from draftwire_cli.evaluate.findings import Findings
 from draftwire_cli.evaluate.load import Goal, LoadPlan
 from draftwire_cli.evaluate.load_trial import LoadTrial
 from draftwire_cli.evaluate.local import start_local
 from draftwire_cli.evaluate.records import SAMPLING_NAMES, EmptyRecordError, PromptsError
 from draftwire_cli.evaluate.samples import Sample
 from draftwire_cli.evaluate.trial import Trial
+from draftwire_cli.evaluate.verdicts import conclude
 from draftwire_cli.generate import failure
 from draftwire_cli.terminal import printable
 
