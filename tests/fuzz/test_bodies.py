@@ -3,6 +3,7 @@
 import copy
 import json
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from google.protobuf.message import DecodeError
@@ -10,6 +11,7 @@ from google.protobuf.message import DecodeError
 from draftwire import GenerateRequest
 from draftwire.errors import InvalidFieldError
 from draftwire.v1.generation_pb2 import GenerationStart
+from draftwire.v1.verifier_pb2 import GetModelInfoResponse
 from draftwire_draft.api import grpc_request, tokenizer
 from draftwire_draft.api.anthropic import requests as anthropic
 from draftwire_draft.api.anthropic.replies import MessageBuilder
@@ -154,7 +156,10 @@ ROUTES = {
         CLAUDE_CODE,
         MessagesBody,
         anthropic.PARAMETERS,
-        generating(anthropic.messages_requests, MessageBuilder),
+        generating(
+            anthropic.messages_requests,
+            partial(MessageBuilder, model_info=lambda _: GetModelInfoResponse()),
+        ),
     ),
     "count_tokens": (CLAUDE_CODE, CountTokensBody, anthropic.PARAMETERS, tokenizer.count_tokens),
     "tokenize": (
