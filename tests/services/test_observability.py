@@ -187,15 +187,14 @@ async def test_the_status_line_sums_its_interval_and_stops_when_idle(cluster, ca
 
 
 async def test_the_status_line_counts_a_long_prompt_as_it_is_computed(cluster, caplog):
-    verifier = await cluster.verifier(
-        pass_seconds=0.1, status_interval=0, max_running=1, max_batch_rows=16
-    )
+    verifier = await cluster.verifier(status_interval=0, max_running=1, max_batch_rows=16)
     client = await cluster.client(await cluster.draft(verifier))
     status = verifier.dispatcher.metrics.status
     prompt = LONG_PROMPT * 4
-    reply = asyncio.create_task(client.generate(prompt, max_tokens=3, **GREEDY))
-    await eventually(lambda: status.activity.prefill_tokens)
-    status.log(1, "id")
+    with passes_held(verifier, after=1):
+        reply = asyncio.create_task(client.generate(prompt, max_tokens=3, **GREEDY))
+        await eventually(lambda: status.activity.prefill_tokens)
+        status.log(1, "id")
     await reply
     status.log(1, "id")
     during, after = status_lines(caplog, "id")
